@@ -1,0 +1,17 @@
+"""Checks that the public classes share for their arguments."""
+
+import operator
+from typing import Any
+
+
+def whole_number(name: str, value: Any, minimum: int | None = 0) -> int:
+    """`value` as an int. NumPy and torch integers pass; floats and bools don't."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {number}")
+    return number

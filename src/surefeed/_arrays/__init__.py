@@ -1,0 +1,1 @@
+"""Chunked arrays: a plain dataset and a plain sampler, which need no particular loader."""

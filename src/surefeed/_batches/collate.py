@@ -1,0 +1,228 @@
+"""Default collation: torch's results, sooner, and for sparse samples too."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _torch
+from .._wire import tensors
+from .sparse import from_scipy, stack_sparse
+
+LARGE_BYTES = 32 * 1024
+
+# A worker sets this. It gives shared bytes for a large result, or None.
+allocate: Callable[[int], np.ndarray | None] | None = None
+
+
+class Collated(Sequence[Any]):
+    """Samples that already stand in a batch, which default collation hands on as it is."""
+
+    def __init__(self, batch: Any, count: int) -> None:
+        self.batch, self._count = batch, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, place: Any) -> Any:
+        places = range(self._count)[place]
+        return _row(self.batch, places) if isinstance(places, int) else [self[p] for p in places]
+
+
+def _row(batch: Any, place: int) -> Any:
+    if isinstance(batch, Mapping):
+        return {name: _row(part, place) for name, part in batch.items()}
+    if isinstance(batch, tuple) or (isinstance(batch, list) and batch and not isinstance(batch[0], str)):
+        parts = [_row(part, place) for part in batch]
+        return getattr(type(batch), "_make", type(batch))(parts)
+    return batch[place]
+
+
+class Placed:
+    """Stands in a sample for a tensor that was already copied to its row of the batch."""
+
+    __slots__ = ("batch", "place")
+
+    def __init__(self, batch: torch.Tensor, place: int) -> None:
+        self.batch, self.place = batch, place
+
+
+def empty_batch(count: int, like: torch.Tensor) -> torch.Tensor:
+    shape = (count, *like.shape)
+    memory = allocate(count * like.nbytes) if allocate else None
+    if memory is None:
+        return torch.empty(shape, dtype=like.dtype, device="cpu")
+    return tensors.from_bytes(memory, like.dtype, shape)
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether stacking it is no more than copying its values."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.layout is torch.strided
+        and tensor.is_cpu
+        and not (tensor.requires_grad or tensor.is_quantized or tensor.is_nested)
+    )
+
+
+def stack_tensors(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
+    first = samples[0]
+    if first.is_nested:
+        return _torch.stock_tensor_collate(samples)  # for torch's own refusal
+    if first.layout is not torch.strided:
+        return stack_sparse(samples) if first.layout in tensors.SPARSE_LAYOUTS else torch.stack(list(samples))
+    try:
+        if allocate is None:
+            return torch.stack(samples)  # type: ignore[arg-type]
+        if first.nbytes * len(samples) >= LARGE_BYTES and all(
+            is_plain(sample) and sample.dtype == first.dtype and sample.shape == first.shape for sample in samples
+        ):
+            return torch.stack(samples, out=empty_batch(len(samples), first))  # type: ignore[arg-type]
+        return torch.stack(samples).contiguous()  # type: ignore[arg-type]  # as torch's workers give it
+    except (RuntimeError, TypeError):
+        if any(type(sample) is Placed for sample in samples):
+            return _join_placed(samples)
+        if any(getattr(sample, "layout", None) in tensors.SPARSE_LAYOUTS for sample in samples):
+            return stack_sparse(samples)
+        if isinstance(samples, (list, tuple)):
+            raise
+        return stack_tensors(list(samples))
+
+
+def _stack_arrays(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
+    first = samples[0]
+    dtype = first.dtype
+    if dtype.kind in "SUO":
+        return _torch.stock_array_collate(samples)  # for torch's own refusal
+    if first.nbytes * len(samples) < LARGE_BYTES and all(
+        type(sample) is np.ndarray and sample.dtype is dtype for sample in samples
+    ):
+        try:
+            return torch.from_numpy(np.array(samples, dtype, order="C"))
+        except ValueError:
+            pass
+    return stack_tensors([_as_tensor(sample) for sample in samples])
+
+
+def _as_tensor(sample: Any) -> Any:
+    if type(sample) is Placed:
+        return sample.batch[sample.place]
+    if isinstance(sample, np.ndarray) and (not sample.flags.writeable or min(sample.strides, default=0) < 0):
+        sample = np.array(sample)  # torch warns of the first kind and refuses the second
+    return torch.as_tensor(sample)
+
+
+def _join_placed(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
+    batch = getattr(samples[0], "batch", None)
+    if all(type(s) is Placed and s.batch is batch and s.place == i for i, s in enumerate(samples)):
+        return batch if len(batch) == len(samples) else batch[: len(samples)]  # type: ignore[arg-type,index,return-value]
+    return stack_tensors([_as_tensor(sample) for sample in samples])
+
+
+def _stack_scipy(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
+    return stack_sparse([from_scipy(s) if hasattr(s, "tocoo") else torch.as_tensor(s) for s in samples])
+
+
+_FASTER: dict[Any, Any] = {_torch.stock_tensor_collate: stack_tensors, _torch.stock_array_collate: _stack_arrays}
+_STOCK = {
+    torch.Tensor: (_torch.stock_tensor_collate, stack_tensors),
+    np.ndarray: (_torch.stock_array_collate,),
+    int: (_torch.stock_int_collate,),
+    float: (_torch.stock_float_collate,),
+    **dict.fromkeys((dict, tuple, list), (None,)),
+}
+_seen_table: dict[Any, Any] = {}
+_seen_as_stock = False
+
+
+def table_is_stock() -> bool:
+    """Whether the user has left torch's collate table alone for the types that have short cuts here."""
+    global _seen_table, _seen_as_stock
+    if _seen_table != _torch.collate_table:
+        table = dict(_torch.collate_table)
+        _seen_as_stock = all(table.get(kind) in stock for kind, stock in _STOCK.items()) and not any(
+            issubclass(container, kinds) for container in (dict, tuple, list) for kinds in table
+        )
+        _seen_table = table
+    return _seen_as_stock
+
+
+def _collate_by_table(samples: Sequence[Any]) -> Any:
+    table: dict[Any, Any] = {kind: _FASTER.get(fn, fn) for kind, fn in _torch.collate_table.items()}
+    table[Placed] = _join_placed
+    if scipy := sys.modules.get("scipy.sparse"):
+        table.setdefault((scipy.spmatrix, getattr(scipy, "sparray", scipy.spmatrix)), _stack_scipy)
+    return _torch.collate_with(samples, collate_fn_map=table)
+
+
+def _collate(samples: Sequence[Any]) -> Any:
+    first = samples[0]
+    kind = type(first)
+    if kind is torch.Tensor:
+        return stack_tensors(samples)
+    if kind is tuple or kind is list:
+        try:
+            columns = list(zip(*samples, strict=True))
+        except ValueError:
+            raise RuntimeError("each element in list of batch should be of equal size") from None
+        return [_collate(column) for column in columns]
+    if kind is dict:
+        return {name: _collate([sample[name] for sample in samples]) for name in first}
+    if kind is np.ndarray:
+        return _stack_arrays(samples)
+    if (kind is int or kind is float) and len(set(map(type, samples))) == 1:
+        try:
+            return torch.from_numpy(np.array(samples, np.int64 if kind is int else np.float64))
+        except OverflowError:
+            pass
+    return _join_placed(samples) if kind is Placed else _collate_by_table(samples)
+
+
+def collate_samples(samples: Sequence[Any], indices: Sequence[Any] | None = None) -> Any:
+    """`default_collate`, naming samples by their `indices` if they don't stack."""
+    if type(samples) is Collated:
+        return samples.batch
+    try:
+        return _collate(samples) if table_is_stock() else _collate_by_table(samples)
+    except (RuntimeError, KeyError) as error:
+        names = indices if indices is not None and len(indices) == len(samples) else range(len(samples))
+        for place in range(1, len(samples)):
+            if found := _difference(samples[0], samples[place], "sample"):
+                field, one, other = found
+                raise type(error)(
+                    f"Samples don't stack: {field} has {one} at index {names[0]} but {other} at index "
+                    f"{names[place]}. Pad or resize them in the dataset, or pass a collate_fn that "
+                    f"does. ({error})"
+                ) from None
+        raise
+
+
+def _difference(one: Any, other: Any, field: str) -> tuple[str, str, str] | None:
+    one, other = (_as_tensor(s) if type(s) is Placed else s for s in (one, other))
+    if hasattr(one, "shape") and hasattr(other, "shape"):
+        shapes = f"shape {tuple(one.shape)}", f"shape {tuple(other.shape)}"
+        return (field, *shapes) if shapes[0] != shapes[1] else None
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        if any(name not in other for name in one):
+            return field, f"keys {list(one)}", f"keys {list(other)}"
+        parts = [(one[name], other[name], f"{field}[{name!r}]") for name in one]
+    elif isinstance(one, (tuple, list)) and isinstance(other, (tuple, list)):
+        if len(one) != len(other):
+            return field, f"length {len(one)}", f"length {len(other)}"
+        steps = [f".{name}" for name in getattr(one, "_fields", ())] or [f"[{i}]" for i in range(len(one))]
+        parts = [(a, b, field + step) for a, b, step in zip(one, other, steps)]
+    else:
+        return None
+    return next(filter(None, (_difference(*part) for part in parts)), None)
+
+
+def default_collate(batch: Sequence[Any]) -> Any:
+    """Collate samples as `torch.utils.data.default_collate` does, and sparse ones as well.
+
+    Sparse tensors and SciPy sparse matrices give a sparse tensor whose dense form is the stack of
+    the samples. It is CSR, CSC, BSR or BSC if every sample has that layout and the same number of
+    stored values, and COO otherwise.
+    """
+    return collate_samples(batch)

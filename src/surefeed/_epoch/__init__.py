@@ -1,0 +1,1 @@
+"""One pass: hand out work, order results, recover, checkpoint, count, deliver."""

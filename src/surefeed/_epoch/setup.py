@@ -1,0 +1,117 @@
+"""A loader's arguments, checked, as they stand when an epoch starts."""
+
+import numbers
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from .. import _torch
+from .._arguments import whole_number
+from .._batches.recipe import Recipe
+from .._pool.cluster import RayCluster
+from .._wire.board import MAX_LANES
+
+
+@dataclass
+class Options:
+    """The arguments that torch's loader does not have."""
+
+    seed: int | None = None
+    concurrency: int = 1
+    device: Any = None
+    max_skipped_samples: int = 0
+    max_restarts: int = 3
+    stall_warning_seconds: float | None = 60.0
+    cluster: RayCluster | None = None
+
+    def __post_init__(self) -> None:
+        self.seed = None if self.seed is None else whole_number("seed", self.seed, None)
+        self.concurrency = whole_number("concurrency", self.concurrency, 1)
+        if self.concurrency > MAX_LANES:
+            raise ValueError(f"concurrency can be at most {MAX_LANES} for each worker, not {self.concurrency}")
+        self.max_skipped_samples = whole_number("max_skipped_samples", self.max_skipped_samples)
+        self.max_restarts = whole_number("max_restarts", self.max_restarts)
+        seconds: Any = self.stall_warning_seconds
+        if seconds is not None:
+            if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+                raise TypeError(f"stall_warning_seconds must be a number or None, not {seconds!r}")
+            if not float(seconds) > 0:
+                raise ValueError(f"stall_warning_seconds must be above 0, not {seconds}. None turns it off.")
+            self.stall_warning_seconds = float(seconds)
+        self.device = None if self.device is None else _device(self.device)
+        if not isinstance(self.cluster, (RayCluster, type(None))):
+            raise TypeError(f"cluster must be a surefeed.RayCluster or None, not {self.cluster!r}")
+
+    @classmethod
+    def of(cls, loader: Any) -> "Options":
+        return cls(**{field.name: getattr(loader, field.name) for field in fields(cls)})
+
+
+def _device(given: Any) -> torch.device:
+    if isinstance(given, numbers.Integral):
+        given = f"{_torch.accelerator() or 'cuda'}:{whole_number('device', given)}"
+    try:
+        device = torch.device(given.strip().lower() if isinstance(given, str) else given)
+    except RuntimeError as error:
+        raise ValueError(f"device={given!r} is not a device: {error}") from None
+    if device.type not in ("cpu", "meta"):
+        count = getattr(getattr(torch, device.type, None), "device_count", lambda: None)()
+        if count is not None and (device.index or 0) >= count:
+            raise RuntimeError(
+                f"device={given!r} is not available: torch {torch.__version__} sees {count} {device.type} "
+                'devices here. Check the driver and the devices that are visible, or pass device="cpu".'
+            )
+    return device
+
+
+class Setup:
+    """It does not refer to the loader, so that a loader that is dropped takes its workers with it."""
+
+    def __init__(self, loader: Any, options: Options, shuffled: bool = False) -> None:
+        self.options = options
+        self.recipe = Recipe(
+            loader.dataset,
+            loader.collate_fn,
+            loader.worker_init_fn,
+            _torch.is_stream(loader),
+            loader.batch_sampler is not None,
+            loader.drop_last,
+        )
+        self.index_sampler = _torch.index_sampler(loader)
+        self.batch_size: int | None = loader.batch_size
+        self.num_workers = whole_number("num_workers", loader.num_workers)
+        self.prefetch_factor: int = 2 if loader.prefetch_factor is None else loader.prefetch_factor
+        self.persistent = bool(loader.persistent_workers and self.num_workers)
+        self.in_order = bool(getattr(loader, "in_order", True))
+        self.timeout: float = loader.timeout
+        self.generator = loader.generator
+        self.pin_memory, self.pin_memory_device = loader.pin_memory, loader.pin_memory_device
+        self.reported_length = _torch.reported_length(loader)
+        context = loader.multiprocessing_context
+        self.asks_for_fork = context is not None and context.get_start_method() == "fork"
+        self.rank, self.world_size = _torch.rank_and_world()
+        self.keyed = shuffled and options.seed is not None
+
+    def check(self) -> None:
+        if options_clash := clash(self.options, self.generator, self.num_workers):
+            raise ValueError(options_clash)
+        if self.num_workers and self.prefetch_factor <= 0:
+            raise AssertionError("prefetch_factor must be greater than 0")  # torch's kind of error for these two
+        if not self.num_workers and self.timeout and self.options.concurrency == 1:
+            raise AssertionError("timeout needs num_workers > 0 or concurrency > 1")
+
+    def can_share_workers(self, other: "Setup") -> bool:
+        return (self.num_workers, self.asks_for_fork) == (other.num_workers, other.asks_for_fork) and (
+            self.options.cluster is other.options.cluster
+            and self.recipe.collate_fn == other.recipe.collate_fn
+            and self.recipe.worker_init_fn == other.recipe.worker_init_fn
+        )
+
+
+def clash(options: Options, generator: Any, num_workers: int) -> str | None:
+    if options.seed is not None and generator is not None:
+        return "seed and generator are mutually exclusive: each would decide the order. Drop generator."
+    if options.cluster is not None and not num_workers:
+        return "cluster needs num_workers > 0: it is the number of workers on the cluster"
+    return None

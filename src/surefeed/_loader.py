@@ -1,0 +1,167 @@
+"""DataLoader: checks arguments, and puts the parts together."""
+
+import inspect
+import numbers
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import Dataset, Sampler
+
+from . import _torch
+from ._arguments import whole_number
+from ._batches.collate import default_collate
+from ._epoch.history import History
+from ._epoch.iterator import start_iterator
+from ._epoch.order import Shuffle
+from ._epoch.setup import Options, Setup, clash
+from ._epoch.stats import Stats
+from ._pool.cluster import RayCluster
+from ._pool.launchers import warm_up
+
+T_co = TypeVar("T_co", covariant=True)
+_Base = torch.utils.data.DataLoader
+_TORCH_HAS_IN_ORDER = "in_order" in inspect.signature(_Base.__init__).parameters
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's integers as Python's. Anything else is left for torch to judge."""
+    return int(value) if isinstance(value, numbers.Integral) and not isinstance(value, int) else value
+
+
+def _read(loader: "DataLoader[Any]") -> Setup:
+    return Setup(loader, Options.of(loader), loader._shuffled)
+
+
+class DataLoader(_Base[T_co]):
+    """`torch.utils.data.DataLoader`, with workers that are forked from a clean server.
+
+    Every argument of torch's has the same meaning here. Each argument is an attribute of the same
+    name, and is read when an epoch starts.
+
+    Args:
+        seed: Gives the same batches, random draws included, for any number of workers.
+        concurrency: Samples in flight in each worker: threads, or tasks if the dataset is async.
+        device: Batches arrive on this device.
+        max_skipped_samples: Failing samples that are left out, with a warning, in each epoch.
+        max_restarts: Dead workers that are replaced in each epoch.
+        stall_warning_seconds: After this long with no batch, a warning says where the workers are.
+        cluster: Runs the workers on other machines.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset[T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+        concurrency: int = 1,
+        device: torch.device | str | int | None = None,
+        max_skipped_samples: int = 0,
+        max_restarts: int = 3,
+        stall_warning_seconds: float | None = 60.0,
+        cluster: RayCluster | None = None,
+    ) -> None:
+        self.seed, self.concurrency, self.device, self.cluster = seed, concurrency, device, cluster
+        self.max_skipped_samples, self.max_restarts = max_skipped_samples, max_restarts
+        self.stall_warning_seconds = stall_warning_seconds
+        options = Options.of(self)
+        if problem := clash(options, generator, num_workers):
+            raise ValueError(problem)
+        own_shuffle = bool(shuffle) and sampler is None and batch_sampler is None
+        own_shuffle = own_shuffle and not isinstance(dataset, torch.utils.data.IterableDataset)
+        if own_shuffle and options.seed is not None:
+            shuffle, sampler = None, Shuffle(dataset, options.seed)
+        super().__init__(
+            *(dataset, _plain(batch_size), shuffle, sampler, batch_sampler, _plain(num_workers), collate_fn),
+            *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
+            prefetch_factor=_plain(prefetch_factor),
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            **({"in_order": in_order} if _TORCH_HAS_IN_ORDER else {}),
+        )
+        self.in_order = in_order
+        if collate_fn is None and self.collate_fn is _torch.stock_collate:
+            self.collate_fn = default_collate
+        self._shuffled = own_shuffle or isinstance(sampler, Shuffle)
+        self._history = History(sampler.clock if isinstance(sampler, Shuffle) else None)
+        if self.num_workers and not _read(self).asks_for_fork:
+            warm_up(dataset)
+
+    def _get_iterator(self) -> Any:
+        return start_iterator(self, _read, self._history)
+
+    def check_worker_number_rationality(self) -> None:
+        if self.cluster is None:
+            super().check_worker_number_rationality()
+
+    @property
+    def multiprocessing_context(self) -> Any:
+        if sys._getframe(1).f_globals.get("__name__") == "accelerate.data_loader":
+            self._warn_of_rebuilding()
+        return _Base.multiprocessing_context.fget(self)  # type: ignore[attr-defined]
+
+    @multiprocessing_context.setter
+    def multiprocessing_context(self, context: Any) -> None:
+        _Base.multiprocessing_context.fset(self, context)  # type: ignore[attr-defined]
+
+    def _warn_of_rebuilding(self) -> None:
+        """Accelerate reads torch's arguments off this loader only to build one of torch's from them."""
+        if _Base._get_iterator is _torch.stock_get_iterator and self.num_workers:
+            text = "so its workers are torch's forked ones. Call surefeed.install() first to keep surefeed's."
+        elif lost := [name for name, value in vars(Options.of(self)).items() if value != getattr(Options, name)]:
+            text = f"which does not have {', '.join(lost)}. Pass what surefeed.install() takes to it instead."
+        else:
+            return
+        self._history.warn_once("accelerate", f"Accelerate's prepare() replaces this loader by a torch loader, {text}")
+
+    def set_epoch(self, epoch: int) -> None:
+        """Say which epoch the next `iter()` is, also to a sampler or dataset that has `set_epoch`."""
+        self._history.set_epoch(_read(self), whole_number("epoch", epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out. Safe to call from a signal handler."""
+        return self._history.save(_read(self))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a saved position at the next `iter()`. `{}` starts afresh.
+
+        Raises ValueError, and changes nothing, if the state does not fit this loader.
+        """
+        self._history.load(_read(self), state_dict)
+
+    def stats(self) -> Stats:
+        """Speed, waiting, slow samples and faults, over all epochs so far. It prints as a table."""
+        return self._history.stats()
+
+    def close(self) -> None:
+        """Stop all workers. Batches stay readable, and a later `iter()` starts new workers."""
+        for epoch in list(self._history.epochs):
+            epoch.close()
+        self._history.actors.clear()
+        self._iterator = None
+
+    def __enter__(self) -> "DataLoader[T_co]":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_iterator": None}

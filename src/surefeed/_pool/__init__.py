@@ -1,0 +1,1 @@
+"""The side of the training process: start, watch and stop workers."""

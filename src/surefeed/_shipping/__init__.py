@@ -1,0 +1,1 @@
+"""The way out of a dataset: the parcel, handles, the surroundings, blame."""

@@ -1,0 +1,128 @@
+"""Find the attribute path of an object, and what a fork of the dataset would break."""
+
+import collections
+import contextlib
+import functools
+import io
+import itertools
+import re
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from . import instances, origins
+from .bytecode import facts_of
+from .steps import is_atom
+
+_MAX_ITEMS = 20_000
+_MAX_OBJECTS = 500_000
+# Their threads, locks or connections are gone, or are shared by mistake, in a forked child.
+_BREAKS_UNDER_FORK = re.compile(
+    r"(tensorstore|zarr|dask|distributed|polars|_?duckdb|jax|jaxlib|tensorflow|grpc|ray|s3fs|gcsfs|aiohttp"
+    r"|psycopg2?|pymongo|concurrent\.futures|multiprocessing\.pool|asyncio\.\w*events|socket|ssl)(\.|$)"
+    r"|fsspec\.(asyn|implementations\.http)|threading\.Thread$|subprocess\.Popen$|queue\.Queue$"
+)
+_NAME_OF_DESCRIPTOR = re.compile(r"(^|_)(fds?|fileno|descriptors?)($|_)", re.I)
+
+
+def _parts(thing: Any, path: str) -> Iterator[tuple[str, Any]]:
+    kind = type(thing)
+    if issubclass(kind, types.ModuleType) or instances.is_trainer(kind):
+        return
+    if kind is types.FunctionType:
+        for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or ()):
+            yield f"{path}.<closure>.{name}", origins.cell_contents(cell)
+        yield f"{path}.__defaults__", thing.__defaults__
+        if origins.is_own_function(thing):
+            facts, home = facts_of(thing.__code__), thing.__globals__
+            for name in sorted(facts.globals & home.keys()):
+                value = home[name]
+                yield f"{home.get('__name__')}.{name}", value
+                if origins.namespace_of(value) and origins.is_own_name(value.__name__):
+                    yield from ((f"{value.__name__}.{n}", vars(value)[n]) for n in facts.names & vars(value).keys())
+        return
+    if issubclass(kind, type):
+        for base in thing.__mro__:
+            if origins.is_own_class(base):
+                yield from ((f"{base.__name__}.{name}", value) for name, value in vars(base).items())
+        return
+    if issubclass(kind, dict):
+        yield from ((f"{path}[{key!r:.40}]", v) for key, v in itertools.islice(dict.items(thing), _MAX_ITEMS))
+    elif kind in (list, tuple, set, frozenset, collections.deque) or issubclass(kind, tuple):
+        yield from ((f"{path}[{i}]", item) for i, item in enumerate(itertools.islice(thing, _MAX_ITEMS)))
+    names = _INNER.get(kind) or [slot for base in kind.__mro__ for slot in _slots(base)]
+    for name in names:
+        with contextlib.suppress(AttributeError):
+            yield f"{path}.{name}", object.__getattribute__(thing, name)
+    with contextlib.suppress(AttributeError, TypeError):
+        yield from ((f"{path}.{name}", v) for name, v in list(object.__getattribute__(thing, "__dict__").items()))
+    if kind.__module__ != "builtins":
+        yield kind.__name__, kind
+
+
+_INNER: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    types.BuiltinFunctionType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+}
+
+
+def _slots(kind: type) -> list[str]:
+    return [name for name, value in vars(kind).items() if isinstance(value, types.MemberDescriptorType)]
+
+
+def walk(roots: dict[str, Any], with_ints: bool = False) -> Iterator[tuple[str, Any]]:
+    """(path, object) for what the roots reach, nearest first."""
+    seen: dict[int, Any] = {}
+    waiting = collections.deque(roots.items())
+    while waiting and len(seen) < _MAX_OBJECTS:
+        path, thing = waiting.popleft()
+        if with_ints and type(thing) is int:
+            yield path, thing
+        if is_atom(thing) or id(thing) in seen:
+            continue
+        seen[id(thing)] = thing
+        yield path, thing
+        with contextlib.suppress(Exception):
+            waiting.extend(_parts(thing, path))
+
+
+def describe(thing: Any) -> str:
+    kind = type(thing)
+    return kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__qualname__}"
+
+
+def path_of(roots: dict[str, Any], trail: list[Any]) -> str | None:
+    """The path of the last object in `trail` that has one."""
+    paths = {id(thing): path for path, thing in walk(roots)}
+    return next((paths[id(thing)] for thing in reversed(trail) if id(thing) in paths), None)
+
+
+def first(roots: dict[str, Any], matches: Callable[[Any], Any]) -> tuple[str, Any] | None:
+    return next(((path, thing) for path, thing in walk(roots) if matches(thing)), None)
+
+
+def breaks_under_fork(thing: Any) -> bool:
+    kind = type(thing)
+    if issubclass(kind, torch.Tensor):
+        return not (thing.is_cpu or thing.is_meta)
+    if issubclass(kind, types.ModuleType):  # code that opens such handles as it goes
+        return bool(re.match(r"(tensorstore|dask|polars|duckdb|jax)(\.|$)", origins.namespace_of(thing).get("__name__", "")))
+    if issubclass(kind, io.IOBase) and kind.__module__ == "_io" and kind not in (io.BytesIO, io.StringIO):
+        return not thing.closed and thing.readable() and (thing.writable() or not thing.seekable())
+    return any(_BREAKS_UNDER_FORK.match(f"{base.__module__}.{base.__name__}") for base in kind.__mro__)
+
+
+def raw_descriptor(roots: dict[str, Any], names: set[str]) -> str | None:
+    """The path of an int that code hands to `os.pread` or its kin. It would mean nothing in a worker."""
+    for path, thing in walk(roots, with_ints=True):
+        if type(thing) is int and thing > 2:
+            name = re.sub(r"\[.*", "", path.rpartition(".")[2])
+            if name in names or _NAME_OF_DESCRIPTOR.search(name):
+                return path
+    return None

@@ -1,0 +1,68 @@
+"""What a function's code refers to, nested functions included."""
+
+import dis
+import functools
+import types
+from typing import Any, NamedTuple
+
+_DESCRIPTOR_CALLS = frozenset("read readv pread preadv write writev pwrite lseek fstat fdopen dup".split())
+
+
+class Facts(NamedTuple):
+    globals: frozenset[str]
+    names: frozenset[str]  # globals, attributes and imported names alike
+    strings: frozenset[str]
+    stored_attributes: frozenset[str]
+    stored_globals: frozenset[str]
+    imports: frozenset[tuple[int, str]]  # (level, module)
+    descriptor_names: frozenset[str]  # of what is given to os.pread and its kin as a descriptor
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def facts_of(code: types.CodeType) -> Facts:
+    found: dict[str, set[Any]] = {field: set() for field in Facts._fields}
+    found["names"].update(code.co_names)
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+    for at, step in enumerate(steps):
+        operation, name = step.opname, step.argval
+        if operation in ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"):
+            found["globals"].add(name)
+        elif operation == "STORE_GLOBAL":
+            found["stored_globals"].add(name)
+        elif operation == "STORE_ATTR":
+            found["stored_attributes"].add(name)
+        elif operation == "IMPORT_NAME":
+            found["imports"].add((steps[at - 2].argval, name))
+        elif operation in ("LOAD_ATTR", "LOAD_METHOD") and name in _DESCRIPTOR_CALLS and steps[at - 1].argval == "os":
+            found["descriptor_names"].update(_first_argument(steps[at + 1 :]))
+    for constant in code.co_consts:
+        if isinstance(constant, str):
+            found["strings"].add(constant)
+        elif isinstance(constant, types.CodeType):
+            for field, values in facts_of(constant)._asdict().items():
+                found[field].update(values)
+    return Facts(*map(frozenset, found.values()))  # type: ignore[arg-type]
+
+
+def _first_argument(steps: list[dis.Instruction]) -> list[str]:
+    """The last name in `a.b.c`. A bare local may hold any attribute, and gives "*"."""
+    last = 0
+    while last + 1 < len(steps) and steps[last + 1].opname == "LOAD_ATTR":
+        last += 1
+    if steps[last].opname.startswith("LOAD_FAST"):
+        return ["*"]
+    return [steps[last].argval] if isinstance(steps[last].argval, str) else []
+
+
+def functions_in(member: Any) -> list[types.FunctionType]:
+    """The plain functions behind a class attribute."""
+    kind = type(member)
+    if kind is types.FunctionType:
+        return [member]
+    if kind in (staticmethod, classmethod):
+        return functions_in(member.__func__)
+    if kind is functools.cached_property:
+        return functions_in(member.func)
+    if kind is property:
+        return [f for part in (member.fget, member.fset, member.fdel) for f in functions_in(part)]
+    return []

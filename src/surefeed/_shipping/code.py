@@ -1,0 +1,292 @@
+"""Reduce the user's modules, classes and functions to values, as they are today.
+
+A function travels with the globals that its code names. A module travels with its plain values
+and with the attributes that any shipped code names. A worker fetches the rest on demand.
+"""
+
+import abc
+import builtins
+import contextlib
+import gc
+import importlib
+import importlib.util
+import marshal
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from .._wire import references
+from . import origins, rebuild
+from .bytecode import facts_of, functions_in
+from .origins import namespace_of
+from .steps import Call, Later, ignore, is_atom, is_plain
+
+_BASICS = ("__name__", "__file__", "__package__", "__doc__")
+_NEVER_SHIPPED = frozenset(("__builtins__", "__loader__", "__spec__", "__path__", "__cached__", *_BASICS))
+_SEARCHES_GLOBALS = frozenset(("globals", "eval", "exec", "__globals__", "f_globals"))
+_SEARCHES_MODULE = frozenset(("vars", "__dict__", "getmembers"))
+_FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+_SLOT_TYPES = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_TRAINING_HOOKS = frozenset(
+    "setup teardown prepare_data configure_optimizers train_dataloader val_dataloader test_dataloader "
+    "predict_dataloader training_step validation_step test_step predict_step".split()
+)
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+class Namespace:
+    """The globals of one of the user's modules. Unpickles as that module."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+        name = values.get("__name__")
+        aliases = (name, getattr(values.get("__spec__"), "name", None), "__main__")
+        found = [n for n in aliases if isinstance(n, str) and namespace_of(sys.modules.get(n)) is values]
+        self.name = found[0] if found else None
+        self.bound: set[str] = set()
+        self.is_reached = False  # as a module object, whose attributes code may read
+        self.is_searched = False  # by computed names
+
+    def __reduce__(self) -> Any:
+        basics = {name: self.values[name] for name in _BASICS if name in self.values}
+        if "__path__" in self.values:
+            basics["__path__"] = list(self.values["__path__"])
+        return rebuild.shell, (id(self.values), self.name, basics, frozenset(self.values.keys() - _NEVER_SHIPPED))
+
+
+def _is_code(value: Any) -> bool:
+    return is_atom(value) or issubclass(type(value), (types.ModuleType, types.FunctionType, type))
+
+
+def _seldom_called(kind: type, name: str) -> bool:
+    """Methods whose globals, such as a model or a table of raw data, should not travel unasked."""
+    if any(base.__module__.startswith(("lightning.", "pytorch_lightning.")) for base in kind.__mro__):
+        return name == "__init__" or name in _TRAINING_HOOKS or name.startswith("on_")
+    return name == "__init__" and (hasattr(kind, "__getitem__") or hasattr(kind, "__iter__"))
+
+
+class CodePacker:
+    """Serves one dump. `can_ship` tries a value out; `known` is what the worker already has."""
+
+    def __init__(self, can_ship: Callable[[Any], bool], known: "CodePacker | None" = None) -> None:
+        self.can_ship, self._known = can_ship, known
+        self.namespaces: dict[int, Namespace] = {}
+        self.shipped: dict[int, Any] = {}
+        self.libraries: set[str] = set()
+        self.names: set[str] = set()
+        self.strings: set[str] = set()
+        self.descriptor_names: set[str] = set()
+        self.hash_user: str | None = None
+        self._without_globals: set[int] = set()
+        self._library_modules: list[Any] = []
+        self._imported: list[Any] = []
+        self._visited: set[int] = set()
+
+    def namespace(self, values: dict[str, Any]) -> Namespace:
+        if id(values) not in self.namespaces:
+            space = self.namespaces[id(values)] = Namespace(values)
+            if space.name and "." in space.name:
+                self._imported.append(sys.modules.get(space.name.rpartition(".")[0]))
+        return self.namespaces[id(values)]
+
+    def _already_there(self, thing: Any) -> Any:
+        if self._known and id(thing) in self._known.shipped:
+            return references.resolve, (references.register(thing),)
+        self.shipped[id(thing)] = thing
+        return None
+
+    def reduce_module(self, module: types.ModuleType) -> Any:
+        name = origins.library_name(namespace_of(module))
+        if name is None:
+            space = self.namespace(namespace_of(module))
+            space.is_reached = True
+            return _same, (space,), [self._bind(space, [n for n in space.values if n in self.names])], None, None, ignore
+        self.libraries.add(name)
+        self._library_modules.append(module)
+        return importlib.import_module, (name,)
+
+    def reduce_function(self, function: Any) -> Any:
+        own = origins.is_own_function(function)
+        if not own and origins.is_importable(function):
+            self.libraries.add(function.__module__)
+            return NotImplemented
+        if reference := self._already_there(function):
+            return reference
+        library = origins.library_name(function.__globals__)
+        home = sys.modules[library] if library else self.namespace(function.__globals__)
+        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES} | vars(function)
+        with contextlib.suppress(Exception):
+            attributes["__annotations__"] = function.__annotations__
+        steps = [Call(rebuild.fill_function, function, attributes), self._bind_itself(function, function.__globals__)]
+        if id(function) not in self._without_globals:
+            steps += self._globals_of([function])
+        arguments = references.register(function), marshal.dumps(function.__code__), home, function.__closure__
+        return rebuild.function, arguments, steps, None, None, ignore
+
+    def _bind_itself(self, thing: Any, values: dict[str, Any]) -> Any:
+        """So that pickle, in a process that the dataset starts, finds it by name."""
+        if values.get(thing.__name__) is not thing or origins.library_name(values):
+            return None
+        return self._bind(self.namespace(values), [thing.__name__])
+
+    def _bind(self, space: Namespace, names: list[str]) -> list[Call]:
+        """Code first, so that data whose `__setstate__` or `__hash__` needs it finds it."""
+        names = [name for name in names if name in space.values and name not in _NEVER_SHIPPED]
+        space.bound.update(names)
+        if self._known and (sent := self._known.namespaces.get(id(space.values))):
+            names = [name for name in names if name not in sent.bound]
+        values = [(name, space.values[name]) for name in names]
+        values.sort(key=lambda item: (not _is_code(item[1]), isinstance(item[1], (type, types.FunctionType))))
+        return [Call(rebuild.bind, space, {name: value}) for name, value in values]
+
+    def _globals_of(self, functions: list[Any]) -> list[Any]:
+        wanted: dict[Namespace, set[str]] = {}
+        steps = []
+        for function in functions:
+            if origins.library_name(function.__globals__):
+                continue
+            facts, space = facts_of(function.__code__), self.namespace(function.__globals__)
+            wanted.setdefault(space, set()).update(facts.globals)
+            self.names |= facts.names
+            self.strings |= facts.strings
+            self.descriptor_names |= facts.descriptor_names
+            unbound = facts.globals - space.values.keys()
+            if "hash" in unbound and function.__name__ != "__hash__":
+                self.hash_user = function.__qualname__
+            if added := {n: vars(builtins)[n] for n in unbound & vars(builtins).keys() if _was_added(n)}:
+                steps.append(Call(rebuild.bind, builtins, added))
+            space.is_searched |= bool(_SEARCHES_GLOBALS & (unbound | (facts.names - facts.globals - {"eval", "exec"})))
+            modules = [space.values.get(name) for name in facts.globals]
+            for level, name in facts.imports:
+                with contextlib.suppress(ImportError, TypeError, AttributeError):
+                    name = importlib.util.resolve_name("." * level + name, space.values.get("__package__"))
+                    modules.append(sys.modules.get(name))
+                    self._imported.append(modules[-1])
+            if "modules" in facts.names and "__name__" in facts.globals:
+                space.is_reached = True
+                space.is_searched |= bool(_SEARCHES_MODULE & facts.names)
+            if _SEARCHES_MODULE & facts.names:
+                for values in filter(None, map(namespace_of, modules)):
+                    if not origins.library_name(values):
+                        self.namespace(values).is_searched = True
+        return [*steps, *(self._bind(space, sorted(names)) for space, names in wanted.items())]
+
+    def reduce_class(self, kind: Any) -> Any:
+        """NotImplemented for a class that is imported by name, and None for one that can't be rebuilt."""
+        if origins.is_importable(kind):
+            self.libraries.add(kind.__module__)
+            return NotImplemented
+        if not kind.__flags__ & _HEAP_TYPE or kind.__flags__ & _IMMUTABLE_TYPE:
+            return None
+        if reference := self._already_there(kind):
+            return reference
+        members = {
+            name: value
+            for name, value in vars(kind).items()
+            if name != "_abc_impl" and not (isinstance(value, _SLOT_TYPES) and value.__objclass__ is kind)
+        }
+        at_birth = {name: members.pop(name) for name in ("__slots__", "__orig_bases__", "__module__") if name in members}
+        at_birth["__qualname__"] = kind.__qualname__
+        # Methods are in place before their globals and the class's data, either of which may hold instances.
+        methods, called = {}, []
+        for name in [name for name, value in members.items() if is_atom(value) or functions_in(value)]:
+            member = methods[name] = members.pop(name)
+            functions = functions_in(member)
+            self._without_globals.update(map(id, functions))
+            if functions == [member] and _seldom_called(kind, name) and origins.is_own_function(member):
+                methods[name] = self._on_demand(member)
+            else:
+                called += functions
+        virtual = [ref() for ref in abc._get_dump(kind)[0]] if isinstance(kind, abc.ABCMeta) else []  # type: ignore[attr-defined]
+        steps = [
+            Call(rebuild.set_class_attributes, kind, methods),
+            self._bind_itself(kind, namespace_of(sys.modules.get(kind.__module__))),
+            self._globals_of(called),
+            Call(rebuild.set_class_attributes, kind, members),
+            Call(rebuild.finish_class, kind, frozenset(vars(kind)), virtual),
+        ]
+        arguments = references.register(kind), type(kind), kind.__name__, kind.__bases__, at_birth
+        return rebuild.bare_class, arguments, steps, None, None, ignore
+
+    def _on_demand(self, method: Any) -> Any:
+        space = self.namespace(method.__globals__)
+        names = sorted(facts_of(method.__code__).globals & space.values.keys())
+        return Call(rebuild.on_demand, method, space, names) if names else method
+
+    def reduce_enum_member(self, member: Any) -> Any:
+        kind = type(member)
+        if origins.is_importable(kind):
+            return NotImplemented
+        base = kind._member_type_
+        content = member._value_ if base is object or isinstance(member._value_, base) else base(member)
+        arguments = kind, member._name_, member._value_, base, content
+        return rebuild.enum_member, arguments, dict(vars(member)), None, None, rebuild.fill_missing
+
+    def reduce_cached_function(self, cached: Any) -> Any:
+        if origins.is_importable(cached) and not origins.holds_own_code(cached):
+            self.libraries.add(cached.__module__)
+            return NotImplemented
+        entries = _cache_entries(cached)
+        state = entries if entries and self.can_ship(entries) else []
+        arguments = cached.__wrapped__, cached.cache_parameters()
+        return rebuild.cached_function, arguments, state, None, None, rebuild.prime_cache
+
+    def remainder(self) -> list[Any]:
+        """What the code shipped so far may reach through modules. It ends with a further round."""
+        modules, self._imported = self._imported, []
+        for values in map(namespace_of, self._library_modules):  # `scipy.ndimage` is there only once imported
+            modules += [sys.modules.get(f"{values['__name__']}.{name}") for name in self.names & values.keys()]
+        steps = self._unvisited([module for module in modules if namespace_of(module)])
+        for space in list(self.namespaces.values()):
+            names = [name for name in space.values if name not in space.bound]
+            if space.is_searched:
+                for name in names:
+                    if name not in _NEVER_SHIPPED and not self.can_ship(space.values[name]):
+                        steps.append(Call(rebuild.bind, space, {name: Call(rebuild.LeftBehind, name)}))
+                        space.bound.add(name)
+                steps += self._bind(space, [name for name in names if name not in space.bound])
+            elif space.is_reached:
+                steps += self._bind(space, [n for n in names if n in self.names or is_plain(space.values[n])])
+        if "__subclasses__" in self.names:
+            classes = [thing for thing in self.shipped.values() if isinstance(thing, type)]
+            steps += self._unvisited([sub for kind in classes for sub in type.__subclasses__(kind)])
+        return [*steps, Later(self.remainder)] if steps else []
+
+    def _unvisited(self, things: list[Any]) -> list[Any]:
+        new = {id(thing): thing for thing in things if id(thing) not in self._visited}
+        self._visited.update(new)
+        return list(new.values())
+
+
+def _same(thing: Any) -> Any:
+    return thing
+
+
+def _was_added(name: str) -> bool:
+    """Whether the script put this name in `builtins`."""
+    value = vars(builtins)[name]
+    if name in ("exit", "quit", "help", "get_ipython", "display", "open", "input") or name.startswith("__"):
+        return False
+    if name in ("Ellipsis", "NotImplemented", "IOError", "EnvironmentError"):
+        return False
+    return getattr(value, "__module__", None) != "builtins" or getattr(value, "__name__", None) != name
+
+
+def _cache_entries(cached: Any) -> list[tuple[tuple[Any, ...], dict[str, Any], Any]]:
+    """(arguments, keywords, result) of what an `lru_cache` holds, which only the collector can see."""
+    parts, size = gc.get_referents(cached), cached.cache_info().currsize
+    tables = [part for part in parts if type(part) is dict and len(part) == size and part is not vars(cached)]
+    if not size or not tables or cached.cache_parameters()["typed"]:
+        return []
+    table = tables[-1]
+    if cached.cache_parameters()["maxsize"] is not None:  # the table holds links; each key precedes its result
+        pairs = parts[parts[0] is type(cached) :]
+        stride = next(i for i, part in enumerate(pairs) if part is table) // size
+        table = {pairs[i * stride]: pairs[i * stride + 1] for i in range(size)}
+    entries = []
+    for key, result in table.items():
+        items = key if type(key) is tuple else (key,)
+        mark = next((i for i, item in enumerate(items) if type(item) is object), len(items))
+        entries.append((items[:mark], dict(zip(items[mark + 1 :: 2], items[mark + 2 :: 2])), result))
+    return entries

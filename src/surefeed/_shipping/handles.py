@@ -1,0 +1,186 @@
+"""Objects that pickle refuses, or would copy into something else: what becomes of each in a worker."""
+
+import collections
+import concurrent.futures
+import gzip
+import io
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from . import databases, files
+from .cargo import Cargo
+from .steps import Unshippable
+
+Reducer = Callable[[Any, Cargo], Any]
+
+
+def _refusal(reason: str, *, needs_this_process: bool = False) -> Reducer:
+    def refuse(thing: Any, _: Cargo) -> Any:
+        raise Unshippable(thing, reason, needs_this_process=needs_this_process)
+
+    return refuse
+
+
+def _thread_pool(pool: Any, _: Cargo) -> Any:
+    initializer = getattr(pool, "_initializer", None), getattr(pool, "_initargs", ())
+    return type(pool), (pool._max_workers, pool._thread_name_prefix, *initializer)
+
+
+def _process_pool(pool: Any, _: Cargo) -> Any:
+    return type(pool), (pool._max_workers, pool._mp_context, pool._initializer, pool._initargs)
+
+
+def _pool(pool: Any, load: Cargo) -> Any:
+    load.reopens = True
+    return type(pool), (pool._processes, pool._initializer, pool._initargs)
+
+
+def _queue(waiting: Any, _: Cargo) -> Any:
+    if any(not thread.name.startswith(("MainThread", "surefeed")) for thread in threading.enumerate()):
+        raise Unshippable(waiting, "a queue that threads of this process may serve", needs_this_process=True)
+    return NotImplemented
+
+
+def _condition(condition: Any, _: Cargo) -> Any:
+    return threading.Condition, (condition._lock,)
+
+
+def _weak_mapping(mapping: Any, _: Cargo) -> Any:
+    return type(mapping), (), None, None, iter(list(mapping.items()))
+
+
+def _dead_reference() -> Any:
+    return weakref.ref(collections.UserDict())
+
+
+def _weak_reference(reference: Any, _: Cargo) -> Any:
+    target = reference()
+    return (_dead_reference, ()) if target is None else (_held_reference, (type(reference), target))
+
+
+_held: list[Any] = []
+
+
+def _held_reference(kind: type, target: Any) -> Any:
+    _held.append(target)  # whatever kept it alive may have stayed behind
+    return kind(target)
+
+
+def _archive(archive: Any, _: Cargo) -> Any:
+    """Its index is plain data, and its file is reopened like any other."""
+    if archive.mode != "r":
+        raise Unshippable(archive, "an archive that is open for writing")
+    return object.__new__, (type(archive),), dict(vars(archive))
+
+
+def _gzip(file: Any, _: Cargo) -> Any:
+    if file.closed:
+        return files.reduce_file(file, _)
+    if file.writable():
+        raise Unshippable(file, "a compressed file that is open for writing")
+    return _reopen_compressed, (type(file), file.fileobj if isinstance(file, gzip.GzipFile) else file._fp, file.tell())
+
+
+def _reopen_compressed(kind: Any, inner: Any, position: int) -> Any:
+    inner.seek(0)
+    file = kind(fileobj=inner, mode="rb") if issubclass(kind, gzip.GzipFile) else kind(inner)
+    file.seek(position)
+    return file
+
+
+def _temporary_file(wrapper: Any, _: Cargo) -> Any:
+    """The copy must not delete the file."""
+    return type(wrapper), (wrapper.file, wrapper.name, False)
+
+
+def _connection(connection: Any, load: Cargo) -> Any:
+    if connection.closed:
+        return NotImplemented
+    fd = load.duplicate(connection.fileno(), connection, "a multiprocessing connection")
+    return _reopen_connection, (type(connection), fd, connection.readable, connection.writable)
+
+
+def _reopen_connection(kind: type, fd: int, readable: bool, writable: bool) -> Any:
+    return kind(os.dup(fd), readable, writable)
+
+
+def _local_only(what: str) -> Reducer:
+    def reduce(thing: Any, load: Cargo) -> Any:
+        load.refuse_if_remote(thing, what)
+        load.reopens = True
+        return NotImplemented
+
+    return reduce
+
+
+def _ctypes_data(data: Any, _: Cargo) -> Any:
+    if hasattr(data, "_wrapper") or not data._b_needsfree_:
+        raise Unshippable(data, "shared ctypes memory; a tensor with share_memory_() does the same and can travel")
+    return NotImplemented
+
+
+_INHERITED_ONLY = _refusal(
+    "a multiprocessing object that only a fork inherits; a tensor with share_memory_() or a "
+    "Manager's proxy does the same and can travel"
+)
+
+# (module, class, reducer), looked up only in modules that are loaded. The first match serves.
+_TABLE: list[tuple[str, str, Reducer]] = [
+    ("zipfile", "ZipFile", _archive),
+    ("gzip", "GzipFile", _gzip),
+    ("bz2", "BZ2File", _gzip),
+    ("lzma", "LZMAFile", _gzip),
+    ("tempfile", "_TemporaryFileWrapper", _temporary_file),
+    ("h5py", "HLObject", databases.reduce_h5py),
+    ("lmdb", "Environment", databases.reduce_lmdb),
+    ("lmdb", "Transaction", _refusal("an LMDB transaction; keep the environment, and begin one for each read")),
+    ("sqlite3", "Connection", databases.reduce_sqlite),
+    ("sqlite3", "Cursor", databases.reduce_sqlite_cursor),
+    ("duckdb", "DuckDBPyConnection", databases.reduce_duckdb),
+    ("threading", "Condition", _condition),
+    ("threading", "Thread", _refusal("a thread", needs_this_process=True)),
+    ("queue", "Queue", _queue),
+    ("queue", "SimpleQueue", _refusal("a queue between threads", needs_this_process=True)),
+    ("socket", "socket", _refusal("a socket; connect on first use instead", needs_this_process=True)),
+    ("asyncio", "AbstractEventLoop", _refusal("an event loop", needs_this_process=True)),
+    ("subprocess", "Popen", _refusal("a child of this process", needs_this_process=True)),
+    ("concurrent.futures.process", "ProcessPoolExecutor", _process_pool),
+    ("multiprocessing.pool", "Pool", _pool),
+    ("multiprocessing.connection", "Connection", _connection),
+    ("multiprocessing.synchronize", "SemLock", _INHERITED_ONLY),
+    ("multiprocessing.synchronize", "Event", _INHERITED_ONLY),
+    ("multiprocessing.synchronize", "Condition", _INHERITED_ONLY),
+    ("multiprocessing.synchronize", "Barrier", _INHERITED_ONLY),
+    ("multiprocessing.sharedctypes", "SynchronizedBase", _INHERITED_ONLY),
+    ("multiprocessing.queues", "Queue", _INHERITED_ONLY),
+    ("multiprocessing.queues", "SimpleQueue", _INHERITED_ONLY),
+    ("multiprocessing.managers", "BaseProxy", _local_only("a Manager's proxy")),
+    ("multiprocessing.shared_memory", "SharedMemory", _local_only("shared memory")),
+    *(("ctypes", name, _ctypes_data) for name in ("Array", "Structure", "_SimpleCData")),
+    ("weakref", "WeakKeyDictionary", _weak_mapping),
+    ("weakref", "WeakValueDictionary", _weak_mapping),
+    ("weakref", "WeakSet", lambda members, _: (weakref.WeakSet, (list(members),))),
+    ("weakref", "ref", _weak_reference),
+]
+_EXACT: dict[type, Reducer] = {
+    type(threading.Lock()): lambda *_: (threading.Lock, ()),
+    type(threading.RLock()): lambda *_: (threading.RLock, ()),
+    concurrent.futures.ThreadPoolExecutor: _thread_pool,
+    **dict.fromkeys(
+        (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper), files.reduce_file
+    ),
+}
+
+
+def reducer_for(kind: type) -> Reducer | None:
+    if kind in _EXACT:
+        return _EXACT[kind]
+    for module, name, reducer in _TABLE:
+        base = getattr(sys.modules.get(module), name, None)
+        if isinstance(base, type) and base in kind.__mro__:
+            return reducer
+    return None

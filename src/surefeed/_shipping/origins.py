@@ -1,0 +1,138 @@
+"""Whose code is it? The user's own travels by value; a library's is imported by name."""
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+import types
+from typing import Any
+
+# These are libraries even in an editable install: importing them does more than define names.
+_ALWAYS_LIBRARIES = frozenset(
+    "surefeed cloudpickle numpy torch torchvision torchaudio torch_geometric datasets transformers "
+    "lightning pytorch_lightning monai PIL scipy pandas".split()
+)
+_module_dict = vars(types.ModuleType)["__dict__"].__get__  # asks nothing of a lazy module
+
+
+def namespace_of(module: Any) -> dict[str, Any]:
+    return _module_dict(module) if issubclass(type(module), types.ModuleType) else {}  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    return tuple(os.path.join(os.path.realpath(f), "") for f in (*folders, *site.getsitepackages()))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _is_library_path(path: str) -> bool:
+    if path.endswith((".so", ".pyd", ".dylib")):
+        return True
+    parts = path.split(os.sep)
+    return "site-packages" in parts or "dist-packages" in parts or os.path.realpath(path).startswith(_library_folders())
+
+
+def _is_library_namespace(namespace: dict[str, Any]) -> bool:
+    path = namespace.get("__file__")
+    if isinstance(path, str):
+        return _is_library_path(path)
+    if getattr(namespace.get("__spec__"), "origin", None) in ("built-in", "frozen"):
+        return True
+    return any(_is_library_path(folder) for folder in namespace.get("__path__") or ())
+
+
+def is_own_name(name: Any) -> bool:
+    """Whether the loaded module of this name is the user's."""
+    if name == "__main__":
+        return True
+    if not isinstance(name, str) or not issubclass(type(sys.modules.get(name)), types.ModuleType):
+        return False
+    top = name.partition(".")[0]
+    if top in _ALWAYS_LIBRARIES:
+        return False
+    return not any(_is_library_namespace(namespace_of(sys.modules.get(each))) for each in (top, name))
+
+
+def library_name(namespace: dict[str, Any]) -> str | None:
+    """The name to import these globals by, if they are a library's."""
+    for name in (namespace.get("__name__"), getattr(namespace.get("__spec__"), "name", None)):
+        if isinstance(name, str) and namespace_of(sys.modules.get(name)) is namespace:
+            return None if is_own_name(name) else name
+    return None
+
+
+def lookup(module: Any, qualname: str) -> Any:
+    try:
+        return functools.reduce(getattr, qualname.split("."), sys.modules[module])
+    except Exception:
+        return None
+
+
+def is_importable(thing: Any) -> bool:
+    """Whether a class or function is found in a library under its own name."""
+    module, qualname = getattr(thing, "__module__", None), getattr(thing, "__qualname__", None)
+    return isinstance(qualname, str) and not is_own_name(module) and lookup(module, qualname) is thing
+
+
+def is_own_function(function: types.FunctionType) -> bool:
+    namespace = function.__globals__
+    name = namespace.get("__name__")
+    if is_own_name(name) or name is None:
+        return True
+    if name in sys.modules or _is_library_namespace(namespace):
+        return False
+    return not function.__code__.co_filename.startswith("<")  # not generated, as a namedtuple's are
+
+
+def is_own_class(kind: type) -> bool:
+    module = getattr(kind, "__module__", None)
+    if module in sys.modules:
+        return is_own_name(module)
+    return any(type(member) is types.FunctionType and is_own_function(member) for member in vars(kind).values())
+
+
+def holds_own_code(thing: Any, depth: int = 2) -> bool:
+    """Whether this is, or thinly wraps, a function, class or instance of the user's."""
+    kind = type(thing)
+    if kind is types.FunctionType:
+        if is_own_function(thing):
+            return True
+        parts = [cell_contents(cell) for cell in thing.__closure__ or ()]
+    elif issubclass(kind, type):
+        return is_own_class(thing)
+    elif kind in (staticmethod, classmethod, types.MethodType):
+        parts = [thing.__func__]
+    elif kind is property:
+        parts = [thing.fget, thing.fset]
+    elif kind in (functools.partial, functools.partialmethod):
+        parts = [thing.func]
+    elif kind is LRU_WRAPPER:
+        parts = [thing.__wrapped__]
+    elif kind is tuple:
+        parts = list(thing[:8])
+    else:
+        return is_own_class(kind)
+    return depth > 0 and any(holds_own_code(part, depth - 1) for part in parts)
+
+
+def cell_contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+LRU_WRAPPER: Any = type(_library_folders)
+_loaded: tuple[list[str], list[str], list[str]] = ([], [], [])
+
+
+def loaded_modules() -> tuple[list[str], list[str]]:
+    """The names of the user's loaded modules, and of the libraries'."""
+    global _loaded
+    names = list(sys.modules)
+    if names != _loaded[0]:
+        own = {name for name in names if is_own_name(name)}
+        _loaded = names, sorted(own), [name for name in names if name not in own]
+    return _loaded[1], _loaded[2]

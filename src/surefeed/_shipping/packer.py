@@ -1,0 +1,170 @@
+"""The pickler that takes a dataset to a fresh worker."""
+
+import enum
+import functools
+import mmap
+import pickle
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from .._batches import seeds
+from . import handles, instances, libraries, origins, rebuild
+from .buffers import BufferPacker
+from .cargo import Cargo
+from .code import CodePacker
+from .steps import Call, Later
+
+_OUT_OF_BAND_BYTES = 4096
+
+
+class _Counter:
+    size = 0
+
+    def write(self, data: Any) -> None:
+        self.size += memoryview(data).nbytes
+
+
+class Packer(cloudpickle.Pickler):
+    """Serves one dump. After it, the attributes say what was found on the way.
+
+    A class may take charge with `__surefeed_reduce__(cargo)`.
+    """
+
+    def __init__(
+        self, file: Any, *, remote: bool, known: CodePacker | None = None, trying: frozenset[int] = frozenset()
+    ) -> None:
+        self.large: list[memoryview] = []
+        super().__init__(file, protocol=5, buffer_callback=functools.partial(_keep_inline, self.large))
+        self.cargo = Cargo(remote)
+        self.code = CodePacker(self.can_ship, known)
+        self.buffers = BufferPacker(self.cargo)
+        self.generators: list[Any] = []
+        self.lent: dict[int, Any] = {}
+        self.trail: list[Any] | None = None  # if set, gets every object that is not a builtin
+        self._known, self._trying = known, trying
+        self._singletons = instances.singletons()
+        self._reducers: dict[type, Callable[[Any], Any] | None] = {}
+
+    def pack(self, *parts: Any) -> None:
+        """Unpickles as a list: the parts, what their code reaches, and the random generators met."""
+        try:
+            pickle.Pickler.dump(self, [*parts, Later(self.code.remainder), Later(self.generators.copy)])
+        finally:
+            self.clear_memo()
+            self._reducers.clear()
+            self.code.can_ship = bool  # no cycle is left to keep the dataset's memory
+
+    def can_ship(self, thing: Any) -> bool:
+        return id(thing) in self._trying or size_of(thing, self.cargo.remote, self._trying) is not None
+
+    def reducer_override(self, thing: Any) -> Any:
+        kind = type(thing)
+        if kind is Call:
+            return NotImplemented
+        if self.trail is not None:
+            self.trail.append(thing)
+        if id(thing) in self._singletons:
+            return self._singletons[id(thing)]
+        try:
+            reducer = self._reducers[kind]
+        except KeyError:
+            reducer = self._reducers[kind] = self._choose(kind)
+        except TypeError:  # a class that can't be hashed
+            reducer = self._choose(kind)
+        return NotImplemented if reducer is None else reducer(thing)
+
+    def _choose(self, kind: type) -> Callable[[Any], Any] | None:
+        exact: dict[type, Callable[[Any], Any]] = {
+            types.FunctionType: self.code.reduce_function,
+            types.BuiltinFunctionType: self._reduce_builtin,
+            types.CellType: _reduce_cell,
+            origins.LRU_WRAPPER: self.code.reduce_cached_function,
+            functools.cached_property: lambda p: (kind, (p.func,), {"attrname": p.attrname}),
+            np.ndarray: self.buffers.reduce_array,
+            np.memmap: self.buffers.reduce_array,
+            mmap.mmap: self.buffers.reduce_mmap,
+            threading.local: lambda local: instances.reduce_thread_local(local, self.can_ship),
+        }
+        for known, reducer in exact.items():
+            if kind is known:
+                return reducer
+        for bases, reducer in (
+            (type, self._reduce_class),
+            (types.ModuleType, self.code.reduce_module),
+            (torch.Tensor, self.buffers.reduce_tensor),
+            ((torch.UntypedStorage, torch.TypedStorage), self.buffers.reduce_storage),
+            (enum.Enum, self.code.reduce_enum_member),
+            (seeds.GENERATORS, self._note_generator),
+        ):
+            if issubclass(kind, bases):
+                return reducer
+        if hasattr(kind, "__surefeed_reduce__"):
+            return lambda thing: thing.__surefeed_reduce__(self.cargo)
+        if instances.has_own_hooks(kind):
+            return lambda thing: instances.reduce_with_hooks(thing, self.can_ship)
+        if instances.is_trainer(kind):
+            return lambda trainer: instances.reduce_trainer(trainer, self.lent)
+        streams = sys.modules.get("datasets.iterable_dataset")
+        if self.cargo.remote and streams and issubclass(kind, streams.IterableDataset):
+            return self._sync_epoch
+        handle_reducer = handles.reducer_for(kind)
+        return handle_reducer and (lambda thing: handle_reducer(thing, self.cargo))
+
+    def _reduce_class(self, kind: type) -> Any:
+        if instances.is_replaced_builtin(kind):
+            return libraries.original, (kind.__module__, kind.__name__)
+        reduced = self.code.reduce_class(kind)
+        return super().reducer_override(kind) if reduced is None else reduced
+
+    def _reduce_builtin(self, function: Any) -> Any:
+        if instances.is_replaced_builtin(function):
+            return libraries.original, (function.__module__, function.__name__)
+        if isinstance(function.__module__, str) and function.__module__ in sys.modules:
+            self.code.libraries.add(function.__module__)
+        return NotImplemented
+
+    def _note_generator(self, generator: Any) -> Any:
+        if type(generator).__name__ == "SystemRandom":
+            return type(generator), ()
+        self.generators.append(generator)
+        if isinstance(generator, torch.Generator) and generator.device.type == "cpu":
+            return torch.Generator, (), seeds.generator_state(generator), None, None, seeds.set_generator_state
+        return NotImplemented
+
+    def _sync_epoch(self, stream: Any) -> Any:
+        if isinstance(stream._epoch, torch.Tensor):
+            self.buffers.sync_each_epoch(stream._epoch)
+        return NotImplemented
+
+
+def _keep_inline(large: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
+    raw = buffer.raw()
+    if raw.nbytes < _OUT_OF_BAND_BYTES:
+        return True
+    large.append(raw)
+    return False
+
+
+def _reduce_cell(cell: types.CellType) -> Any:
+    try:
+        return rebuild.cell, (), (cell.cell_contents,), None, None, rebuild.fill_cell
+    except ValueError:
+        return rebuild.cell, ()
+
+
+def size_of(thing: Any, remote: bool = False, trying: frozenset[int] = frozenset()) -> int | None:
+    """The bytes that it would add to a parcel, or None if it can't be shipped."""
+    counter = _Counter()
+    packer = Packer(counter, remote=remote, trying=trying | {id(thing)})
+    try:
+        pickle.Pickler.dump(packer, thing)
+    except Exception:
+        return None
+    return counter.size + sum(buffer.nbytes for buffer in packer.large)

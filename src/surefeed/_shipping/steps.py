@@ -1,0 +1,58 @@
+"""Pieces that the reducers build a parcel from."""
+
+import enum
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+_ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
+_MAX_PLAIN_ITEMS = 2000
+
+
+class Call:
+    """Unpickles as `function(*arguments)`, at its place in the stream."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._reduced
+
+
+class Later:
+    """Unpickles as a list that is worked out only when the pickler gets here."""
+
+    def __init__(self, make: Callable[[], list[Any]]) -> None:
+        self._make = make
+
+    def __reduce__(self) -> Any:
+        return list, (self._make(),)
+
+
+def ignore(*_: Any) -> None:
+    """A state setter for state that does its work by being unpickled."""
+
+
+class Unshippable(Exception):
+    """`culprit` would not be the same thing in a fresh worker. The message ends "it is ..."."""
+
+    def __init__(self, culprit: Any, reason: str, *, needs_this_process: bool = False) -> None:
+        super().__init__(reason)
+        self.culprit, self.needs_this_process = culprit, needs_this_process
+
+
+def is_atom(value: Any) -> bool:
+    return type(value) in _ATOMS
+
+
+def is_plain(value: Any, depth: int = 6) -> bool:
+    """Whether it is a number, string, path or the like, or a smallish container of those."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return True
+    if kind in (tuple, list, set, frozenset, dict):
+        parts = [*value, *value.values()] if kind is dict else value
+        return depth > 0 and len(value) <= _MAX_PLAIN_ITEMS and all(is_plain(part, depth - 1) for part in parts)
+    if issubclass(kind, enum.Enum):
+        return kind.__module__ != "__main__" and "<" not in kind.__qualname__
+    return kind in (pathlib.PosixPath, pathlib.PurePosixPath) or (kind.__module__, kind.__name__) == ("torch", "dtype")

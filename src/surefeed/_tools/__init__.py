@@ -1,0 +1,1 @@
+"""install() and the command line."""

@@ -1,0 +1,1 @@
+"""The way back of a batch: channel, messages, slabs."""

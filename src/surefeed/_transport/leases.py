@@ -1,0 +1,106 @@
+"""The training process's hold on one worker's slabs.
+
+Invariants:
+- A slab is released when the last view of it has been freed, and never before.
+- One that had views when the process forked is retired instead, as the child may still read it.
+- A view keeps its mapping, so it outlives the worker, the loader and this object.
+"""
+
+import collections
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import _fork
+from .._wire.memory import Mapping, View
+
+# Linux allows a process 65,530 maps. Past this many, batches are copied to ordinary memory.
+_MAX_LEASES = 16_384
+_held: set[int] = set()
+
+
+class _Lease(View):
+    __slots__ = ("forks", "number", "on_end")
+    forks: int
+    number: int
+    on_end: Callable[[int, Mapping], None]
+
+    def __del__(self, held: Any = _held, fork: Any = _fork) -> None:
+        held.discard(id(self))
+        self.on_end(self.number if self.forks == fork.forks else -self.number, self.mapping)
+
+
+class Leases:
+    def __init__(self) -> None:
+        self._mappings: dict[int, Mapping] = {}
+        self._lent: set[int] = set()
+        self._ended: collections.deque[int] = collections.deque()  # any thread may free a batch
+        ended = self._ended
+
+        def on_end(number: int, mapping: Mapping) -> None:
+            if mapping.pin is None:
+                ended.append(number)
+            else:
+                mapping.pin.after_copies(lambda: ended.append(number), mapping)
+
+        self._on_end = on_end
+
+    def add(self, number: int, size: int, fd: int) -> None:
+        try:
+            self._mappings[number] = Mapping(fd, size)
+        except OSError as error:
+            raise MemoryError(
+                f"Can't map a batch of {size} bytes ({error.strerror}). Keep fewer batches, or raise "
+                "the limit on address space (`ulimit -v`) or on maps (vm.max_map_count)."
+            ) from None
+        finally:
+            os.close(fd)
+
+    def drop(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self._mappings.pop(number, None)
+
+    def views(self, places: list[tuple[int, int, int]]) -> list[np.ndarray]:
+        wholes: dict[int, np.ndarray] = {}
+        for number, _, _ in places:
+            if number not in wholes:
+                mapping = self._mappings[number]
+                lease = _Lease(mapping, 0, mapping.size)
+                lease.number, lease.forks, lease.on_end = number, _fork.forks, self._on_end
+                _held.add(id(lease))
+                self._lent.add(number)
+                wholes[number] = np.asarray(lease)
+        views = [wholes[number][offset : offset + size] for number, offset, size in places]
+        return views if len(_held) <= _MAX_LEASES else [view.copy() for view in views]
+
+    def take_released(self) -> list[int]:
+        released = []
+        while self._ended:
+            number = self._ended.popleft()
+            if abs(number) in self._lent:
+                self._lent.remove(abs(number))
+                released.append(number)
+                if number < 0:
+                    del self._mappings[-number]
+        return released
+
+    def forget_lent(self) -> None:
+        """Leave the slabs that are still in use to their views, so that they go with them."""
+        self.drop(list(self._lent))
+        self._lent.clear()
+
+    def clear(self) -> None:
+        self._mappings.clear()
+        self._lent.clear()
+
+    def shared_bytes(self) -> int:
+        return sum(mapping.size for mapping in list(self._mappings.values()))
+
+
+def mapping_of(buffer: Any) -> Mapping | None:
+    """The slab that a buffer from `Leases.views` lies in."""
+    while isinstance(buffer, np.ndarray):
+        buffer = buffer.base
+    return buffer.mapping if isinstance(buffer, _Lease) else None

@@ -1,0 +1,133 @@
+"""Every message between processes."""
+
+from typing import Any, NamedTuple
+
+# From the training process to the server, and its replies.
+
+
+class Import(NamedTuple):
+    modules: list[str]
+    path: list[str]
+    environment: dict[str, str]
+
+
+class Imported(NamedTuple):
+    descriptions: dict[str, bytes]  # of the modules that are new to the server
+    environment_read: list[str]
+    string_hash: int
+    left_threads: str | None = None  # the module whose import did; the server is then of no use
+
+
+class Launch(NamedTuple):
+    """Comes with descriptors: stdout, stderr, each worker's `Ends`, and then those of the parcel."""
+
+    workers: int
+    parcel_descriptors: int
+    template: bool  # unpack once, and fork the workers from there
+    defaults: dict[str, str]  # environment variables that size thread pools
+
+
+# From the server about one worker.
+
+
+class Started(NamedTuple):
+    pid: int
+
+
+class Exited(NamedTuple):
+    code: int  # negative for a signal
+
+
+# From the training process to a worker.
+
+
+class Begin(NamedTuple):
+    """An epoch starts. The first one also seeds the worker and runs worker_init_fn."""
+
+    plan: Any
+    num_workers: int
+    world_size: int
+    base_seed: int
+    fresh_seed: int | None  # for a replacement, which must not replay its predecessor's draws
+    in_order: bool
+    synced: list[bytes]  # today's values of tensors that can't be shared between machines
+
+
+class Task(NamedTuple):
+    number: int
+    position: int
+    key: Any  # pickled, unless it is an int or a list of ints
+    omit: tuple[int, ...]
+    alone: bool
+    released: list[int]  # slabs to use again; a negated number means: forget it
+
+
+class Rest(NamedTuple):
+    """The epoch is over. Slabs that are not released by now belong to the user."""
+
+    released: list[int]
+
+
+class Stop(NamedTuple):
+    pass
+
+
+class Answer(NamedTuple):
+    """Comes with the descriptors of a parcel, unless there is a refusal."""
+
+    refusal: str | None = None
+
+
+# From a worker to the training process.
+
+
+class Unpacked(NamedTuple):
+    failure: Any = None
+    suspects: tuple[str, ...] = ()  # names of the classes whose code was running when it failed
+
+
+class NewSlab(NamedTuple):
+    """Comes with the slab's descriptor."""
+
+    slab: int
+    size: int
+
+
+class SlabsDropped(NamedTuple):
+    slabs: list[int]
+
+
+class Result(NamedTuple):
+    number: int
+    payload: bytes | None  # the pickled batch; empty if it is the last of the buffers
+    buffers: Any  # (slab, offset, size) for each; on arrival, the views themselves
+    samples: int
+    started: float
+    fetch_seconds: float
+    collate_seconds: float
+    send_seconds: float
+    rare: dict[str, Any] | None  # other fields of `Made`, if any are set
+
+
+class Need(NamedTuple):
+    """Asks for what was not shipped. The worker waits for an `Answer` on its second channel."""
+
+    kind: str
+    subject: Any
+
+
+class Log(NamedTuple):
+    logger: str
+    record: dict[str, Any]
+
+
+class Advice(NamedTuple):
+    """A LoaderWarning to give once."""
+
+    text: str
+
+
+KINDS: tuple[Any, ...] = (
+    *(Task, Result, Import, Imported, Launch, Started, Exited, Begin, Rest, Stop, Answer),
+    *(Unpacked, NewSlab, SlabsDropped, Need, Log, Advice),
+)

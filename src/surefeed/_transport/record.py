@@ -1,0 +1,64 @@
+"""The file in which a process leaves its board and, on a crash or on request, its Python stack."""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import time
+
+from .._wire import memory
+from .._wire.board import BOARD_BYTES, Board
+
+# Ignored by default, so that it is safe to send before the handler is in place.
+STACK_SIGNAL = getattr(signal, "SIGURG", 0)
+_MAX_STACK_BYTES = 1 << 20
+
+
+def new_record() -> memory.Descriptor:
+    file = memory.shared_file("surefeed-record", BOARD_BYTES)
+    os.lseek(file.fd, BOARD_BYTES, os.SEEK_SET)
+    return file
+
+
+def board_of(fd: int) -> Board:
+    return Board(memory.Mapping(fd, BOARD_BYTES).array())
+
+
+def write_stacks_to(fd: int) -> None:
+    """faulthandler needs no GIL, so this works for a process that is stuck in C."""
+    faulthandler.enable(fd, all_threads=True)
+    faulthandler.unregister(STACK_SIGNAL)
+    faulthandler.register(STACK_SIGNAL, fd, all_threads=True)
+
+
+def read_text(fd: int, start: int = BOARD_BYTES) -> str:
+    return os.pread(fd, _MAX_STACK_BYTES, start).decode(errors="replace")
+
+
+def request_stack(pid: int, fd: int) -> str:
+    """The Python stack of a living process. Empty if it gives none in time, as a stopped one won't."""
+    start = size = os.fstat(fd).st_size
+    with contextlib.suppress(OSError):
+        os.kill(pid, STACK_SIGNAL)
+    for _ in range(30):
+        time.sleep(0.01)
+        before, size = size, os.fstat(fd).st_size
+        if start < before == size:
+            break
+    return read_stack(fd, start)
+
+
+def read_stack(fd: int, start: int = BOARD_BYTES) -> str:
+    """What was dumped after offset `start`, less the frames that say nothing to a user."""
+    text = read_text(fd, start)
+    text = text.rpartition("Fatal Python error")[2].partition("\nExtension modules")[0]
+    package = os.path.dirname(os.path.dirname(__file__))
+    stacks: list[list[str]] = []
+    for block in text.split("(most recent call first):")[1:]:
+        frames = [line for line in block.splitlines() if line.startswith("  File")]
+        ours = [i for i, line in enumerate(frames) if package + os.sep in line]
+        shown = (frames[: ours[0]] or frames[:1]) if ours else frames
+        if shown and shown not in stacks:
+            stacks.append(shown)
+    stacks.sort(key=lambda frames: package in frames[0])
+    return "\n\n".join("\n".join(frames[:25]) for frames in stacks[:4])

@@ -1,0 +1,1 @@
+"""What both ways share: shared memory, tensor encoding, class references, exceptions."""

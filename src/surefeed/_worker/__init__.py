@@ -1,0 +1,1 @@
+"""The other side: the clean server and the loop of a worker."""

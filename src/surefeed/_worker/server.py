@@ -1,0 +1,268 @@
+"""The clean server: it imports libraries once, and forks workers from itself.
+
+Invariants:
+- It never runs the user's code, and has no threads when it forks, but for pools that survive one.
+- It tells each worker's start and end on that worker's own notice channel.
+- It outlives its control channel until its last worker has ended, and no longer.
+"""
+
+import contextlib
+import functools
+import gc
+import importlib
+import os
+import select
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from .. import _system
+from .._transport import record
+from .._transport.channel import Channel
+from .._transport.messages import Exited, Import, Imported, Launch, Started
+from .._wire import memory
+from .._wire.memory import Descriptor
+from . import process
+from .process import Ends
+
+_UNPACK_ALONE = 75  # a template's exit code
+_FORK_SAFE_THREADS = ("jemalloc_bg_thd",)
+
+
+class _Parent:
+    """Watches child processes, and calls each one's `on_exit`."""
+
+    def __init__(self) -> None:
+        self.children: dict[int, Callable[[int], None]] = {}
+        self.woken, self._wake = memory.pipe()
+        os.set_blocking(self._wake.fd, False)
+        signal.set_wakeup_fd(self._wake.fd, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def fork(self, run: Callable[[], Any]) -> int:
+        pid = os.fork()
+        if pid == 0:
+            try:
+                os.setpgid(0, 0)
+                signal.set_wakeup_fd(-1)
+                run()
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        return pid
+
+    def watch_worker(self, pid: int, notices: Channel) -> None:
+        def on_exit(code: int) -> None:
+            notices.send(Exited(code))
+            notices.close()
+
+        notices.send(Started(pid))
+        self.children[pid] = on_exit
+
+    def reap(self) -> None:
+        os.read(self.woken.fd, 1 << 12)
+        for pid in list(self.children):
+            found, status = os.waitpid(pid, os.WNOHANG)
+            if found:
+                with contextlib.suppress(OSError):
+                    os.killpg(pid, signal.SIGKILL)  # processes that the dataset started
+                self.children.pop(pid)(os.waitstatus_to_exitcode(status))
+
+
+class _Order:
+    """One Launch, and its descriptors. A forked child keeps only those that it takes."""
+
+    def __init__(self, launch: Launch, control: Channel) -> None:
+        def take(count: int) -> list[Descriptor]:
+            return [Descriptor(control.descriptors.popleft(), inherited=True) for _ in range(count)]
+
+        self.launch = launch
+        self.output = take(2)
+        self.ends = [take(len(Ends._fields)) for _ in range(launch.workers)]
+        self.parcel = take(launch.parcel_descriptors)
+
+    def close(self) -> None:
+        for owner in (*self.output, *self.parcel, *(end for ends in self.ends for end in ends)):
+            owner.close()
+
+
+class _Server:
+    def __init__(self, control: int) -> None:
+        self._control = Channel(control)
+        self._parent = _Parent()
+        self._described: set[str] = set()
+        self._orders: list[_Order] = []
+        self._environment = dict(os.environ)
+
+    def run(self) -> None:
+        poller = select.poll()
+        poller.register(self._control.fileno(), select.POLLIN)
+        poller.register(self._parent.woken.fd, select.POLLIN)
+        while self._parent.children or not self._control.closed:
+            for fd, _ in poller.poll():
+                if fd == self._parent.woken.fd:
+                    self._parent.reap()
+                    continue
+                for message in self._control.receive():
+                    if isinstance(message, Import):
+                        self._control.send(self._import(message))
+                    else:
+                        self._launch(_Order(message, self._control))
+                if self._control.closed:
+                    poller.unregister(fd)
+
+    def _import(self, request: Import) -> Imported:
+        sys.path[:] = request.path
+        for name in self._environment.keys() - request.environment.keys():
+            os.environ.pop(name, None)
+        os.environ.update(request.environment)
+        self._environment = request.environment
+        with _noting_environment_reads() as read:
+            for name in request.modules:
+                with contextlib.suppress(Exception, SystemExit):  # a worker will say what is wrong
+                    importlib.import_module(name)
+                if _has_threads():
+                    return Imported({}, [], 0, name)
+        from .._shipping import libraries
+
+        new = [name for name in list(sys.modules) if name not in self._described]
+        self._described.update(new)
+        gc.freeze()
+        return Imported(libraries.describe(new), sorted(read), hash("surefeed"))
+
+    def _launch(self, order: _Order) -> None:
+        self._orders.append(order)
+        if order.launch.template and order.launch.workers > 1 and _system.platform() == "linux":
+            pid = self._parent.fork(lambda: self._be_template(order))
+            self._parent.children[pid] = functools.partial(self._after_template, order)
+        else:
+            self._after_template(order, _UNPACK_ALONE)
+
+    def _after_template(self, order: _Order, code: int) -> None:
+        for ends in order.ends if code == _UNPACK_ALONE else ():
+            notices = Channel(ends[-1].detach())
+            try:
+                if _system.platform() == "linux":
+                    pid = self._parent.fork(functools.partial(self._be_worker, order, ends))
+                else:
+                    pid = _execute_worker(order, ends)
+            except OSError as error:
+                os.write(ends[3].fd, f"Could not start a process: {error}\n".encode())
+                continue
+            self._parent.watch_worker(pid, notices)
+            for end in ends:
+                end.close()
+        order.close()
+        self._orders.remove(order)
+
+    def _be_worker(self, order: _Order, own: list[Descriptor]) -> None:
+        ends, output, parcel = ([owner.detach() for owner in part] for part in (own, order.output, order.parcel))
+        for each in self._orders:
+            each.close()
+        work(ends, output, parcel, order.launch.defaults)
+
+    def _be_template(self, order: _Order) -> None:
+        """Unpack once, fork the workers, and stay as their parent."""
+        from .._shipping import arrival, rebuild
+        from . import link, loop
+
+        for other in self._orders:
+            if other is not order:
+                other.close()
+        first = Ends(*(end.fd for end in order.ends[0]))
+        process.hold_lifeline(first.lifeline)
+        record.write_stacks_to(first.record)
+        Channel(os.dup(first.notices)).send(Started(os.getpid()))
+        process.write_to(*(end.detach() for end in order.output))
+        rebuild.ask = link.ask
+        try:
+            contents = arrival.Contents([end.detach() for end in order.parcel])
+            before = len(_system.open_descriptors())
+            arrived = contents.settle(order.launch.defaults, link.forward_log)
+            if _has_threads() or len(_system.open_descriptors()) > before:
+                raise link.NeedsChannel
+        except BaseException:
+            os._exit(_UNPACK_ALONE)
+        gc.freeze()
+
+        def be_worker(own: list[Descriptor]) -> None:
+            ends = Ends(*(end.detach() for end in own))
+            order.close()
+            process.hold_lifeline(ends.lifeline)
+            loop.work(ends, lambda: arrived)
+
+        parent = _Parent()
+        for ends in order.ends:
+            notices = Channel(ends[-1].detach())
+            parent.watch_worker(parent.fork(functools.partial(be_worker, ends)), notices)
+        order.close()
+        while parent.children:
+            parent.reap()
+        os._exit(0)
+
+
+def _execute_worker(order: _Order, own: list[Descriptor]) -> int:
+    groups = [[owner.fd for owner in part] for part in (own, order.output, order.parcel)]
+    passed = [fd for group in groups for fd in group if fd >= 0]
+    with process.signals_held():
+        child = subprocess.Popen(process.command("work", *groups, order.launch.defaults), pass_fds=passed)
+    child.returncode = 0  # `_Parent` reaps it
+    return child.pid
+
+
+def _has_threads() -> bool:
+    """A pool that survives a fork either says so by its name or shuts itself down for one."""
+
+    def others() -> bool:
+        return any(name not in _FORK_SAFE_THREADS for name in _system.thread_names())
+
+    if _system.platform() != "linux" or not others():
+        return False
+    if (pid := os.fork()) == 0:
+        os._exit(0)
+    os.kill(pid, signal.SIGKILL)  # in case that it hangs in a library's own fork handler
+    os.waitpid(pid, 0)
+    return others()
+
+
+@contextlib.contextmanager
+def _noting_environment_reads() -> Iterator[set[str]]:
+    kind: Any = type(os.environ)
+    read, plain = set(), kind.__getitem__
+
+    def noting(environment: Any, name: Any) -> Any:
+        caller = sys._getframe(1).f_code  # a copy of the whole environment reads no variable in particular
+        if caller.co_name in ("get", "__contains__") or name in caller.co_consts:
+            read.add(os.fsdecode(name))
+        return plain(environment, name)
+
+    kind.__getitem__ = noting
+    try:
+        yield read
+    finally:
+        kind.__getitem__ = plain
+
+
+def serve(control: int, lifeline: int, record_fd: int) -> None:
+    process.leave_signals()
+    process.hold_lifeline(lifeline)
+    record.write_stacks_to(record_fd)
+    with contextlib.closing(Descriptor(lifeline)), contextlib.closing(Descriptor(record_fd)):
+        _Server(control).run()
+        os._exit(0)
+
+
+def work(descriptors: list[int], output: list[int], parcel: list[int], defaults: dict[str, str]) -> NoReturn:
+    ends = Ends(*descriptors)
+    process.leave_signals()
+    process.hold_lifeline(ends.lifeline)
+    record.write_stacks_to(ends.record)
+    from .._shipping import arrival
+    from . import link, loop
+
+    process.write_to(*output)
+    loop.work(ends, lambda: arrival.Contents(parcel).settle(defaults, link.forward_log))
