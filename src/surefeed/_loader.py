@@ -30,7 +30,7 @@ def _plain(value: Any) -> Any:
     return int(value) if isinstance(value, numbers.Integral) and not isinstance(value, int) else value
 
 
-def _read(loader: "DataLoader[Any]") -> Setup:
+def read(loader: "DataLoader[Any]") -> Setup:
     return Setup(loader, Options.of(loader), loader._shuffled)
 
 
@@ -101,11 +101,11 @@ class DataLoader(_Base[T_co]):
             self.collate_fn = default_collate
         self._shuffled = own_shuffle or isinstance(sampler, Shuffle)
         self._history = History(sampler.clock if isinstance(sampler, Shuffle) else None)
-        if self.num_workers and not _read(self).asks_for_fork:
+        if self.num_workers and not read(self).asks_for_fork:
             warm_up(dataset)
 
     def _get_iterator(self) -> Any:
-        return start_iterator(self, _read, self._history)
+        return start_iterator(self, read, self._history)
 
     def check_worker_number_rationality(self) -> None:
         if self.cluster is None:
@@ -133,18 +133,18 @@ class DataLoader(_Base[T_co]):
 
     def set_epoch(self, epoch: int) -> None:
         """Say which epoch the next `iter()` is, also to a sampler or dataset that has `set_epoch`."""
-        self._history.set_epoch(_read(self), whole_number("epoch", epoch))
+        self._history.set_epoch(read(self), whole_number("epoch", epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out. Safe to call from a signal handler."""
-        return self._history.save(_read(self))
+        return self._history.save(read(self))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a saved position at the next `iter()`. `{}` starts afresh.
 
         Raises ValueError, and changes nothing, if the state does not fit this loader.
         """
-        self._history.load(_read(self), state_dict)
+        self._history.load(read(self), state_dict)
 
     def stats(self) -> Stats:
         """Speed, waiting, slow samples and faults, over all epochs so far. It prints as a table."""

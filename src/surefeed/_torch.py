@@ -25,6 +25,25 @@ stock_get_iterator = torch.utils.data.DataLoader._get_iterator
 StockIterator = dataloader._BaseDataLoaderIter
 
 
+def replace_iterators(get_iterator: Callable[[Any], Any], on_foreign: Callable[[Any], None]) -> None:
+    """`on_foreign` gets each loader that builds one of torch's iterators all the same."""
+    stock_init = StockIterator.__init__
+
+    @functools.wraps(stock_init)
+    def init(iterator: Any, loader: Any, *arguments: Any, **keywords: Any) -> None:
+        on_foreign(loader)
+        stock_init(iterator, loader, *arguments, **keywords)
+
+    StockIterator.__init__ = init  # type: ignore[method-assign,assignment]
+    torch.utils.data.DataLoader._get_iterator = get_iterator  # type: ignore[method-assign,assignment]
+
+
+def drop_stock_iterator(loader: Any) -> None:
+    """Stop persistent workers that torch has started."""
+    if type(getattr(loader, "_iterator", None)) is dataloader._MultiProcessingDataLoaderIter:
+        loader._iterator = None
+
+
 def is_stream(loader: Any) -> bool:
     return bool(loader._dataset_kind == dataloader._DatasetKind.Iterable)
 

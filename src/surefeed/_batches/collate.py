@@ -137,6 +137,12 @@ _seen_table: dict[Any, Any] = {}
 _seen_as_stock = False
 
 
+def teach_torch_sparse() -> None:
+    """Let torch's own `default_collate` stack sparse tensors, where it would refuse."""
+    if _torch.collate_table.get(torch.Tensor) is _torch.stock_tensor_collate:
+        _torch.collate_table[torch.Tensor] = stack_tensors
+
+
 def table_is_stock() -> bool:
     """Whether the user has left torch's collate table alone for the types that have short cuts here."""
     global _seen_table, _seen_as_stock

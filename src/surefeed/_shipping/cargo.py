@@ -24,6 +24,7 @@ class Cargo:
         self.remote = remote
         self.descriptors: list[int] = []
         self.reopens = False  # something is opened on arrival, which forked workers must not share
+        self.imports: set[str] = set()  # libraries for the server to import ahead
         self._numbers: dict[int, int] = {}
         self._owners: list[Any] = []
 

@@ -2,9 +2,11 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import gzip
 import io
 import os
+import re
 import sys
 import threading
 import weakref
@@ -123,6 +125,16 @@ def _ctypes_data(data: Any, _: Cargo) -> Any:
     return NotImplemented
 
 
+def _tensorstore(store: Any, _: Cargo) -> Any:
+    """Its pickle is only its address, so what lives in this process would read as the fill value."""
+    if store.transaction is not None:
+        raise Unshippable(store, "a TensorStore in an open transaction", needs_this_process=True)
+    with contextlib.suppress(ValueError):
+        if re.search(r"'driver': 'memory'|memory://", str(store.spec().to_json())):
+            raise Unshippable(store, "a TensorStore that lives in memory", needs_this_process=True)
+    return NotImplemented
+
+
 _INHERITED_ONLY = _refusal(
     "a multiprocessing object that only a fork inherits; a tensor with share_memory_() or a "
     "Manager's proxy does the same and can travel"
@@ -141,6 +153,8 @@ _TABLE: list[tuple[str, str, Reducer]] = [
     ("sqlite3", "Connection", databases.reduce_sqlite),
     ("sqlite3", "Cursor", databases.reduce_sqlite_cursor),
     ("duckdb", "DuckDBPyConnection", databases.reduce_duckdb),
+    ("tensorstore", "TensorStore", _tensorstore),
+    ("tensorstore", "KvStore", _tensorstore),
     ("threading", "Condition", _condition),
     ("threading", "Thread", _refusal("a thread", needs_this_process=True)),
     ("queue", "Queue", _queue),

@@ -44,6 +44,7 @@ class Packer(cloudpickle.Pickler):
         super().__init__(file, protocol=5, buffer_callback=functools.partial(_keep_inline, self.large))
         self.cargo = Cargo(remote)
         self.code = CodePacker(self.can_ship, known)
+        self.cargo.imports = self.code.libraries
         self.buffers = BufferPacker(self.cargo)
         self.generators: list[Any] = []
         self.lent: dict[int, Any] = {}

@@ -96,7 +96,7 @@ def hold_lifeline(fd: int) -> None:
         poller = select.poll()
         poller.register(fd, select.POLLIN)
         if poller.poll(timeout):
-            os.killpg(0, signal.SIGKILL)
+            os.killpg(os.getpid(), signal.SIGKILL)
 
     if _system.platform() == "linux":
         fcntl.fcntl(fd, fcntl.F_SETOWN, -os.getpid())

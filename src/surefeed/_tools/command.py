@@ -1,0 +1,86 @@
+"""The command line: `surefeed run` and `surefeed doctor`."""
+
+import argparse
+import importlib.metadata
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from . import inherit
+
+
+def _at_least(minimum: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not text.strip().isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"must be a whole number of at least {minimum}, not {text!r}")
+        return int(text)
+
+    return convert
+
+
+def _seconds(text: str) -> float | None:
+    if text.strip().lower() == "none":
+        return None
+    try:
+        if float(text) > 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number above 0, or 'none', not {text!r}")
+
+
+_FLAGS = (
+    ("concurrency", _at_least(1), "samples in flight in each worker (default 1)"),
+    ("max_skipped_samples", _at_least(0), "failing samples left out in each epoch (default 0)"),
+    ("max_restarts", _at_least(0), "dead workers replaced in each epoch (default 3)"),
+    ("stall_warning_seconds", _seconds, "say where workers are after this long, or 'none' (default 60)"),
+)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="surefeed", description="Run a PyTorch script on surefeed's loader.")
+    parser.add_argument("--version", action="store_true", help="show the version")
+    commands = parser.add_subparsers(dest="command")
+    run = commands.add_parser("run", help="run a script, with every torch DataLoader on surefeed")
+    for name, convert, text in _FLAGS:
+        spellings = dict.fromkeys((f"--{name.replace('_', '-')}", f"--{name}"))
+        run.add_argument(*spellings, type=convert, default=argparse.SUPPRESS, metavar="N", help=text)
+    doctor = commands.add_parser("doctor", help="try a script's first loader, and say what to change")
+    doctor.add_argument("--trace", metavar="FILE", help="write a timeline that Perfetto opens")
+    for command in (run, doctor):
+        command.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+        command.add_argument("script", nargs=argparse.REMAINDER, help="the script, and its own arguments")
+    return parser
+
+
+def main() -> NoReturn:
+    parser = _parser()
+    given = parser.parse_args()
+    if given.version:
+        print(importlib.metadata.version("surefeed"))
+        sys.exit(0)
+    words = [*(given.module or ()), *given.script] if given.command else []
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        parser.error(f"name a script, as in: surefeed {given.command or 'run'} train.py")
+    if given.module is None and not os.path.exists(words[0]):
+        parser.error(f"can't find the script {words[0]!r}. For a module, put -m before its name.")
+    if given.command == "doctor":
+        if given.trace and not os.path.isdir(os.path.dirname(os.path.abspath(given.trace))):
+            parser.error(f"the folder of {given.trace!r} does not exist")
+        from .doctor import examine_script
+
+        sys.exit(examine_script(words, given.module is not None, given.trace and os.path.abspath(given.trace)))
+    environment = inherit.environment({name: getattr(given, name) for name, *_ in _FLAGS if name in given})
+    line = [sys.executable, *_interpreter_flags(), *(["-m"] if given.module else []), *words]
+    if sys.platform == "win32":
+        sys.exit(subprocess.call(line, env=environment))
+    os.execve(sys.executable, line, environment)
+
+
+def _interpreter_flags() -> list[str]:
+    """Those of `python -u -m surefeed`, as torchrun starts it."""
+    before = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+    return before[:-1] if before[-1:] == ["-m"] else []
