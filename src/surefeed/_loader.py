@@ -154,7 +154,7 @@ class DataLoader(_Base[T_co]):
         """Stop all workers. Batches stay readable, and a later `iter()` starts new workers."""
         for epoch in list(self._history.epochs):
             epoch.close()
-        self._history.actors.clear()
+        self._history.bench.actors.clear()
         self._iterator = None
 
     def __enter__(self) -> "DataLoader[T_co]":

@@ -36,6 +36,7 @@ class Permutation:
             values[outside] = self._scramble(values[outside])
         return values.astype(np.int64)
 
-    def blocks(self, start: int = 0) -> Iterator[np.ndarray]:
-        for first in range(start, self.size, _BLOCK):
-            yield self.take(first, min(first + _BLOCK, self.size))
+    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
+        stop = self.size if stop is None else stop
+        for first in range(start, stop, _BLOCK):
+            yield self.take(first, min(first + _BLOCK, stop))

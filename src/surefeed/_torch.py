@@ -58,9 +58,7 @@ def reported_length(loader: Any) -> int | None:
 
 
 def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -> None:
-    _worker._worker_info = _worker.WorkerInfo(
-        id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset
-    )
+    _worker._worker_info = _worker.WorkerInfo(id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset)
 
 
 def rank_and_world() -> tuple[int, int]:

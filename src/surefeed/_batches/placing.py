@@ -37,7 +37,9 @@ class Placer:
             return kind([self._visit(item, (*path, i)) for i, item in enumerate(part)])
         if kind is dict:
             return {name: self._visit(item, (*path, name)) for name, item in part.items()}
-        if not has_large_part(part) or part.dtype not in (_TORCH_TYPES if kind is np.ndarray else _TORCH_TYPES.values()):
+        if not has_large_part(part) or part.dtype not in (
+            _TORCH_TYPES if kind is np.ndarray else _TORCH_TYPES.values()
+        ):
             return part
         contiguous = part.flags.c_contiguous if kind is np.ndarray else part.is_contiguous()
         if not contiguous and collate.allocate is None:

@@ -133,7 +133,10 @@ def delivery_for(setup: Setup, home: int | None) -> Delivery | None:
     if not setup.pin_memory:
         return None
     if setup.pin_memory_device:
-        warnings.warn(f"pin_memory_device is deprecated: the current accelerator is used, not {setup.pin_memory_device!r}.", stacklevel=2)
+        warnings.warn(
+            f"pin_memory_device is deprecated: the current accelerator is used, not {setup.pin_memory_device!r}.",
+            stacklevel=2,
+        )
     kind = _torch.accelerator()
     if kind is None or kind == "mps":
         reason = "not supported on MPS now" if kind else "no accelerator is found"

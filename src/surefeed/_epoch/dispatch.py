@@ -181,7 +181,9 @@ class Dispatch:
 
     def _out_of_restarts(self, text: str) -> WorkerDiedError:
         limit = self._setup.options.max_restarts
-        return WorkerDiedError(f"{text}\nThat is more deaths than max_restarts={limit} allows. Raise it, or find the cause.")
+        return WorkerDiedError(
+            f"{text}\nThat is more deaths than max_restarts={limit} allows. Raise it, or find the cause."
+        )
 
     def _can_go_on(self, worker: int) -> bool:
         """Whether another worker would give exactly the rest of this one's stream."""

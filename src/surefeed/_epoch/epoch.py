@@ -128,7 +128,9 @@ class Epoch:
                 base_seed = seeds.derive(b"workers", seed, number, setup.rank)
             else:  # a stream is replayed from its first seed; other workers must not repeat their draws
                 base_seed = within["base_seed"]
-                base_seed = base_seed if self._is_stream else seeds.derive(b"resume", base_seed, within["batches"], setup.rank)
+                base_seed = (
+                    base_seed if self._is_stream else seeds.derive(b"resume", base_seed, within["batches"], setup.rank)
+                )
             shared = seeds.derive(b"pipe", seed, number) if seed is not None else within["pipe_seed"]
             pipe_seed = shared if _torch.is_pipe(dataset) else None
             return pipe_seed, base_seed

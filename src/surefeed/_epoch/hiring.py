@@ -47,7 +47,7 @@ def _ship(setup: Setup, history: History, patience: Patience) -> tuple[WorkerCre
     if setup.options.cluster:
         from .._pool.ray_launcher import RayLauncher
 
-        launcher = RayLauncher(setup.options.cluster, history.actors, setup.recipe, setup.num_workers, waiting)
+        launcher = RayLauncher(setup.options.cluster, history.bench, setup.recipe, setup.num_workers, waiting)
     else:
         launcher = FreshLauncher(setup.recipe, setup.num_workers, waiting)
     parcel = launcher.parcel

@@ -5,6 +5,7 @@ import weakref
 from typing import Any
 
 from .._errors import warn
+from .._pool.cluster import Bench
 from .._pool.launchers import Method
 from . import checkpoint
 from .checkpoint import Progress, Resume
@@ -26,7 +27,7 @@ class History:
         self.gpu = chosen_gpu()
         self.tally = Tally()
         self.epochs: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.actors: list[Any] = []  # on a cluster, those that wait for the next epoch
+        self.bench = Bench()
         self._said: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:

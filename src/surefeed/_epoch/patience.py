@@ -14,7 +14,9 @@ _LONGEST_WAIT_SECONDS = 86_400.0
 class Patience:
     def __init__(self, timeout: float, warn_after: float | None) -> None:
         self._timeout, self._warn_after = timeout, warn_after
-        self.first_wait = min(timeout or _LONGEST_WAIT_SECONDS, warn_after or _LONGEST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS)
+        self.first_wait = min(
+            timeout or _LONGEST_WAIT_SECONDS, warn_after or _LONGEST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS
+        )
         self._warned_since = -1.0
         self.is_speaking = False  # what is raised meanwhile, a timeout too, leaves the workers as they were
 

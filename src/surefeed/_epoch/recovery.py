@@ -36,7 +36,9 @@ class Recovery:
         self._refill(batches)
         self._strikes.update(suspects)
         culprit = suspects[0] if len(suspects) == 1 and self._strikes[suspects[0]] >= 2 else None
-        incident = next((i for i in reversed(self._incidents) if self._is_part(i, worker, now, batches, lost_machine)), None)
+        incident = next(
+            (i for i in reversed(self._incidents) if self._is_part(i, worker, now, batches, lost_machine)), None
+        )
         if incident is None:
             incident = _Incident(now, batches, lost_machine)
             self._incidents.append(incident)

@@ -57,5 +57,6 @@ def death(worker: int, report: Report, name: Namer, suffix: str = "") -> str:
     hint = ""
     if code == -signal.SIGKILL:
         hint = " That is how the out-of-memory killer ends a process: try fewer workers or a smaller prefetch_factor."
-    lines = [f"worker {worker} {how} while {doing(report, name)}{suffix}.", report.stack, report.remark + hint]
+    when = f"with its actor on Ray node {report.machine[:12]}" if report.machine else f"while {doing(report, name)}"
+    lines = [f"worker {worker} {how} {when}{suffix}.", report.stack, report.remark + hint]
     return "\n".join(filter(None, [*lines, torch_words]))

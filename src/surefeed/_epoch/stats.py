@@ -28,7 +28,9 @@ class Stats:
     start_reason: str
 
     def __str__(self) -> str:
-        stages = f"fetch {self.fetch_seconds:.3f} s, collate {self.collate_seconds:.3f} s, send {self.send_seconds:.3f} s"
+        stages = (
+            f"fetch {self.fetch_seconds:.3f} s, collate {self.collate_seconds:.3f} s, send {self.send_seconds:.3f} s"
+        )
         rows = {
             "loaded": f"{self.samples:,} samples in {self.batches:,} batches, {self.samples_per_second:,.0f} samples/s",
             "waiting for data": f"{self.wait_fraction:.0%} of {self.seconds:.2f} s",

@@ -121,7 +121,9 @@ def _register_own_classes() -> None:
                 seen.add(id(kind))
                 waiting.append(kind)
                 module = vars(kind).get("__module__")
-                if isinstance(module, str) and ("<" in kind.__qualname__ or module == "__main__" or module not in sys.modules):
+                if isinstance(module, str) and (
+                    "<" in kind.__qualname__ or module == "__main__" or module not in sys.modules
+                ):
                     references.register(kind)
     for value in list(origins.namespace_of(sys.modules["__main__"]).values()):
         if type(value) is types.FunctionType and value.__module__ == "__main__":

@@ -58,7 +58,9 @@ class Contents:
                 importlib.import_module(name)
         settings.apply(label.settings, defaults, forward_log)
         if label.tracker is not None:
-            importlib.import_module("multiprocessing.resource_tracker")._resource_tracker._fd = self._descriptors[label.tracker]
+            importlib.import_module("multiprocessing.resource_tracker")._resource_tracker._fd = self._descriptors[
+                label.tracker
+            ]
         references.on_missing = lambda token: rebuild.ask("token", token)
         sys.meta_path.insert(0, _Finder(label))  # type: ignore[arg-type]
         _, recipe, _, generators = self.load()

@@ -94,7 +94,9 @@ def walk(roots: dict[str, Any], with_ints: bool = False) -> Iterator[tuple[str, 
 
 def describe(thing: Any) -> str:
     kind = type(thing)
-    return kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__qualname__}"
+    return (
+        kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__qualname__}"
+    )
 
 
 def path_of(roots: dict[str, Any], trail: list[Any]) -> str | None:
@@ -112,7 +114,9 @@ def breaks_under_fork(thing: Any) -> bool:
     if issubclass(kind, torch.Tensor):
         return not (thing.is_cpu or thing.is_meta)
     if issubclass(kind, types.ModuleType):  # code that opens such handles as it goes
-        return bool(re.match(r"(tensorstore|dask|polars|duckdb|jax)(\.|$)", origins.namespace_of(thing).get("__name__", "")))
+        return bool(
+            re.match(r"(tensorstore|dask|polars|duckdb|jax)(\.|$)", origins.namespace_of(thing).get("__name__", ""))
+        )
     if issubclass(kind, io.IOBase) and kind.__module__ == "_io" and kind not in (io.BytesIO, io.StringIO):
         return not thing.closed and thing.readable() and (thing.writable() or not thing.seekable())
     return any(_BREAKS_UNDER_FORK.match(f"{base.__module__}.{base.__name__}") for base in kind.__mro__)

@@ -98,7 +98,9 @@ class BufferPacker:
 
     def _describe_storage(self, storage: torch.UntypedStorage, culprit: Any) -> Any:
         if storage.device.type != "cpu":
-            raise Unshippable(culprit, f"on {storage.device}; keep the dataset's tensors on the CPU", needs_this_process=True)
+            raise Unshippable(
+                culprit, f"on {storage.device}; keep the dataset's tensors on the CPU", needs_this_process=True
+            )
         if not storage.nbytes():
             return Call(torch.UntypedStorage)
         if storage.is_shared() and (name := _torch.shared_name(storage)):
@@ -127,14 +129,16 @@ class BufferPacker:
         if tensor.is_meta:
             return NotImplemented
         if not tensor.is_cpu:
-            raise Unshippable(tensor, f"on {tensor.device}; keep the dataset's tensors on the CPU", needs_this_process=True)
+            raise Unshippable(
+                tensor, f"on {tensor.device}; keep the dataset's tensors on the CPU", needs_this_process=True
+            )
         if tensor.layout in tensors.SPARSE_LAYOUTS:
             return tensors.reduce_sparse(tensor)
         if type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
             return NotImplemented
         if tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg() or vars(tensor):
             return NotImplemented
-        layout = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.requires_grad
+        layout = (tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.requires_grad)
         return _tensor, (self._storage(tensor.untyped_storage(), tensor), *layout)
 
     def reduce_mmap(self, mapped: mmap.mmap) -> Any:

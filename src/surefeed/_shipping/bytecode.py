@@ -5,7 +5,9 @@ import functools
 import types
 from typing import Any, NamedTuple
 
-_DESCRIPTOR_CALLS = frozenset("read readv pread preadv write writev pwrite lseek fstat fdopen dup".split())
+_DESCRIPTOR_CALLS = frozenset(
+    ["read", "readv", "pread", "preadv", "write", "writev", "pwrite", "lseek", "fstat", "fdopen", "dup"]
+)
 
 
 class Facts(NamedTuple):

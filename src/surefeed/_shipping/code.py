@@ -29,8 +29,20 @@ _SEARCHES_MODULE = frozenset(("vars", "__dict__", "getmembers"))
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _SLOT_TYPES = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _TRAINING_HOOKS = frozenset(
-    "setup teardown prepare_data configure_optimizers train_dataloader val_dataloader test_dataloader "
-    "predict_dataloader training_step validation_step test_step predict_step".split()
+    [
+        "setup",
+        "teardown",
+        "prepare_data",
+        "configure_optimizers",
+        "train_dataloader",
+        "val_dataloader",
+        "test_dataloader",
+        "predict_dataloader",
+        "training_step",
+        "validation_step",
+        "test_step",
+        "predict_step",
+    ]
 )
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -101,7 +113,14 @@ class CodePacker:
         if name is None:
             space = self.namespace(namespace_of(module))
             space.is_reached = True
-            return _same, (space,), [self._bind(space, [n for n in space.values if n in self.names])], None, None, ignore
+            return (
+                _same,
+                (space,),
+                [self._bind(space, [n for n in space.values if n in self.names])],
+                None,
+                None,
+                ignore,
+            )
         self.libraries.add(name)
         self._library_modules.append(module)
         return importlib.import_module, (name,)
@@ -121,7 +140,7 @@ class CodePacker:
         steps = [Call(rebuild.fill_function, function, attributes), self._bind_itself(function, function.__globals__)]
         if id(function) not in self._without_globals:
             steps += self._globals_of([function])
-        arguments = references.register(function), marshal.dumps(function.__code__), home, function.__closure__
+        arguments = (references.register(function), marshal.dumps(function.__code__), home, function.__closure__)
         return rebuild.function, arguments, steps, None, None, ignore
 
     def _bind_itself(self, thing: Any, values: dict[str, Any]) -> Any:
@@ -186,7 +205,9 @@ class CodePacker:
             for name, value in vars(kind).items()
             if name != "_abc_impl" and not (isinstance(value, _SLOT_TYPES) and value.__objclass__ is kind)
         }
-        at_birth = {name: members.pop(name) for name in ("__slots__", "__orig_bases__", "__module__") if name in members}
+        at_birth = {
+            name: members.pop(name) for name in ("__slots__", "__orig_bases__", "__module__") if name in members
+        }
         at_birth["__qualname__"] = kind.__qualname__
         # Methods are in place before their globals and the class's data, either of which may hold instances.
         methods, called = {}, []

@@ -22,7 +22,9 @@ class FileIdentity(NamedTuple):
 
     @classmethod
     def of(cls, path: Any, status: os.stat_result, remote: bool) -> "FileIdentity":
-        return cls(os.path.abspath(os.fsdecode(path)), None if remote else (status.st_dev, status.st_ino), status.st_size)
+        return cls(
+            os.path.abspath(os.fsdecode(path)), None if remote else (status.st_dev, status.st_ino), status.st_size
+        )
 
     def check(self, status: os.stat_result | None = None) -> str:
         status = status or os.stat(self.path)

@@ -33,7 +33,9 @@ def _global_generator(name: str) -> Any:
 
 
 def has_own_hooks(kind: type) -> bool:
-    return any(name in vars(base) and origins.holds_own_code(vars(base)[name]) for base in kind.__mro__ for name in _HOOKS)
+    return any(
+        name in vars(base) and origins.holds_own_code(vars(base)[name]) for base in kind.__mro__ for name in _HOOKS
+    )
 
 
 def reduce_with_hooks(thing: Any, can_ship: Callable[[Any], bool]) -> Any:
@@ -72,7 +74,9 @@ def _needs(kind: type, attribute: str) -> bool:
         for name, member in vars(base).items():
             for function in functions_in(member) if name not in ("__init__", *_HOOKS) else ():
                 facts = facts_of(function.__code__)
-                remakes = name == "__setstate__" and ({"__init__", "setattr"} & facts.names or attribute in facts.strings)
+                remakes = name == "__setstate__" and (
+                    {"__init__", "setattr"} & facts.names or attribute in facts.strings
+                )
                 if remakes or attribute in facts.stored_attributes:
                     return False
                 read = read or attribute in facts.names or attribute in facts.strings
@@ -102,10 +106,25 @@ def reduce_thread_local(local: Any, can_ship: Callable[[Any], bool]) -> Any:
     return type(local), (), values, None, None, rebuild.fill_missing
 
 
-_TRAINER_FACTS = (
-    "current_epoch global_step max_epochs max_steps global_rank local_rank world_size num_devices num_nodes "
-    "is_global_zero training validating testing predicting sanity_checking evaluating precision"
-).split()
+_TRAINER_FACTS = [
+    "current_epoch",
+    "global_step",
+    "max_epochs",
+    "max_steps",
+    "global_rank",
+    "local_rank",
+    "world_size",
+    "num_devices",
+    "num_nodes",
+    "is_global_zero",
+    "training",
+    "validating",
+    "testing",
+    "predicting",
+    "sanity_checking",
+    "evaluating",
+    "precision",
+]
 
 
 def is_trainer(kind: type) -> bool:

@@ -10,8 +10,23 @@ from typing import Any
 
 # These are libraries even in an editable install: importing them does more than define names.
 _ALWAYS_LIBRARIES = frozenset(
-    "surefeed cloudpickle numpy torch torchvision torchaudio torch_geometric datasets transformers "
-    "lightning pytorch_lightning monai PIL scipy pandas".split()
+    [
+        "surefeed",
+        "cloudpickle",
+        "numpy",
+        "torch",
+        "torchvision",
+        "torchaudio",
+        "torch_geometric",
+        "datasets",
+        "transformers",
+        "lightning",
+        "pytorch_lightning",
+        "monai",
+        "PIL",
+        "scipy",
+        "pandas",
+    ]
 )
 _module_dict = vars(types.ModuleType)["__dict__"].__get__  # asks nothing of a lazy module
 

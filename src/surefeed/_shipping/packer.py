@@ -136,7 +136,7 @@ class Packer(cloudpickle.Pickler):
             return type(generator), ()
         self.generators.append(generator)
         if isinstance(generator, torch.Generator) and generator.device.type == "cpu":
-            return torch.Generator, (), seeds.generator_state(generator), None, None, seeds.set_generator_state
+            return (torch.Generator, (), seeds.generator_state(generator), None, None, seeds.set_generator_state)
         return NotImplemented
 
     def _sync_epoch(self, stream: Any) -> Any:

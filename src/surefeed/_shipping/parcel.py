@@ -112,7 +112,9 @@ class Parcel:
             path = blame.path_of(self._roots, [*trail, error.culprit]) or blame.describe(error.culprit)
             return CannotShip(f"{path} is {error}", error.needs_this_process)
         path = blame.path_of(self._roots, trail) or next(iter(self._roots), "it")
-        return CannotShip(f"{path} can't be pickled ({summarize(error):.300}); create it on first use, or in worker_init_fn")
+        return CannotShip(
+            f"{path} can't be pickled ({summarize(error):.300}); create it on first use, or in worker_init_fn"
+        )
 
     def check_fit(self, workers: int) -> None:
         copies = 1 if self.wants_template else workers

@@ -43,7 +43,11 @@ class Regions:
         region = _parse(self._lines[at])
         for line in self._lines[at + 1 :] if region.end < address + size else ():  # advice splits a mapping
             more = _parse(line)
-            if (more.start, more.inode, more.offset - more.start) != (region.end, region.inode, region.offset - region.start):
+            if (more.start, more.inode, more.offset - more.start) != (
+                region.end,
+                region.inode,
+                region.offset - region.start,
+            ):
                 break
             region = region._replace(end=more.end)
         return region if address + size <= region.end and SLAB_NAME not in region.path else None

@@ -181,7 +181,9 @@ class _Forward(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             self.format(record)  # fills in the message and the text of any exception
-            fields = {k: v if type(v) in (int, float, str, bool, type(None)) else repr(v) for k, v in vars(record).items()}
+            fields = {
+                k: v if type(v) in (int, float, str, bool, type(None)) else repr(v) for k, v in vars(record).items()
+            }
             self._forward(self._logger, fields | {"msg": record.message, "args": None, "exc_info": None})
         except Exception:
             self.handleError(record)

@@ -106,7 +106,9 @@ class Trials:
                 | {"ts": (start - zero) * 1e6, "dur": seconds * 1e6}
                 for name, track, start, seconds in spans
             ]
-        events += [{"ph": "M", "name": "thread_name", "pid": 1, "tid": t, "args": {"name": n}} for t, n in tracks.items()]
+        events += [
+            {"ph": "M", "name": "thread_name", "pid": 1, "tid": t, "args": {"name": n}} for t, n in tracks.items()
+        ]
         with open(path, "w") as file:
             json.dump({"traceEvents": events}, file)
 

@@ -168,7 +168,7 @@ class _Loop:
         identity: Any = multiprocessing.current_process()
         identity.name, identity._identity = f"Process-{plan.worker_id + 1}", (plan.worker_id + 1,)
         try:
-            shards, shard = begin.num_workers * begin.world_size, plan.worker_id * begin.world_size + plan.rank
+            shards, shard = (begin.num_workers * begin.world_size, plan.worker_id * begin.world_size + plan.rank)
             _torch.shard_pipe(recipe.dataset, shards, shard)
             if recipe.worker_init_fn is not None:
                 recipe.worker_init_fn(plan.worker_id)

@@ -1,0 +1,123 @@
+"""Start workers on a Ray cluster. Actors wait on a loader's bench between its epochs."""
+
+import contextlib
+import time
+import weakref
+from typing import Any
+
+import ray
+
+from .._batches.recipe import Recipe
+from .._errors import warn
+from .._shipping import parcel, settings
+from .cluster import Bench, RayCluster, connect
+from .launchers import Importer
+from .ray_worker import Actor, RayWorker
+from .relay import Relay
+from .server import SINGLE_THREADED, Waiting, server
+from .worker import Worker
+
+_PLACEMENT_SECONDS = 5.0  # with no actor placed and no room, after which the rest share cores
+_benches: "weakref.WeakSet[Bench]" = weakref.WeakSet()
+
+
+def _demand(options: dict[str, Any]) -> dict[str, float]:
+    standard = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus"), "memory": options.get("memory")}
+    return {name: amount for name, amount in (standard | (options.get("resources") or {})).items() if amount}
+
+
+def _room(resources: dict[str, float], demand: dict[str, float]) -> float:
+    """How many workers fit."""
+    return min((int(resources.get(name, 0) / amount + 1e-6) for name, amount in demand.items()), default=float("inf"))
+
+
+class RayLauncher:
+    def __init__(
+        self, cluster: RayCluster, bench: Bench, recipe: Recipe, workers: int, waiting: Waiting | None
+    ) -> None:
+        self.parcel: parcel.Parcel | None = parcel.pack(recipe, Importer(waiting), workers, remote=True)
+        connect(cluster)
+        self._options, self._bench = cluster.actor_options, bench
+        self._kind = ray.remote(Relay).options(**self._options)  # Ray checks the options here
+        self._refuse_if_too_small(workers)
+        _benches.add(bench)
+        share = str(max(1, int(self._options.get("num_cpus") or 1)))
+        defaults = SINGLE_THREADED | dict.fromkeys(settings.SHARED_POOLS, share)
+        self._start = ray.put(self.parcel.contents()), defaults, self.parcel.packer.code.libraries
+
+    def _refuse_if_too_small(self, workers: int) -> None:
+        demand = _demand(self._options)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        room = sum(_room(node, demand) for node in nodes)
+        if room < workers:
+            totals = {name: sum(node.get(name, 0) for node in nodes) for name in demand}
+            raise RuntimeError(
+                f"The Ray cluster is too small for num_workers={workers}: it has room for {room}. Each worker needs "
+                f"{demand}, and its {len(nodes)} nodes have {totals}. Add nodes, lower num_workers, or ask for less "
+                "with RayCluster(num_cpus=0.5)."
+            )
+
+    def start(self, count: int, waiting: Waiting | None) -> list[Worker]:
+        actors = self._from_benches(count)
+        actors += [self._create(self._kind) for _ in range(count - len(actors))]
+        self._await_placement(actors, waiting)
+        return [RayWorker(actor, self._start, self._bench.actors.append) for actor in actors]
+
+    def _create(self, kind: Any) -> Actor:
+        return Actor(kind.remote(server.hash_seed), self._options)
+
+    def _from_benches(self, count: int) -> list[Actor]:
+        """Another loader's idle actors serve too: they hold the cores that new ones would wait for."""
+        found: list[Actor] = []
+        for bench in (self._bench, *_benches):
+            for actor in [actor for actor in bench.actors if actor.options == self._options][: count - len(found)]:
+                with contextlib.suppress(Exception):  # one of a Ray that has been shut down
+                    bench.actors.remove(actor)
+                    actor.located = actor.handle.locate.remote()
+                    found.append(actor)
+        return found
+
+    def _await_placement(self, actors: list[Actor], waiting: Waiting | None) -> None:
+        pending, since, kind = set(range(len(actors))), time.monotonic(), self._kind
+        while pending:
+            references = {actors[number].located: number for number in pending}
+            for reference in ray.wait(list(references), num_returns=len(references), timeout=0.25)[0]:
+                actor, since = actors[references[reference]], time.monotonic()
+                try:
+                    actor.node, actor.pid = ray.get(reference)
+                    pending.remove(references[reference])
+                except ray.exceptions.RayError as error:
+                    if not actor.node:
+                        raise RuntimeError(
+                            "A worker's actor could not start on the Ray cluster. Every node needs the same "
+                            f"Python, torch and surefeed as this machine. Ray says: {error}"
+                        ) from None
+                    actors[references[reference]] = self._create(kind)  # it was lost while it waited
+            if waiting:
+                waiting(
+                    lambda: f"{len(pending)} wait for room on the Ray cluster; free now: {ray.available_resources()}"
+                )
+            if (
+                pending
+                and kind is self._kind
+                and time.monotonic() - since > _PLACEMENT_SECONDS
+                and self._is_full(pending, actors)
+            ):
+                warn(
+                    f"The Ray cluster has no free CPU for {len(pending)} of the workers, so they share cores with "
+                    "what runs there. Add nodes, or lower num_workers."
+                )
+                kind = ray.remote(Relay).options(**self._options | {"num_cpus": 0})
+                for number in pending:
+                    ray.kill(actors[number].handle)
+                    actors[number] = self._create(kind)
+
+    def _is_full(self, pending: set[int], actors: list[Actor]) -> bool:
+        """An actor that is placed but slow to start also holds its CPU, so Ray is asked about each."""
+        if _room(ray.available_resources(), {"CPU": self._options.get("num_cpus") or 1e-9}):
+            return False
+        try:
+            table = ray._private.state.actors
+            return any(table(actors[n].handle._actor_id.hex())["Address"]["NodeID"].strip("f") == "" for n in pending)
+        except Exception:
+            return True
