@@ -88,13 +88,14 @@ class DataLoader(_Base[T_co]):
         own_shuffle = own_shuffle and not isinstance(dataset, torch.utils.data.IterableDataset)
         if own_shuffle and options.seed is not None:
             shuffle, sampler = None, Shuffle(dataset, options.seed)
+        newer: dict[str, Any] = {"in_order": in_order} if _TORCH_HAS_IN_ORDER else {}
         super().__init__(
             *(dataset, _plain(batch_size), shuffle, sampler, batch_sampler, _plain(num_workers), collate_fn),
             *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
             prefetch_factor=_plain(prefetch_factor),
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
-            **({"in_order": in_order} if _TORCH_HAS_IN_ORDER else {}),
+            **newer,
         )
         self.in_order = in_order
         if collate_fn is None and self.collate_fn is _torch.stock_collate:

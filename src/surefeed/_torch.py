@@ -140,7 +140,7 @@ def shared_storage(fd: int, size: int) -> torch.UntypedStorage:
     """Map a file as torch's own shared memory, so that `share_memory_()` leaves it in place."""
     if os.fstat(fd).st_size < size:
         raise OSError("the shared memory of a tensor has shrunk")
-    return torch.UntypedStorage._new_shared_fd_cpu(fd, size)  # type: ignore[return-value]
+    return torch.UntypedStorage._new_shared_fd_cpu(fd, size)  # type: ignore[attr-defined]
 
 
 def shared_descriptor(storage: torch.UntypedStorage) -> int | None:

@@ -38,7 +38,7 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
         for name, function in (("transform", transform), ("batch_transform", batch_transform)):
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function or None, not {function!r}")
-        if isinstance(cache_bytes, float) and cache_bytes.is_integer():  # as in 256e6
+        if isinstance(cache_bytes, float) and cache_bytes % 1 == 0:  # as in 256e6
             cache_bytes = int(cache_bytes)
         self.transform, self.batch_transform = transform, batch_transform
         cache_bytes = whole_number("cache_bytes", cache_bytes)

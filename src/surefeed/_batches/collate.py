@@ -126,7 +126,7 @@ def _stack_scipy(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch
 
 
 _FASTER: dict[Any, Any] = {_torch.stock_tensor_collate: stack_tensors, _torch.stock_array_collate: _stack_arrays}
-_STOCK = {
+_STOCK: dict[Any, Any] = {
     torch.Tensor: (_torch.stock_tensor_collate, stack_tensors),
     np.ndarray: (_torch.stock_array_collate,),
     int: (_torch.stock_int_collate,),

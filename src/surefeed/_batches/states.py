@@ -19,10 +19,14 @@ def is_stateful(thing: Any) -> bool:
     )
 
 
+def _state_of(thing: Any) -> Any:
+    return thing.state_dict() if is_stateful(thing) else None
+
+
 def snapshot(outer: Any, iterator: Any) -> bytes | None:
     """The pickled states of a dataset or sampler and of its iterator. None if they give none."""
     try:
-        states = [t.state_dict() if is_stateful(t) else None for t in (outer, None if iterator is outer else iterator)]
+        states = [_state_of(outer), None if iterator is outer else _state_of(iterator)]
         return None if all(state is None for state in states) else dumps(states)
     except Exception:
         return None  # a state that can't be had costs a replay, never the epoch

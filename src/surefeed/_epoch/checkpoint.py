@@ -165,9 +165,9 @@ def check(setup: Setup, state: Any) -> None:
                 f"The state doesn't fit this loader: it was saved with {name}={state[name]!r} "
                 f"({_MEANINGS.get(name, 'the argument')}), and here {name}={value!r}. {advice}"
             )
-    if not setup.recipe.is_stream and _innermost(setup) in ("SequentialSampler", "RandomSampler", "Shuffle"):
-        if state["batches"] > (total := len(setup.index_sampler)):
-            raise ValueError(f"The loader's state is damaged: 'batches' is {state['batches']}, of {total}.")
+    has_length = _innermost(setup) in ("SequentialSampler", "RandomSampler", "Shuffle")
+    if has_length and state["batches"] > (total := len(setup.index_sampler)):
+        raise ValueError(f"The loader's state is damaged: 'batches' is {state['batches']}, of {total}.")
 
 
 _ADVICE = "Build the loader as it was, or load {} to start afresh."

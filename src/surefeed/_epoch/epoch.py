@@ -336,7 +336,7 @@ class Epoch:
         if reported is not None and given > reported:
             warnings.warn(
                 f"Length of IterableDataset {self.setup.recipe.dataset} was reported to be {reported}(when accessing "
-                f"len(dataloader)), but {given} samples have been fetched. With workers, shard it by get_worker_info().",
+                f"len(dataloader)), but {given} samples have been fetched. Shard it by get_worker_info().",
                 stacklevel=5,
             )
 

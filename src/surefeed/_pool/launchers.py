@@ -114,7 +114,8 @@ class ForkLauncher:
 def _register_own_classes() -> None:
     """Give tokens to the classes that a forked worker could not name in a batch."""
     seen: set[int] = set()
-    waiting: list[type] = [object]
+    waiting: list[Any] = [object]
+    kind: type
     while waiting:
         for kind in type.__subclasses__(waiting.pop()):
             if id(kind) not in seen:

@@ -162,7 +162,7 @@ class LocalWorker:
         for message in self._channel.receive(False):
             if type(message) is Result:
                 if message.buffers:
-                    message = Result(*message[:2], self._leases.views(message.buffers), *message[3:])
+                    message = message._replace(buffers=self._leases.views(message.buffers))
             elif type(message) is NewSlab:
                 self._leases.add(*message, self._channel.descriptors.popleft())
                 continue
@@ -249,7 +249,7 @@ class LocalWorker:
             self._channel.close()
             if not self._gone:
                 self._await_exit(time.monotonic() + 2 * _EXIT_NOTICE_SECONDS, messages)
-            for owner in (self._answers, self._notices, self._record, *self._theirs):
+            for owner in self._theirs + (self._answers, self._notices, self._record):  # noqa: RUF005
                 owner.close()
             self._leases.clear()
         return messages

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-from pickle import PickleBuffer
 from typing import Any
 
 import numpy as np
@@ -46,7 +45,7 @@ class BufferPacker:
         if (address, size) not in self._blocks:
             region = None if on_heap else self._regions.find(address, size, owner)
             block = region and self._remap(region, address, size, culprit)
-            block = block or Call(memoryview, PickleBuffer(np.asarray(_Span(owner, address, size))))
+            block = block or Call(memoryview, tensors.PickleBuffer(np.asarray(_Span(owner, address, size))))
             self._blocks[address, size] = block, owner
         return self._blocks[address, size][0]
 

@@ -5,9 +5,7 @@ import functools
 import types
 from typing import Any, NamedTuple
 
-_DESCRIPTOR_CALLS = frozenset(
-    ["read", "readv", "pread", "preadv", "write", "writev", "pwrite", "lseek", "fstat", "fdopen", "dup"]
-)
+_DESCRIPTOR_CALLS = frozenset("read readv pread preadv write writev pwrite lseek fstat fdopen dup".split())
 
 
 class Facts(NamedTuple):

@@ -29,20 +29,8 @@ _SEARCHES_MODULE = frozenset(("vars", "__dict__", "getmembers"))
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _SLOT_TYPES = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _TRAINING_HOOKS = frozenset(
-    [
-        "setup",
-        "teardown",
-        "prepare_data",
-        "configure_optimizers",
-        "train_dataloader",
-        "val_dataloader",
-        "test_dataloader",
-        "predict_dataloader",
-        "training_step",
-        "validation_step",
-        "test_step",
-        "predict_step",
-    ]
+    "setup teardown prepare_data configure_optimizers train_dataloader val_dataloader test_dataloader "
+    "predict_dataloader training_step validation_step test_step predict_step".split()
 )
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -145,9 +133,10 @@ class CodePacker:
 
     def _bind_itself(self, thing: Any, values: dict[str, Any]) -> Any:
         """So that pickle, in a process that the dataset starts, finds it by name."""
-        if values.get(thing.__name__) is not thing or origins.library_name(values):
+        name = thing.__name__
+        if values.get(name) is not thing or origins.library_name(values):
             return None
-        return self._bind(self.namespace(values), [thing.__name__])
+        return self._bind(self.namespace(values), [name])
 
     def _bind(self, space: Namespace, names: list[str]) -> list[Call]:
         """Code first, so that data whose `__setstate__` or `__hash__` needs it finds it."""
@@ -270,7 +259,7 @@ class CodePacker:
             elif space.is_reached:
                 steps += self._bind(space, [n for n in names if n in self.names or is_plain(space.values[n])])
         if "__subclasses__" in self.names:
-            classes = [thing for thing in self.shipped.values() if isinstance(thing, type)]
+            classes: list[Any] = [thing for thing in self.shipped.values() if isinstance(thing, type)]
             steps += self._unvisited([sub for kind in classes for sub in type.__subclasses__(kind)])
         return [*steps, Later(self.remainder)] if steps else []
 

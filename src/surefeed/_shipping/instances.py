@@ -48,8 +48,8 @@ def reduce_with_hooks(thing: Any, can_ship: Callable[[Any], bool]) -> Any:
     before = dict(vars(thing))
     try:
         reduced = thing.__reduce_ex__(5)
-        if isinstance(reduced, str):
-            return reduced
+        if isinstance(reduced, str):  # a singleton, by its name in a module that is itself being shipped
+            return object.__new__, (type(thing),), before, None, None, rebuild.fill_missing
         maker, arguments, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
         state = dict(state) if type(state) is dict else state
     finally:
@@ -106,25 +106,10 @@ def reduce_thread_local(local: Any, can_ship: Callable[[Any], bool]) -> Any:
     return type(local), (), values, None, None, rebuild.fill_missing
 
 
-_TRAINER_FACTS = [
-    "current_epoch",
-    "global_step",
-    "max_epochs",
-    "max_steps",
-    "global_rank",
-    "local_rank",
-    "world_size",
-    "num_devices",
-    "num_nodes",
-    "is_global_zero",
-    "training",
-    "validating",
-    "testing",
-    "predicting",
-    "sanity_checking",
-    "evaluating",
-    "precision",
-]
+_TRAINER_FACTS = frozenset(
+    "current_epoch global_step max_epochs max_steps global_rank local_rank world_size num_devices num_nodes "
+    "is_global_zero training validating testing predicting sanity_checking evaluating precision".split()
+)
 
 
 def is_trainer(kind: type) -> bool:

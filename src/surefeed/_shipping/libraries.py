@@ -27,10 +27,11 @@ from .steps import Call, is_atom, is_plain
 _UNWATCHED = re.compile(
     r"(sys|__main__|__mp_main__|surefeed|cloudpickle|threading|multiprocessing|logging|warnings|importlib|site"
     r"|signal|linecache|typing|typing_extensions|enum|abc|encodings|_?pytest|_frozen\w+|sympy|mpmath|setuptools"
-    r"|_distutils_hack|sitecustomize|unittest|psutil|ctypes|asyncio|concurrent|sysconfig|_sysconfig\w*)(\.|$)"
+    r"|_cython_\w*|_distutils_hack|sitecustomize|unittest|psutil|ctypes|asyncio|concurrent|sysconfig|_sysconfig\w*"
+    r"|posix|nt|tokenize|inspect)(\.|$)"
     r"|torch\.(_|(ao|fx|cuda|xpu|mtia|mps|distributed|export|jit|onnx|optim|package|testing|profiler|library"
     r"|compiler|quantization|backends|autograd|nn\.(quantized|intrinsic|qat|parallel|quantizable))(\.|$))|torchgen"
-    r"|numpy\.(_|.*\._)"
+    r"|numpy\.(_|.*\._|f2py|ma\.core)"
 )
 _STATE_WORDS = re.compile(r"init(ed|ialized)|pid$|started|running|loaded|counter|_count$|^last_|^next_|_?cache$", re.I)
 _SETTER = re.compile(r"(set|enable|disable|use|configure)(_|[A-Z]|$)")
@@ -177,7 +178,7 @@ def _change(where: tuple[str, str, str], value: Any, fresh: Any, described: Any)
         return Change(*where, value, holds_code=True)
     if issubclass(kind, _CODE_TYPES) and (public or was_code) and origins.is_importable(value):
         home = value.__module__
-        if not home.startswith("surefeed") and (was_code or not owner) and (home in described or home == module):
+        if not home.startswith("surefeed") and home in described and (was_code or not (owner or home == module)):
             return Change(*where, value)
     return None
 

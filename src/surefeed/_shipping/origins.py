@@ -10,24 +10,11 @@ from typing import Any
 
 # These are libraries even in an editable install: importing them does more than define names.
 _ALWAYS_LIBRARIES = frozenset(
-    [
-        "surefeed",
-        "cloudpickle",
-        "numpy",
-        "torch",
-        "torchvision",
-        "torchaudio",
-        "torch_geometric",
-        "datasets",
-        "transformers",
-        "lightning",
-        "pytorch_lightning",
-        "monai",
-        "PIL",
-        "scipy",
-        "pandas",
-    ]
+    "surefeed cloudpickle numpy torch torchvision torchaudio torch_geometric datasets transformers lightning "
+    "pytorch_lightning monai PIL scipy pandas".split()
 )
+# Modules with no file, which compiled libraries register for their own use.
+_MADE_BY_EXTENSIONS = ("_cython_", "cython_runtime", "swig_runtime_", "pybind11_", "_cffi_", "_openssl", "_cyutility")
 _module_dict = vars(types.ModuleType)["__dict__"].__get__  # asks nothing of a lazy module
 
 
@@ -65,7 +52,7 @@ def is_own_name(name: Any) -> bool:
     if not isinstance(name, str) or not issubclass(type(sys.modules.get(name)), types.ModuleType):
         return False
     top = name.partition(".")[0]
-    if top in _ALWAYS_LIBRARIES:
+    if top in _ALWAYS_LIBRARIES or top.startswith(_MADE_BY_EXTENSIONS):
         return False
     return not any(_is_library_namespace(namespace_of(sys.modules.get(each))) for each in (top, name))
 
@@ -103,6 +90,8 @@ def is_own_function(function: types.FunctionType) -> bool:
 
 def is_own_class(kind: type) -> bool:
     module = getattr(kind, "__module__", None)
+    if kind.__flags__ & (3 << 8) != 2 << 8:  # not a mutable heap type, so written in C
+        return False
     if module in sys.modules:
         return is_own_name(module)
     return any(type(member) is types.FunctionType and is_own_function(member) for member in vars(kind).values())

@@ -7,6 +7,7 @@ import pickle
 import sys
 import threading
 import types
+import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -82,7 +83,7 @@ class Packer(cloudpickle.Pickler):
         return NotImplemented if reducer is None else reducer(thing)
 
     def _choose(self, kind: type) -> Callable[[Any], Any] | None:
-        exact: dict[type, Callable[[Any], Any]] = {
+        exact: dict[Any, Callable[[Any], Any]] = {
             types.FunctionType: self.code.reduce_function,
             types.BuiltinFunctionType: self._reduce_builtin,
             types.CellType: _reduce_cell,
@@ -90,6 +91,9 @@ class Packer(cloudpickle.Pickler):
             functools.cached_property: lambda p: (kind, (p.func,), {"attrname": p.attrname}),
             np.ndarray: self.buffers.reduce_array,
             np.memmap: self.buffers.reduce_array,
+            typing.NewType: lambda new: (kind, (new.__name__, new.__supertype__)),  # pickle would go by name
+            typing.ParamSpec: lambda spec: (kind, (spec.__name__,)),
+            getattr(typing, "TypeAliasType", None): lambda alias: (kind, (alias.__name__, object)),
             mmap.mmap: self.buffers.reduce_mmap,
             threading.local: lambda local: instances.reduce_thread_local(local, self.can_ship),
         }

@@ -56,7 +56,8 @@ class CannotShip(Exception):
 
 
 class Importer(Protocol):
-    baseline: libraries.Baseline
+    @property
+    def baseline(self) -> libraries.Baseline: ...
 
     def load(self, modules: set[str]) -> None:
         """Import these in a clean process, and add what is new there to the baseline."""
@@ -105,7 +106,8 @@ class Parcel:
 
     def _blame(self, error: Exception, parts: Any) -> CannotShip:
         tracer = Packer(io.BytesIO(), remote=self.remote)
-        tracer.trail = trail = []
+        trail: list[Any] = []
+        tracer.trail = trail
         with contextlib.suppress(Exception):
             tracer.pack(*parts)
         if isinstance(error, Unshippable):
@@ -181,7 +183,8 @@ class Parcel:
     def supplement(self, kind: str, subject: Any) -> "Parcel":
         """A further parcel, for a worker that needs what this one lacks. Raises CannotShip."""
         changes: list[libraries.Change] = []
-        code, name, payload = self.packer.code, str(subject), None
+        code, name = self.packer.code, str(subject)
+        payload: Any = None
         if kind == "libraries":
             baseline = libraries.Baseline()
             baseline.descriptions = subject

@@ -12,14 +12,14 @@ import importlib.util
 import marshal
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from .._wire import references
 from .origins import namespace_of
 
-# Set by the worker: asks the training process for something, and returns it unpacked.
-ask: Callable[[str, Any], Any]
+# Set by the worker: `ask(kind, subject)` gets something of the training process, unpacked.
+ask: Any = None
 
 _shells: dict[int, types.ModuleType] = {}
 _filled: set[int] = set()
@@ -197,7 +197,7 @@ class LeftBehind:
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
         raise RuntimeError(
-            f"The global {self._name} can't be shipped to a fresh worker. Create it in worker_init_fn, "
+            f"The global {vars(self)['_name']} can't be shipped to a fresh worker. Create it in worker_init_fn, "
             'or pass multiprocessing_context="fork".'
         )
 

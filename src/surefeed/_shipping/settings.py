@@ -60,12 +60,16 @@ def _umask() -> int:
     return mask
 
 
+def _each(categories: Any) -> tuple[type, ...]:
+    return categories if isinstance(categories, tuple) else (categories,)
+
+
 def capture(environment_names: Iterable[str] | None) -> dict[str, Any]:
     """For another machine, give the names of the environment variables that may travel."""
     found: dict[str, Any] = {
         "path": list(sys.path),
         "argv": list(sys.argv),
-        "warnings": [(*f[:2], f[2].__module__, f[2].__qualname__, *f[3:]) for f in warnings.filters],
+        "warnings": [(*f[:2], c.__module__, c.__qualname__, *f[3:]) for f in warnings.filters for c in _each(f[2])],
         "logging": _logging_settings(),
         "locale": locale.setlocale(locale.LC_ALL),
         "start method": multiprocessing.get_start_method(allow_none=True),

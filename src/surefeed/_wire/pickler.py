@@ -53,7 +53,7 @@ class WirePickler(cloudpickle.Pickler):
         if isinstance(thing, torch.TypedStorage):
             return _torch.typed, (_torch.untyped(thing), thing.dtype)
         if isinstance(thing, torch.UntypedStorage) and thing.device.type == "cpu":
-            return tensors.storage_over, (pickle.PickleBuffer(tensors.storage_bytes(thing)),)
+            return tensors.storage_over, (tensors.PickleBuffer(tensors.storage_bytes(thing)),)
         return NotImplemented
 
 

@@ -1,13 +1,15 @@
 """Tensors as plain buffers, for pickle protocol 5."""
 
+import pickle
 import warnings
-from pickle import PickleBuffer
 from typing import Any
 
 import numpy as np
 import torch
 
 from .. import _torch
+
+PickleBuffer: Any = pickle.PickleBuffer  # NumPy's types don't declare an array to be a buffer
 
 NUMPY_CODES = {
     torch.bool: "?",
