@@ -1,0 +1,1 @@
+"""surefeed beside its peers. Run `python -m benchmarks --help` in the repository's root."""

@@ -1,0 +1,77 @@
+"""Interleaved repeats, steady-state rates, memory of a process tree, and tables."""
+
+import contextlib
+import gc
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import psutil
+
+REPEATS, ONLY, PUBLISH = 5, "", False
+warnings.filterwarnings("ignore", "This DataLoader will create|.*set_vital")
+
+
+class Figure:
+    def __init__(self, values: Sequence[float]) -> None:
+        self.median, self.low, self.high = statistics.median(values), min(values), max(values)
+
+    def __str__(self) -> str:
+        return f"{number(self.median)} ({number(self.low)}–{number(self.high)})"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def wanted(title: str) -> bool:
+    return ONLY in title
+
+
+def interleaved(trials: dict[str, Callable[[], Any]], repeats: int | None = None) -> dict[str, Any]:
+    """A Figure for each trial, or a list of them where the trial gives a tuple."""
+    found: dict[str, list[Any]] = {name: [] for name in trials}
+    for _ in range(min(repeats or REPEATS, REPEATS)):
+        for name, trial in trials.items():
+            found[name].append(trial())
+            gc.collect()
+    return {n: [*map(Figure, zip(*v))] if isinstance(v[0], tuple) else Figure(v) for n, v in found.items()}
+
+
+def steady_rate(batches: Iterable[Any], check: Callable[[Any, bool], int], warm: float = 0.7, seconds: float = 2.0) -> float:
+    """Samples/s once the buffers have drained. `check(batch, thorough)` raises on wrong values, and counts samples."""
+    iterator = iter(batches)
+    try:
+        for _ in range(4):
+            check(next(iterator), True)
+        began = time.perf_counter()
+        while time.perf_counter() - began < warm:
+            check(next(iterator), False)
+        began, samples, count = time.perf_counter(), 0, 0
+        while (elapsed := time.perf_counter() - began) < seconds or count % 2:  # two workers deliver in pairs
+            samples += check(next(iterator), False)
+            count += 1
+        check(next(iterator), True)
+        return samples / elapsed
+    finally:
+        getattr(iterator, "close", int)()
+
+
+def tree_megabytes() -> float:
+    """PSS of this process and its descendants, with shared files that none of them has touched."""
+    total, files = 0, {}
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.Error, OSError), open(f"/proc/{process.pid}/smaps_rollup") as file:
+            fields = {line.split(":")[0]: int(line.split()[1]) for line in list(file)[1:]}
+            total += fields["Pss"] - fields["Pss_Shmem"]
+    with open("/proc/meminfo") as file:
+        files = {line.split(":")[0]: int(line.split()[1]) for line in file}
+    return (total + files["Shmem"]) * 1024 / 1e6
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]], *notes: str) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    body = "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+    return "\n\n".join([f"**{title}**", body, *notes]) + "\n"
