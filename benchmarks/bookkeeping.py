@@ -19,14 +19,18 @@ def _saving(dataset: Rows) -> Iterator[Any]:
 def run() -> Iterator[str]:
     dataset = Rows()
     loaders = {
-        "max_restarts=0, stall_warning_seconds=None": lambda: peers.ours(dataset, max_restarts=0, stall_warning_seconds=None),
+        "max_restarts=0, stall_warning_seconds=None": lambda: peers.ours(
+            dataset, max_restarts=0, stall_warning_seconds=None
+        ),
         "defaults": lambda: peers.ours(dataset),
         "max_skipped_samples=10": lambda: peers.ours(dataset, max_skipped_samples=10),
         "seed=0": lambda: peers.ours(dataset, seed=0),
         "state_dict() at every step": lambda: _saving(dataset),
         "torch's loader": lambda: peers.torch_loader(dataset),
     }
-    rates = measure.interleaved({n: lambda make=make: measure.steady_rate(make(), dataset.check) for n, make in loaders.items()})
+    rates = measure.interleaved(
+        {n: lambda make=make: measure.steady_rate(make(), dataset.check) for n, make in loaders.items()}
+    )
     first = next(iter(rates.values())).median
     rows = [[name, rate, f"{rate.median / first:.0%}"] for name, rate in rates.items()]
     yield measure.table("Bookkeeping, on rows", ["setting", "samples/s", "of the first"], rows)

@@ -40,7 +40,9 @@ def interleaved(trials: dict[str, Callable[[], Any]], repeats: int | None = None
     return {n: [*map(Figure, zip(*v))] if isinstance(v[0], tuple) else Figure(v) for n, v in found.items()}
 
 
-def steady_rate(batches: Iterable[Any], check: Callable[[Any, bool], int], warm: float = 0.7, seconds: float = 2.0) -> float:
+def steady_rate(
+    batches: Iterable[Any], check: Callable[[Any, bool], int], warm: float = 0.7, seconds: float = 2.0
+) -> float:
     """Samples/s once the buffers have drained. `check(batch, thorough)` raises on wrong values, and counts samples."""
     iterator = iter(batches)
     try:

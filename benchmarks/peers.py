@@ -66,7 +66,12 @@ def spdl_pipeline(dataset: Any, concurrency: int = WORKERS, order: str = "input"
 
     builder = PipelineBuilder().add_source(range(len(dataset)))
     builder.pipe(dataset.__getitem__, concurrency=concurrency, output_order=order)
-    pipeline = builder.aggregate(dataset.batch_size).pipe(default_collate).add_sink(4).build(num_threads=min(concurrency, 256) + 1)
+    pipeline = (
+        builder.aggregate(dataset.batch_size)
+        .pipe(default_collate)
+        .add_sink(4)
+        .build(num_threads=min(concurrency, 256) + 1)
+    )
     with pipeline.auto_stop():
         yield from pipeline.get_iterator(timeout=60)
 

@@ -100,6 +100,7 @@ class DataLoader(_Base[T_co]):
         self.in_order = in_order
         if collate_fn is None and self.collate_fn is _torch.stock_collate:
             self.collate_fn = default_collate
+        self._chose_prefetch = prefetch_factor is not None
         self._shuffled = own_shuffle or isinstance(sampler, Shuffle)
         self._history = History(sampler.clock if isinstance(sampler, Shuffle) else None)
         if self.num_workers and not read(self).asks_for_fork:

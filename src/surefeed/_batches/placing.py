@@ -1,5 +1,6 @@
 """Copy each large tensor to its row of the batch as it is made, while it is still in the cache."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,8 @@ class Placer:
             return part
         if kind is np.ndarray:
             rows[self._count] = part
+        elif contiguous and not (part.is_conj() or part.is_neg()):  # the C library's copy is faster than torch's
+            ctypes.memmove(batch.data_ptr() + self._count * part.nbytes, part.data_ptr(), part.nbytes)
         else:
             batch[self._count].copy_(part)
         return Placed(batch, self._count)

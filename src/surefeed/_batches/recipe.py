@@ -63,8 +63,11 @@ class Made:
     """
 
     batch: Any = None
+    buffers: Any = ()  # as it comes from a worker, `batch` is a payload that refers to these
     count = 0
     end = omitted = False
+    is_plain = False  # known to have nothing set but its batch, count and times
+    undrawn = False  # the worker's first batches drew no random number
     error: Any = None
     skips: tuple[Skip, ...] = ()
     cursor: Cursor | None = None

@@ -50,12 +50,16 @@ class WorkerCrew:
         if self.pool.workers[worker].post(begin._replace(synced=parcel.synced_values() if parcel else [])):
             self.pool.flush_later(worker)
 
-    def submit(self, slot: Slot) -> None:
-        key = slot.sent_key
-        if not (set(map(type, key)) == _ONLY_INTS if type(key) is list else type(key) is int):
-            key = dumps(key, lend=True)
-        if self.pool.workers[slot.worker].post_task(slot.number, slot.position, key, slot.omit, slot.alone):
-            self.pool.flush_later(slot.worker)
+    def submit(self, slots: list[Slot]) -> None:
+        jobs: dict[int, list[Any]] = {}
+        for slot in slots:
+            key = slot.sent_key
+            if not (set(map(type, key)) == _ONLY_INTS if type(key) is list else type(key) is int):
+                key = dumps(key, lend=True)
+            jobs.setdefault(slot.worker, []).append((slot.number, slot.position, key, slot.omit, slot.alone))
+        for worker, own in jobs.items():
+            if self.pool.workers[worker].post_jobs(own):
+                self.pool.flush_later(worker)
 
     def wait(self, seconds: float) -> list[tuple[int, Any]]:
         """(a slot's number, its `Made`), or (a worker's id, another message)."""
@@ -63,17 +67,18 @@ class WorkerCrew:
         for at, (_, message) in enumerate(events):
             if type(message) is Result:
                 made = Made()
-                number, payload, buffers, made.count, made.started, *seconds_taken, rare = message
-                made.batch = payload, buffers
-                made.fetch_seconds, made.collate_seconds, made.send_seconds = seconds_taken
+                number, made.batch, made.buffers, made.count, made.started, fetching, collating, sending, rare = message
+                made.fetch_seconds, made.collate_seconds, made.send_seconds = fetching, collating, sending
                 if rare:
                     vars(made).update(rare)
+                else:
+                    made.is_plain = True
                 events[at] = number, made
         return events
 
     def open(self, made: Made) -> Any:
-        packed, made.batch = made.batch, None
-        return codec.decode(*packed)
+        payload, buffers, made.batch, made.buffers = made.batch, made.buffers, None, ()
+        return codec.decode(payload, buffers)
 
     def revive(self, error: Any, worker: int) -> BaseException:
         return error if isinstance(error, BaseException) else failures.revive(error, worker)
@@ -81,8 +86,14 @@ class WorkerCrew:
     def reports(self, workers: list[int]) -> list[tuple[str, Report]]:
         return [(f"worker {number}", self.pool.workers[number].report()) for number in workers]
 
-    def shared_bytes(self) -> int:
-        parcel = getattr(getattr(self.pool, "launcher", None), "parcel", None)
+    @property
+    def shares_memory(self) -> bool:
+        """Whether the loop may steer the dataset while workers run."""
+        parcel = self.pool.launcher.parcel
+        return parcel is None or parcel.packer.cargo.shares
+
+    def shared_bytes(self, with_parcel: bool = True) -> int:
+        parcel = getattr(getattr(self.pool, "launcher", None), "parcel", None) if with_parcel else None
         return sum(worker.shared_bytes() for worker in self.pool.workers) + (parcel.size if parcel else 0)
 
     def rest(self) -> None:
@@ -123,8 +134,8 @@ class LocalCrew:
             done = self._done
             self._overlap = Overlap(self._fetcher, lambda: done.put(None), in_worker=False)
 
-    def submit(self, slot: Slot) -> None:
-        self._jobs.append(Job(slot.number, slot.position, slot.sent_key))
+    def submit(self, slots: list[Slot]) -> None:
+        self._jobs += [Job(slot.number, slot.position, slot.sent_key) for slot in slots]
 
     def wait(self, seconds: float) -> list[tuple[int, Any]]:
         if self._overlap is None:
@@ -167,7 +178,7 @@ class LocalCrew:
         activity = activity._replace(stage=max(activity.stage, Stage.IDLE))
         return [("the training process", Report(os.getpid(), activity, "\n\n".join(list(dict.fromkeys(stacks))[:4])))]
 
-    def shared_bytes(self) -> int:
+    def shared_bytes(self, with_parcel: bool = True) -> int:
         return 0
 
     def interrupt(self) -> None:

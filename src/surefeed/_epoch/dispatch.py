@@ -195,8 +195,7 @@ class Dispatch:
     def _hand_over(self, worker: int) -> None:
         self._tell_epoch(worker, replacement=True)
         self._last_arrival = perf_counter()
-        for slot in self._schedule.unfinished(worker):
-            self.crew.submit(slot)
+        self.crew.submit(self._schedule.unfinished(worker))
 
     def _rehire(self) -> None:
         """This iterator is used again after a later one took its persistent workers."""

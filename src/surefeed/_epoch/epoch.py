@@ -13,10 +13,7 @@ import warnings
 from time import perf_counter
 from typing import Any
 
-import torch
-
 from .. import _torch
-from .._batches import seeds
 from .._batches.recipe import Made, Plan, Skip
 from .._errors import add_note, warn
 from .._transport.messages import Begin
@@ -28,7 +25,9 @@ from .device import delivery_for
 from .dispatch import Dispatch
 from .history import History
 from .ledger import Ledger
+from .opening import draw_seeds
 from .order import END, Order
+from .pace import DEEP, JUDGED_EVERY, may_deepen
 from .schedule import Schedule, Slot
 from .setup import Setup
 
@@ -72,7 +71,7 @@ class Epoch:
         same_rank = bool(resume and resume.state["rank"] == setup.rank)
         if order and resume and not within and resume.order["origin"]:
             order.restore(resume.order["origin"], same_rank=same_rank, epochs=False)
-        pipe_seed, base_seed = self._draw_seeds(number, within, inherited)
+        pipe_seed, base_seed = draw_seeds(setup, order, number, within, inherited.base_seed if inherited else None)
 
         self._dispatch = dispatch = Dispatch(setup, history, inherited)
         crew = dispatch.crew
@@ -114,40 +113,11 @@ class Epoch:
         )
         begin = Begin(plan, crew.width, setup.world_size, base_seed, None, setup.in_order, [])
         dispatch.start(self._schedule, begin, cursors, crew.width * depth)
+        self._paced = isinstance(crew, WorkerCrew) and may_deepen(setup, crew.shares_memory)
+        if self._paced:
+            self._set_pace()
         if self._prefetches or options.seed is not None:
             self._fill()
-
-    def _draw_seeds(self, number: int, within: Any, inherited: WorkerCrew | None) -> tuple[int | None, int]:
-        """The DataPipe's seed and the workers'. Without `seed`, torch's draws happen here, in torch's order."""
-        setup, order, dataset = self.setup, self._order, self.setup.recipe.dataset
-        seed, eager = setup.options.seed, order is not None and not order.is_lazy and not within
-        if seed is not None or within:
-            if order and eager:
-                order.open()
-            if seed is not None:
-                base_seed = seeds.derive(b"workers", seed, number, setup.rank)
-            else:  # a stream is replayed from its first seed; other workers must not repeat their draws
-                base_seed = within["base_seed"]
-                base_seed = (
-                    base_seed if self._is_stream else seeds.derive(b"resume", base_seed, within["batches"], setup.rank)
-                )
-            shared = seeds.derive(b"pipe", seed, number) if seed is not None else within["pipe_seed"]
-            pipe_seed = shared if _torch.is_pipe(dataset) else None
-            return pipe_seed, base_seed
-        pipe_seed = None
-        if inherited is None:
-            pipe_seed = _torch.draw_pipe_seed(dataset, setup.generator)
-            if order and eager:
-                order.open()
-            base_seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=setup.generator))
-        else:
-            base_seed = inherited.base_seed or 0
-        if setup.num_workers:  # torch starts the sampler a second time
-            if order and eager:
-                order.origin = None
-                order.open()
-            pipe_seed = _torch.draw_pipe_seed(dataset, setup.generator)
-        return pipe_seed, base_seed
 
     def _depth(self, crew: WorkerCrew | LocalCrew) -> int:
         """Batches with each worker: those that `concurrency` has in flight, and `prefetch_factor` more."""
@@ -160,9 +130,16 @@ class Epoch:
             return in_flight and in_flight + _PREFETCH_WITHOUT_WORKERS
         return in_flight + setup.prefetch_factor
 
+    def _set_pace(self) -> None:
+        pace = self._history.pace
+        # After a `break`, persistent workers' generators stand wherever their last batch left them.
+        leaves_no_trace = not self.setup.persistent or self.setup.options.seed is not None or pace.draws_nothing
+        self._schedule.set_depth(DEEP if pace.is_deep and leaves_no_trace else self.setup.prefetch_factor)
+
     def _fill(self) -> None:
         schedule, order, dispatch = self._schedule, self._order, self._dispatch
         assert dispatch
+        drawn = []
         while self._drawing and schedule.has_room():
             position, failure = self._position, None
             try:
@@ -173,12 +150,12 @@ class Epoch:
                 key, failure = None, error
             if key is END:
                 self._drawing = False
-                return
+                break
             self._position += 1
             slot = schedule.add(position, key)
             if order:
                 slot.sampler_state, slot.exhausted = order.state, order.exhausted
-                if self._ledger.was_handed_out(position):
+                if self._ledger.not_yet_drawn and position in self._ledger.not_yet_drawn:
                     schedule.remove(slot)
                     self._ledger.close(slot, False)
                     continue
@@ -186,8 +163,10 @@ class Epoch:
                 made = Made()
                 made.error, self._drawing = failure, False
                 schedule.arrive(slot.number, made)
-            elif not dispatch.is_lent:
-                dispatch.crew.submit(slot)
+            else:
+                drawn.append(slot)
+        if drawn and not dispatch.is_lent:
+            dispatch.crew.submit(drawn)
 
     def next(self) -> Any:
         asked = perf_counter()
@@ -216,6 +195,9 @@ class Epoch:
             if tally.trace is not None:
                 tally.trace.append((slot.worker, made, asked, now))
             self._counted_until = now
+            if self._paced and not tally.batches % JUDGED_EVERY:
+                self._history.pace.judge(tally.seconds, tally.waited, bool(dispatch.crew.shared_bytes(False)))
+                self._set_pace()
             mark = self._ledger.mark()
         self._progress.mark = mark
         return batch
@@ -236,23 +218,17 @@ class Epoch:
             slot = schedule.ready() or dispatch.await_slot(asked)
             made = slot.made
             assert made
-            if made.cursor:
-                ledger.note_cursor(slot.worker, made.cursor)
-            if made.slow:
-                self._tally.note_slow(made.slow)
-            if made.digest or made.drew_from or made.end:
-                dispatch.advise(slot.worker, made)
-            error = None if made.error is None else dispatch.crew.revive(made.error, slot.worker)
-            if (made.skips or slot.skips) and error is None:
-                error = self._count_skips(slot, made)
-            if error is None and not made.count and not made.end and self._stand_in(slot):
-                continue
+            error = None
+            if not made.is_plain or slot.skips or not made.count:
+                error = self._look_into(slot, made, dispatch)
+                if error is None and not made.count and not made.end and self._stand_in(slot):
+                    continue
             if made.end:
                 schedule.retire(slot.worker)
             else:
                 schedule.remove(slot)
                 ledger.close(slot, self._is_stream)
-            if self._prefetches:
+            if self._prefetches and len(schedule.slots) <= schedule.refill_at:
                 self._fill()
                 if type(dispatch.crew) is LocalCrew:
                     dispatch.crew.start_jobs()
@@ -271,12 +247,26 @@ class Epoch:
                 batch = self._deliver(slot, made) if self._delivery else dispatch.crew.open(made)
                 return slot, made, batch
 
+    def _look_into(self, slot: Slot, made: Made, dispatch: Dispatch) -> BaseException | None:
+        """Take note of all that came with a batch. Returns the error to raise in its place."""
+        if made.cursor:
+            self._ledger.note_cursor(slot.worker, made.cursor)
+        if made.slow:
+            self._tally.note_slow(made.slow)
+        if made.digest or made.drew_from or made.end:
+            dispatch.advise(slot.worker, made)
+        if made.undrawn:
+            self._history.pace.draws_nothing = True
+        if made.error is not None:
+            return dispatch.crew.revive(made.error, slot.worker)
+        return self._count_skips(slot, made) if made.skips or slot.skips else None
+
     def _deliver(self, slot: Slot, made: Made) -> Any:
         delivery, dispatch = self._delivery, self._dispatch
         assert delivery and dispatch
 
         def begin(slot: Slot, made: Made) -> None:
-            buffers = made.batch[1] if isinstance(dispatch.crew, WorkerCrew) else ()
+            buffers = made.buffers
             slot.moving = [delivery.start(dispatch.crew.open(made), buffers)]
 
         if slot.moving is None:
@@ -328,7 +318,7 @@ class Epoch:
             source = list(self._schedule.slots.values())[-1]
         self._schedule.reopen(slot)
         slot.sent_key, slot.omit = source.sent_key, source.omit
-        dispatch.crew.submit(slot)
+        dispatch.crew.submit([slot])
         return True
 
     def _check_length(self) -> None:

@@ -11,6 +11,7 @@ from . import checkpoint
 from .checkpoint import Progress, Resume
 from .device import chosen_gpu
 from .order import Clock, nested
+from .pace import Pace
 from .setup import Setup
 from .stats import Stats, Tally
 
@@ -25,7 +26,7 @@ class History:
         self.fallback: Method | None = None  # once chosen, it holds for every epoch
         self.method = Method("none", "no epoch has started")
         self.gpu = chosen_gpu()
-        self.tally = Tally()
+        self.tally, self.pace = Tally(), Pace()
         self.epochs: weakref.WeakSet[Any] = weakref.WeakSet()
         self.bench = Bench()
         self._said: set[str] = set()

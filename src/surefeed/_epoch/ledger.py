@@ -10,11 +10,8 @@ class Ledger:
         self.batches, self.skipped, self.cursors = start.batches, start.skipped, start.cursors
         self._last: tuple[object, bytes | None, bool] = start.key, start.sampler_state, start.exhausted
         self._ahead: dict[int, tuple[object, bytes | None, bool]] = {}
-        self._not_yet_drawn = set(start.ahead)  # handed out before the resume
+        self.not_yet_drawn = set(start.ahead)  # handed out before the resume
         self._next_worker = start.next_worker
-
-    def was_handed_out(self, position: int) -> bool:
-        return position in self._not_yet_drawn
 
     def note_cursor(self, worker: int, cursor: Cursor) -> None:
         self.cursors = (*self.cursors[:worker], cursor, *self.cursors[worker + 1 :])
@@ -29,12 +26,12 @@ class Ledger:
             self.batches, self._last = slot.position + 1, last
         else:
             self._ahead[slot.position] = last
-        if self._not_yet_drawn:
-            self._not_yet_drawn.discard(slot.position)
+        if self.not_yet_drawn:
+            self.not_yet_drawn.discard(slot.position)
         while self._ahead and self.batches in self._ahead:
             self._last = self._ahead.pop(self.batches)
             self.batches += 1
 
     def mark(self) -> Mark:
-        ahead = (*self._ahead, *self._not_yet_drawn) if self._ahead or self._not_yet_drawn else ()
+        ahead = (*self._ahead, *self.not_yet_drawn) if self._ahead or self.not_yet_drawn else ()
         return tuple.__new__(Mark, (self.batches, ahead, self.skipped, *self._last, self.cursors, self._next_worker))

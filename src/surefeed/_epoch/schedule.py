@@ -30,7 +30,8 @@ class Slot:
 class Schedule:
     def __init__(self, workers: int, depth: int, in_order: bool, first_worker: int = 0) -> None:
         self.slots: dict[int, Slot] = {}  # by number, oldest first
-        self._workers, self._window, self._in_order = workers, workers * depth, in_order
+        self._workers, self._in_order = workers, in_order
+        self._window = self.refill_at = workers * depth  # keys are drawn when no more slots than this are open
         self._turn = first_worker % workers
         self._loads = [0] * workers
         self._active = [True] * workers
@@ -88,8 +89,13 @@ class Schedule:
         for slot in [slot for slot in self.slots.values() if slot.worker == worker]:
             self.remove(slot)
 
+    def set_depth(self, depth: int) -> None:
+        """A deep schedule is refilled by halves, so that many keys go in one message."""
+        self._window = self._workers * depth
+        self.refill_at = self._window if depth <= 2 else self._window // 2
+
     def widen(self) -> None:
-        self._window += 1
+        self._window = max(self._window, len(self.slots)) + 1
 
     def clear(self) -> None:
         self.slots.clear()

@@ -82,6 +82,7 @@ class Setup:
         self.batch_size: int | None = loader.batch_size
         self.num_workers = whole_number("num_workers", loader.num_workers)
         self.prefetch_factor: int = 2 if loader.prefetch_factor is None else loader.prefetch_factor
+        self.chose_prefetch = self.prefetch_factor != 2 or getattr(loader, "_chose_prefetch", False)
         self.persistent = bool(loader.persistent_workers and self.num_workers)
         self.in_order = bool(getattr(loader, "in_order", True))
         self.timeout: float = loader.timeout

@@ -17,6 +17,7 @@ from .._wire.board import Activity, Stage
 from .worker import Died, Report
 
 _REPLY_SECONDS = 2.0
+_MOST_LISTENING = 8  # one reply carries every batch that is ready
 _sessions = itertools.count()
 
 
@@ -78,7 +79,7 @@ class RayWorker:
         return [self._inbox.woken.fd]
 
     def post(self, message: Any) -> bool:
-        wants_reply = self._listening <= self._owed
+        wants_reply = self._listening <= min(self._owed, _MOST_LISTENING)
         if not self._finished:
             reference = self._relay.exchange.remote(self._session, self._turn, message, wants_reply)
             self._turn += 1
@@ -87,9 +88,9 @@ class RayWorker:
                 self._listen_to(reference)
         return False
 
-    def post_task(self, number: int, position: int, key: Any, omit: tuple[int, ...], alone: bool) -> bool:
-        self._owed += 1
-        return self.post(Task(number, position, key, omit, alone, []))
+    def post_jobs(self, jobs: list[Any]) -> bool:
+        self._owed += len(jobs)
+        return self.post(Task(jobs, []))
 
     def flush(self) -> bool:
         return False
@@ -121,7 +122,7 @@ class RayWorker:
             self._lost = True
             remark = f"Ray says: {' '.join(str(loss).split())[-400:]}"
             return [*messages, Died(self._unknown()._replace(remark=remark, machine=self._actor.node))]
-        while self._listening <= self._owed:
+        while self._listening < max(1, min(self._owed, _MOST_LISTENING)):
             self.post(None)
         return messages
 

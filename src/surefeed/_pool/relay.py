@@ -57,7 +57,7 @@ class _Session:
             message = self.early.pop(self.taken)
             self.taken += 1
             if type(message) is Task:
-                self.worker.post_task(*message[:5])
+                self.worker.post_jobs(message.jobs)
             elif message == "rest":
                 self.worker.rest()
             elif message is not None:

@@ -55,7 +55,7 @@ class Worker(Protocol):
     def post(self, message: Any) -> bool:
         """Never blocks. True if part is left over: then call `flush` when the first descriptor is writable."""
 
-    def post_task(self, number: int, position: int, key: Any, omit: tuple[int, ...], alone: bool) -> bool: ...
+    def post_jobs(self, jobs: list[Any]) -> bool: ...
 
     def flush(self) -> bool: ...
 
@@ -121,8 +121,8 @@ class LocalWorker:
         self._channel.post(message)
         return bool(self._channel.unsent)
 
-    def post_task(self, number: int, position: int, key: Any, omit: tuple[int, ...], alone: bool) -> bool:
-        return self.post(Task(number, position, key, omit, alone, self._leases.take_released()))
+    def post_jobs(self, jobs: list[Any]) -> bool:
+        return self.post(Task(jobs, self._leases.take_released()))
 
     def flush(self) -> bool:
         self._channel.flush()

@@ -24,11 +24,14 @@ class Cargo:
         self.remote = remote
         self.descriptors: list[int] = []
         self.reopens = False  # something is opened on arrival, which forked workers must not share
+        self.shares = False  # some of it is the same thing in both processes, not a copy
         self.imports: set[str] = set()  # libraries for the server to import ahead
         self._numbers: dict[int, int] = {}
         self._owners: list[Any] = []
 
     def refuse_if_remote(self, culprit: Any, what: str) -> None:
+        """Called for everything that is shared rather than copied."""
+        self.shares = self.shares or bool(what)
         if self.remote:
             raise Unshippable(culprit, f"{what}, which can't cross machines")
 

@@ -1,16 +1,45 @@
-"""A batch as a small pickle and a list of large buffers."""
+"""A batch as a small payload and a list of large buffers.
+
+The payload is a pickle, or, for a flat batch of small tensors, a tuple that needs no pickle of its own.
+"""
 
 import pickle
 from typing import Any
 
 import numpy as np
+import torch
 
 from .._batches.collate import LARGE_BYTES
 from .._wire.pickler import WirePickler
+from .._wire.tensors import PickleBuffer
 from .slabs import Slabs
 
 # A longer message could fill the socket, and hold the worker up while the model computes.
 _MAX_PAYLOAD_BYTES = 64 * 1024
+
+
+def _flatten(batch: Any) -> tuple[Any, list[Any]] | None:
+    kind = type(batch)
+    form: Any = kind is list
+    if kind is dict:
+        form, parts = tuple(batch), batch.values()
+        if set(map(type, form)) != {str}:
+            return None
+    else:
+        parts = batch if form else (batch,)
+    flat, size = [], 0
+    for part in parts:
+        if type(part) is not torch.Tensor or part.__dict__:
+            return None
+        try:
+            array = part.numpy()
+        except (TypeError, RuntimeError):  # sparse, on a device, needs grad, or of a dtype that NumPy lacks
+            return None
+        size += array.nbytes
+        if not 0 < array.nbytes < LARGE_BYTES or size > _MAX_PAYLOAD_BYTES or not array.flags.c_contiguous:
+            return None
+        flat.append((array.shape, array.dtype.char, PickleBuffer(array)))
+    return form, flat
 
 
 class Encoder:
@@ -26,8 +55,10 @@ class Encoder:
         self._large.append(np.frombuffer(raw, np.uint8))
         return False
 
-    def encode(self, batch: Any, digest: Any = None) -> tuple[bytes, Any]:
+    def encode(self, batch: Any, digest: Any = None) -> tuple[Any, Any]:
         """The `payload` and `buffers` of a Result. All of their bytes go to `digest.update`."""
+        if digest is None and (flat := _flatten(batch)):
+            return flat, ()
         large = self._large
         try:
             payload = self._pickler.dumps(batch)
@@ -45,7 +76,11 @@ class Encoder:
             large.clear()
 
 
-def decode(payload: bytes, buffers: Any) -> Any:
+def decode(payload: Any, buffers: Any, wrap: Any = torch.from_numpy, array: Any = np.ndarray) -> Any:
+    if type(payload) is tuple:
+        form, flat = payload
+        parts = [wrap(array(*part)) for part in flat]
+        return parts if form is True else parts[0] if form is False else dict(zip(form, parts))
     if payload:
         return pickle.loads(payload, buffers=buffers)
     return pickle.loads(buffers[-1], buffers=buffers[:-1])

@@ -54,11 +54,7 @@ class Begin(NamedTuple):
 
 
 class Task(NamedTuple):
-    number: int
-    position: int
-    key: Any  # pickled, unless it is an int or a list of ints
-    omit: tuple[int, ...]
-    alone: bool
+    jobs: list[tuple[Any, ...]]  # the fields of each `Job`. A key is pickled, unless it is an int or a list of ints
     released: list[int]  # slabs to use again; a negated number means: forget it
 
 
@@ -99,7 +95,7 @@ class SlabsDropped(NamedTuple):
 
 class Result(NamedTuple):
     number: int
-    payload: bytes | None  # the pickled batch; empty if it is the last of the buffers
+    payload: Any  # see `codec`; None if there is no batch
     buffers: Any  # (slab, offset, size) for each; on arrival, the views themselves
     samples: int
     started: float

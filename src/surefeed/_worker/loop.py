@@ -32,6 +32,8 @@ from . import link, process
 
 _REST_SECONDS = 2.0  # between epochs, after which free slabs are given back
 _DIGESTED_BATCHES = 2
+_WATCHED_BATCHES = 8
+_new: Any = tuple.__new__  # a NamedTuple's own constructor takes three times as long
 _IDLE, _SENDING = float(Stage.IDLE), float(Stage.SENDING)
 
 
@@ -78,7 +80,7 @@ class _Loop:
         self._init_error: Exception | None = None
         self._begin_error: Exception | None = None
         self._begun = self._resting = False
-        self._to_digest = 0
+        self._to_digest = self._to_watch = 0
         self._woken, self._wake = memory.pipe()
         os.set_blocking(self._wake.fd, False)
         self._poller = select.poll()
@@ -105,8 +107,12 @@ class _Loop:
                     return
                 continue
             message = inbox.popleft()
-            if type(message) is Task:
-                self._do(message)
+            if type(message) is tuple:
+                self._do(*message)
+            elif type(message) is Task:
+                if message.released:
+                    self._slabs.release(message.released)
+                inbox.extendleft(reversed(message.jobs))
             elif type(message) is Begin:
                 self._begin(message)
             elif type(message) is Rest:
@@ -175,16 +181,15 @@ class _Loop:
         except Exception as error:
             _errors.add_note(error, "Raised in worker_init_fn.")
             self._init_error = error
-        self._generators = [(g, state) for g, state in self._generators if seeds.generator_state(g) == state]
+        kept = [(g, state) for g, state in self._generators if seeds.generator_state(g) == state]
+        self._to_watch, self._undrawn = _WATCHED_BATCHES * (len(kept) == len(self._generators)), seeds.fingerprint()
+        self._generators = kept
 
-    def _do(self, task: Task) -> None:
-        number, position, key, omit, alone, released = task
-        if released:
-            self._slabs.release(released)
+    def _do(self, number: int, position: int, key: Any, omit: tuple[int, ...], alone: bool) -> None:
         try:
             if self._begin_error:
                 raise self._begin_error
-            job = Job(number, position, pickle.loads(key) if type(key) is bytes else key, omit, alone)
+            job = _new(Job, (number, position, pickle.loads(key) if type(key) is bytes else key, omit, alone))
         except Exception as error:
             made = Made()
             made.error, made.end = error, self._recipe.is_stream
@@ -218,6 +223,10 @@ class _Loop:
             if self._generators:
                 drawn = [g for g, state in self._generators if seeds.generator_state(g) != state]
                 rare["drew_from"], self._generators = tuple(type(g).__name__ for g in drawn), []
+            if self._to_watch:
+                self._to_watch = 0 if rare.get("drew_from") else self._to_watch - 1
+                if self._to_watch == 1:
+                    rare["undrawn"] = seeds.fingerprint() == self._undrawn
         if made.error is not None:
             rare["error"] = failures.capture(made.error, dumps)
         if made.skips:
@@ -230,7 +239,7 @@ class _Loop:
             rare["slow"] = made.slow
         self._slabs.end_batch()
         timings = made.started, made.fetch_seconds, made.collate_seconds, perf_counter() - began
-        self._link.send(Result(job.number, payload, places, made.count, *timings, rare or None))
+        self._link.send(_new(Result, (job.number, payload, places, made.count, *timings, rare or None)))
         cells[STAGE] = _IDLE
 
     def _close_overlap(self) -> None:
