@@ -1,0 +1,56 @@
+"""The wait between epochs, and what the loader takes from a training step."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+import surefeed
+
+from . import measure
+from .workloads import Jpeg, Rows
+
+
+def _first_batch_milliseconds(kind: Any, dataset: Any, persistent: bool) -> float:
+    loader, waits = kind(dataset, dataset.batch_size, num_workers=2, persistent_workers=persistent), []
+    for _ in range(8):
+        began = time.perf_counter()
+        for number, _ in enumerate(loader):
+            if not number:
+                waits.append(time.perf_counter() - began)
+    return 1000 * statistics.median(waits[1:])
+
+
+def _step() -> None:
+    total = 0
+    for number in range(100_000):
+        total += number * number
+
+
+def _step_ratio(kind: Any) -> float:
+    """Steps with a batch and steps beside a loader at rest take turns, so that both meet the same machine."""
+    batches, seconds = iter(kind(Rows(), 32, num_workers=1)), [0.0, 0.0]
+    next(batches)
+    for turn in range(120):
+        began = time.perf_counter()
+        for _ in range(3):
+            if turn % 2:
+                next(batches)
+            _step()
+        seconds[turn % 2] += time.perf_counter() - began
+    return 100 * seconds[0] / seconds[1]
+
+
+def run() -> Iterator[str]:
+    kinds, rows = {"surefeed": surefeed.DataLoader, "torch": torch.utils.data.DataLoader}, []
+    for dataset in (Rows(), Jpeg()):
+        dataset.length = 4 * dataset.batch_size
+        for persistent in (True, False):
+            trials = {n: lambda k=k, d=dataset, p=persistent: _first_batch_milliseconds(k, d, p) for n, k in kinds.items()}
+            ours, theirs = measure.interleaved(trials, 3).values()
+            rows.append([type(dataset).__name__.lower(), persistent, ours, theirs, f"{ours.median / theirs.median:.2f}×"])
+    yield measure.table("Milliseconds to a later epoch's first batch", ["workload", "persistent", *kinds, "ratio"], rows)
+    ratios = measure.interleaved({name: lambda kind=kind: _step_ratio(kind) for name, kind in kinds.items()})
+    yield measure.table("A pure-Python step of about 5 ms, with one worker", ["loader", "% of its speed with no loading"], ratios.items())
