@@ -27,6 +27,7 @@ def _speed(root: str) -> Iterator[str]:
             "8,192 clips": lambda: clips.epochs(small, 3),
             "81,920 clips": lambda: clips.epochs(large, 1),
             "8,192 clips over HTTP with 20 ms of delay": lambda: clips.epochs(f"http://127.0.0.1:{port}/small", 3),
+            "8,192 clips, cast in place: `x.float().div_(255)`": lambda: clips.epochs(small, 3, lambda x: x.float().div_(255)),
         }
         limits = {f"limit: decode with {n} and cast": lambda n=n: clips.limit(n, small, COUNT) for n in ("Zarr", "TensorStore")}
         others = {f"{n} by sample, torch's loader": lambda n=n: _by_sample(n, small) for n in ("Dask", "Zarr", "TensorStore")}

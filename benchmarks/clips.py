@@ -1,5 +1,6 @@
 """Video clips in Zarr, and the ways to read them."""
 
+import ctypes
 import os
 import shutil
 import time
@@ -72,6 +73,8 @@ def limit(library: str, folder: str, count: int) -> float:
     """Clips/s of two threads that only decode each chunk once and cast it, in a child that may start threads."""
     read_end, write_end = os.pipe()
     if not (pid := os.fork()):
+        for option, size in ((-3, 32 << 20), (-1, 256 << 20)):  # keep freed memory, as surefeed's workers do
+            ctypes.CDLL(None).mallopt(option, size)
         read = open_with(library, folder)
         with ThreadPoolExecutor(2) as pool:
             for _ in range(2):
@@ -86,9 +89,9 @@ def limit(library: str, folder: str, count: int) -> float:
         return float(file.read())
 
 
-def epochs(address: str, count: int) -> tuple[float, float, float, float]:
+def epochs(address: str, count: int, transform: Any = cast) -> tuple[float, float, float, float]:
     """(clips/s, decodes for each chunk and epoch, different chunks in a batch, megabytes), over whole epochs."""
-    clips = surefeed.ArrayDataset(address, batch_transform=cast, cache_bytes=CACHE_BYTES)
+    clips = surefeed.ArrayDataset(address, batch_transform=transform, cache_bytes=CACHE_BYTES)
     sampler = surefeed.ChunkSampler(clips, seed=0)
     shelf, seconds, marks = clips._table.caches[0].shelf, 0.0, []
     with surefeed.DataLoader(clips, batch_size=32, sampler=sampler, num_workers=2) as loader:

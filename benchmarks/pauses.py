@@ -1,5 +1,6 @@
 """The wait between epochs, and what the loader takes from a training step."""
 
+import operator
 import statistics
 import time
 from collections.abc import Iterator
@@ -29,18 +30,20 @@ def _step() -> None:
         total += number * number
 
 
-def _step_ratio(kind: Any) -> float:
+def _step_ratio(kind: Any) -> tuple[float, ...]:
     """Steps with a batch and steps beside a loader at rest take turns, so that both meet the same machine."""
-    batches, seconds = iter(kind(Rows(), 32, num_workers=1)), [0.0, 0.0]
-    next(batches)
-    for turn in range(120):
-        began = time.perf_counter()
+    batches, steps, loops = iter(kind(Rows(), 32, num_workers=1)), ([], []), ([], [])
+    for turn in range(200):
         for _ in range(3):
+            asked = time.perf_counter()
             if turn % 2:
                 next(batches)
+            began = time.perf_counter()
             _step()
-        seconds[turn % 2] += time.perf_counter() - began
-    return 100 * seconds[0] / seconds[1]
+            ended = time.perf_counter()
+            steps[turn % 2].append(ended - began)
+            loops[turn % 2].append(ended - asked)
+    return tuple(100 * statistics.median(map(operator.truediv, *times)) for times in (steps, loops))
 
 
 def run() -> Iterator[str]:
@@ -53,4 +56,4 @@ def run() -> Iterator[str]:
             rows.append([type(dataset).__name__.lower(), persistent, ours, theirs, f"{ours.median / theirs.median:.2f}×"])
     yield measure.table("Milliseconds to a later epoch's first batch", ["workload", "persistent", *kinds, "ratio"], rows)
     ratios = measure.interleaved({name: lambda kind=kind: _step_ratio(kind) for name, kind in kinds.items()})
-    yield measure.table("A pure-Python step of about 5 ms, with one worker", ["loader", "% of its speed with no loading"], ratios.items())
+    yield measure.table("A pure-Python step of about 5 ms, with one worker", ["loader", "the step (% of its speed with no loading)", "step and next() together (%)"], [[n, *r] for n, r in ratios.items()])

@@ -40,9 +40,10 @@ def ray_cluster(cpus_on_node):
     from ray.cluster_utils import Cluster
 
     with tempfile.TemporaryDirectory(prefix="ray") as folder:
+        os.environ["RAY_TMPDIR"] = folder
         common = {"object_store_memory": 1 << 30, "node_ip_address": "127.0.0.1"}
         quick = {"health_check_initial_delay_ms": 1000, "health_check_period_ms": 1000}
-        head = {"num_cpus": 0, "include_dashboard": False, "temp_dir": folder, "_system_config": quick}
+        head = {"num_cpus": 0, "include_dashboard": False, "_system_config": quick}
         cluster = Cluster(initialize_head=True, head_node_args=common | head)
         try:
             cluster.add_worker_node = lambda: cluster.add_node(num_cpus=cpus_on_node, **common)

@@ -1,5 +1,6 @@
 """ArrayDataset: the first axis of one or more arrays, read a batch at a time."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 from .._arguments import whole_number
 from .._batches import collate
+from .in_slabs import WORTH_BYTES, InSlabs
 from .sources import open_source
 from .table import Table
 
@@ -76,7 +78,9 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
                 return samples
             batch = collate.collate_samples(samples, indices)
         if self.batch_transform is not None:
-            batch = self.batch_transform(batch)
+            size = len(positions) * sum(reader.row_bytes for reader in self._table.readers)
+            with InSlabs() if collate.allocate and size >= WORTH_BYTES else contextlib.nullcontext():
+                batch = self.batch_transform(batch)
         return collate.Collated(batch, len(positions))
 
     def _positions(self, indices: Any) -> np.ndarray:

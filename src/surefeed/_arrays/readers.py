@@ -111,6 +111,7 @@ class NpyUrlReader(Reader):
 class TorchReader(Reader):
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         super().__init__(name, tensor.shape, np.dtype("u1"))
+        self.row_bytes *= tensor.element_size()
         self.is_sparse = tensor.layout != torch.strided
         self._tensor = tensor.to_sparse(layout=torch.sparse_coo) if self.is_sparse else tensor
 

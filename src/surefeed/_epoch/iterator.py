@@ -1,5 +1,6 @@
 """What `iter(loader)` returns."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -70,4 +71,6 @@ class LoaderIterator:
         """Programs call this on torch's iterator to stop persistent workers."""
         self._epoch.close()
 
-    __del__ = _shutdown_workers
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by then the workers have been stopped
+            self._epoch.close()

@@ -170,8 +170,11 @@ class Server:
     def _await_imports(self, current: _Process, waiting: Waiting | None) -> str | None:
         """None when all is imported; else the module that started threads, or "" if the server died."""
         control, poller = current.control, select.poll()
+        chores = current.baseline.prepare(current.requested)
         while current.awaited:
             poller.register(control.fileno(), select.POLLIN | (select.POLLOUT if control.unsent else 0))
+            while not poller.poll(0) and next(chores, False) is None:
+                pass
             if not poller.poll(250) and waiting:
                 waiting(current.stack)
             control.flush()

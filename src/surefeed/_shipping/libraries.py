@@ -61,6 +61,7 @@ class Change(NamedTuple):
         return Call(_apply, *self[:5])
 
 
+@functools.cache
 def is_watched(name: str) -> bool:
     return not _UNWATCHED.match(name)
 
@@ -184,23 +185,28 @@ def _change(where: tuple[str, str, str], value: Any, fresh: Any, described: Any)
 
 
 class _Watch:
-    """One module's changes, worked out again only when it differs from a snapshot."""
+    """A snapshot of one module. Its changes are worked out again only when it differs from that."""
 
-    def __init__(self, name: str, description: bytes, described: Any) -> None:
-        self.changes: list[Change] = []
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._changes: list[Change] | None = None
+        self._owners = [(owner, values, _prints(values)) for owner, values in _owners(sys.modules[name])]
         self.live: list[Any] = []
         self.snapshots: list[Any] = []
-        fresh = pickle.loads(description)
-        for owner, values in _owners(sys.modules[name]):
-            if owner not in fresh:
-                continue
-            tables = [value for key, value in list(values.items()) if type(key) is str and _is_table(key, value)]
+        for _, values, prints in self._owners:
+            tables = [values[key] for key, printed in prints.items() if type(printed) is dict]
             self.live += [values, *tables]
             self.snapshots += [dict(values), *(copy.deepcopy(t) if is_plain(t) else copy.copy(t) for t in tables)]
-            now, then = _prints(values), fresh[owner]
-            for key in [key for key in now if now[key] != then.get(key, _ABSENT)] if now != then else ():
-                if change := _change((name, owner, key), values[key], then.get(key, _ABSENT), described):
-                    self.changes.append(change)
+
+    def changes(self, described: dict[str, bytes]) -> list[Change]:
+        if self._changes is None:
+            fresh, found = pickle.loads(described[self._name]), []
+            for owner, values, now in self._owners:
+                then = fresh.get(owner, now)
+                for key in [key for key in now if now[key] != then.get(key, _ABSENT)] if now != then else ():
+                    found.append(_change((self._name, owner, key), values[key], then.get(key, _ABSENT), described))
+            self._changes, self._owners = [*filter(None, found)], []
+        return self._changes
 
     def is_current(self) -> bool:
         try:
@@ -216,15 +222,26 @@ class Baseline:
         self.descriptions: dict[str, bytes] = {}
         self._watches: dict[str, _Watch] = {}
 
+    def _watch(self, name: str) -> _Watch | None:
+        watch = self._watches.get(name)
+        if watch is None or not watch.is_current():
+            if not namespace_of(sys.modules.get(name)) or not is_watched(name):
+                return None
+            watch = self._watches[name] = _Watch(name)
+        return watch
+
+    def prepare(self, libraries: set[str]) -> Iterator[None]:
+        """Take snapshots of these libraries, one at each step, while their descriptions are awaited."""
+        wanted = {name.partition(".")[0] for name in libraries} | sys.stdlib_module_names
+        for name in list(sys.modules):
+            if name not in self._watches and name.partition(".")[0] in wanted and self._watch(name):
+                yield
+
     def changes(self) -> list[Change]:
         found = []
-        for name, description in self.descriptions.items():
-            watch = self._watches.get(name)
-            if watch is None or not watch.is_current():
-                if not namespace_of(sys.modules.get(name)):
-                    continue
-                watch = self._watches[name] = _Watch(name, description, self.descriptions)
-            found += watch.changes
+        for name in list(self.descriptions):
+            if watch := self._watch(name):
+                found += watch.changes(self.descriptions)
         if "cv2" in self.descriptions and (cv2 := sys.modules.get("cv2")):
             found.append(Change("cv2", "", "setUseOptimized()", cv2.useOptimized()))
             if cv2.getNumThreads() != cv2.getNumberOfCPUs():
