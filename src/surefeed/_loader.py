@@ -84,6 +84,8 @@ class DataLoader(_Base[T_co]):
         options = Options.of(self)
         if problem := clash(options, generator, num_workers):
             raise ValueError(problem)
+        if hasattr(type(dataset), "__aiter__") and not hasattr(type(dataset), "__getitem__"):
+            torch.utils.data.IterableDataset.register(type(dataset))  # type: ignore[attr-defined]
         own_shuffle = bool(shuffle) and sampler is None and batch_sampler is None
         own_shuffle = own_shuffle and not isinstance(dataset, torch.utils.data.IterableDataset)
         if own_shuffle and options.seed is not None:

@@ -88,7 +88,7 @@ def save(setup: Setup, progress: Progress | None, next_epoch: int) -> dict[str, 
         origin = None if setup.recipe.is_stream else Order(setup, next_epoch).capture(with_global=False)
         progress = Progress(next_epoch, 0, None, None, Mark(cursors=cursors))
     else:
-        origin = progress.order.origin if progress.order else None
+        origin = (progress.order.origin or progress.order.capture()) if progress.order else None
     mark = progress.mark
     return {
         "format": FORMAT,

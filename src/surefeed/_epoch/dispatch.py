@@ -33,6 +33,7 @@ class Dispatch:
         self._early: list[Any] = []
         self._last_arrival = 0.0
         self._last_death = ""
+        self._replacing = 0.0  # seconds in which other deaths could not be noticed
         self.is_closing = False
         self.is_lent = False  # a later iterator has taken the workers
         self.crew: WorkerCrew | LocalCrew
@@ -142,10 +143,11 @@ class Dispatch:
 
     def _recover(self, worker: int, report: Report) -> None:
         assert isinstance(self.crew, WorkerCrew)
+        noticed = perf_counter()
         suspects, in_stream = self._suspects(report), self._setup.recipe.is_stream
         may_skip = self.skips_left > 0 and not in_stream
         verdict = self._recovery.died(
-            worker, suspects, now=perf_counter(), batches=self.delivered, may_skip=may_skip, lost_machine=report.machine
+            worker, suspects, now=noticed - self._replacing, batches=self.delivered, may_skip=may_skip, lost_machine=report.machine
         )
         text = self._last_death = reports.death(worker, report, self.name)
         if verdict.culprit:
@@ -165,6 +167,7 @@ class Dispatch:
         self.crew.starting.add(worker)
         self.crew.pool.replace(worker, self.patience.for_server())
         self._hand_over(worker)
+        self._replacing += perf_counter() - noticed
 
     def _convict(self, culprit: Sample, text: str, may_skip: bool) -> None:
         slot, place = self._schedule.slots[culprit[0]], culprit[1]

@@ -35,5 +35,6 @@ def draw_seeds(
         if eager:
             eager.origin = None
             eager.open()
-        pipe_seed = _torch.draw_pipe_seed(dataset, setup.generator)
+        second = _torch.draw_pipe_seed(dataset, setup.generator)
+        pipe_seed = pipe_seed if kept_seed is None else second  # new workers never hear of the second
     return pipe_seed, base_seed

@@ -63,11 +63,14 @@ class Slabs:
             return None
         return self._allocate(size)
 
-    def _allocate(self, size: int) -> np.ndarray | None:
+    def _collect(self) -> None:
         while self._unviewed:
             slab = self._unviewed.popleft()
             slab.viewed = False
             self._free_if_unused(slab)
+
+    def _allocate(self, size: int) -> np.ndarray | None:
+        self._collect()
         for slab in reversed(self._free):  # the latest used is the likeliest to be in the cache
             if size <= slab.mapping.size <= size + size // 2:
                 self._free.remove(slab)
@@ -130,6 +133,8 @@ class Slabs:
     def end_batch(self) -> None:
         self._batches += 1
         self._current.clear()
+        if self._unviewed:
+            self._collect()
         if self._free and self._batches - self._free[0].used_at > _IDLE_BATCHES:
             self._drop(self._free[:1])
 

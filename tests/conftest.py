@@ -1,0 +1,91 @@
+import gc
+import os
+import resource
+import threading
+import time
+
+import loopback
+import psutil
+import pytest
+import torch
+
+import surefeed
+
+# Every process that a test starts inherits these, so a crash or a leak stays small.
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_DATA, (16 << 30, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+torch.set_num_threads(1)
+collect_ignore = ["programs"]
+
+
+@pytest.fixture(scope="session")
+def ray_nodes():
+    if not loopback.is_inside():
+        pytest.skip("runs from test_ray.py, in a namespace with only loopback")
+    with loopback.ray_cluster(cpus_on_node=4) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def cluster(request):
+    if loopback.is_inside():
+        request.getfixturevalue("ray_nodes")
+        kept = surefeed.DataLoader(range(3), num_workers=3, cluster=surefeed.RayCluster())
+        assert len(list(kept)) == 3  # its idle actors serve the next loader, which saves their start
+        yield surefeed.RayCluster()
+    else:
+        yield None
+
+
+@pytest.fixture
+def Loader(cluster):
+    """surefeed's loader. Tests that take it run again with their workers on Ray."""
+    made = []
+
+    def make(*arguments, **options):
+        made.append(surefeed.DataLoader(*arguments, **options, cluster=cluster if options.get("num_workers") else None))
+        return made[-1]
+
+    yield make
+    for loader in made:
+        for epoch in list(loader._history.epochs):
+            epoch.close()
+        _spare_benches.append(loader._history.bench)
+
+
+_spare_benches = []
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"Loader", "ray_nodes"} & set(item.fixturenames):
+            item.add_marker("on_ray")
+    items.sort(key=lambda item: not item.get_closest_marker("long"))  # so that no core idles at the end
+
+
+def _leftovers():
+    servers = [child for child in psutil.Process().children() if '["serve"' in " ".join(_command(child))]
+    workers = [worker for server in servers for worker in server.children(recursive=True)]
+    workers += [child for child in psutil.Process().children() if _command(child) == psutil.Process().cmdline()]
+    files = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+    files = [name for name in files if "surefeed-parcel" in name or "surefeed-record" in name]
+    threads = [t.name for t in threading.enumerate() if t.name.startswith(("surefeed-sample", "surefeed-async"))]
+    return workers, files[len(servers) + 1 :], threads
+
+
+def _command(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left():
+    yield
+    deadline = time.monotonic() + 5
+    while any(left := _leftovers()) and time.monotonic() < deadline and not loopback.is_inside():
+        gc.collect()
+        time.sleep(0.02)
+    assert not any(left) or loopback.is_inside()

@@ -1,0 +1,192 @@
+import gzip
+import io
+import mmap
+import multiprocessing
+import os
+import queue
+import sqlite3
+import tarfile
+import tempfile
+import threading
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from support import Calling, flat
+
+import surefeed
+from surefeed import DataLoader, FallbackWarning
+
+
+def each_worker(function):
+    return list(DataLoader(Calling(lambda _: function(), 2), None, collate_fn=lambda x: x, num_workers=2))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "shift_jis"])
+def test_a_half_read_text_file(tmp_path, encoding):
+    (tmp_path / "a").write_text("一\r\n二\r\n三\r\n", encoding, newline="")
+    with open(tmp_path / "a", encoding=encoding, newline="") as file:
+        file.readline()
+        assert each_worker(file.readline) == ["二\r\n"] * 2 == [file.readline()] * 2
+
+
+def test_a_text_file_after_next(tmp_path):
+    (tmp_path / "a").write_text("".join(f"{i}\n" for i in range(5000)))
+    with open(tmp_path / "a") as file, pytest.warns(FallbackWarning, match="use readline"):
+        next(file)
+        assert each_worker(lambda: sum(map(int, file))) == [sum(range(5000))] * 2
+
+
+def test_the_same_file_though_its_path_now_leads_elsewhere(tmp_path):
+    (tmp_path / "a").write_bytes(b"old")
+    with open(tmp_path / "a", "rb") as file, tempfile.TemporaryFile() as nameless:
+        (tmp_path / "b").write_bytes(b"new")
+        os.replace(tmp_path / "b", tmp_path / "a")
+        nameless.write(b"abc"), nameless.seek(1)
+        assert each_worker(lambda: file.read() + nameless.read()) == [b"oldbc"] * 2
+
+
+def test_a_log_file_gets_every_line_once(tmp_path):
+    with open(tmp_path / "log", "w") as log:
+        log.write("start\n")
+        list(DataLoader(Calling(lambda i: log.write(f"{i}\n"), 4), num_workers=2))
+        log.write("end\n")
+    assert sorted((tmp_path / "log").read_text().split()) == ["0", "1", "2", "3", "end", "start"]
+
+
+def test_archives(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("x", "zip")
+    with tarfile.open(tmp_path / "a.tgz", "w:gz") as archive:
+        info = tarfile.TarInfo("x")
+        info.size = 3
+        archive.addfile(info, io.BytesIO(b"tar"))
+    (tmp_path / "a.gz").write_bytes(gzip.compress(b"-gz"))
+    with zipfile.ZipFile(tmp_path / "a.zip") as one, tarfile.open(tmp_path / "a.tgz") as two, gzip.open(tmp_path / "a.gz") as three:
+        three.read(1)
+        assert each_worker(lambda: one.read("x") + two.extractfile("x").read() + three.read()) == [b"ziptargz"] * 2
+
+
+def test_databases(tmp_path):
+    import duckdb
+    import h5py
+    import lmdb
+
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["g/x"] = [1]
+    with duckdb.connect(tmp_path / "a.duck") as duck:
+        duck.sql("create table t as select 2")
+    environment, lite = lmdb.open(str(tmp_path / "lmdb")), sqlite3.connect(tmp_path / "a.db")
+    with environment.begin(write=True) as transaction:
+        transaction.put(b"k", b"3")
+    lite.executescript("create table t (n); insert into t values (4)")
+    lite.row_factory = sqlite3.Row
+    column, duck = h5py.File(tmp_path / "a.h5")["g/x"], duckdb.connect(tmp_path / "a.duck", read_only=True)
+
+    def read():
+        row = lite.execute("select n from t").fetchone()
+        return column[0], duck.sql("from t").fetchone()[0], int(environment.begin().get(b"k")), row["n"]
+
+    assert each_worker(read) == [(1, 2, 3, 4)] * 2
+    reading = environment.begin()
+    with pytest.warns(FallbackWarning, match="LMDB transaction"):
+        assert each_worker(lambda: reading.get(b"k")) == [b"3"] * 2
+    lite.close()
+
+
+def test_maps_are_not_copied_and_keep_their_place(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(2_000_000).reshape(-1, 100))
+    part, changed = np.load(tmp_path / "a.npy", mmap_mode="r")[5000::2, 3], np.load(tmp_path / "a.npy", mmap_mode="c")
+    with open(tmp_path / "a.npy", "rb") as file:
+        raw = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    loader = DataLoader(Calling(lambda i: int(part[i]) + raw[0], 2), num_workers=1, persistent_workers=True)
+    assert flat(loader) == [500_003 + 0x93, 500_203 + 0x93] and loader.stats().shared_memory_bytes < 1e6
+    loader.close()
+    changed[0, 0] = -1
+    assert each_worker(lambda: int(changed[0, 0])) == [-1, -1]
+
+
+def test_views_travel_once_and_stay_views():
+    whole = torch.zeros(1000, 1000)
+    rows, array = list(whole), whole.numpy()
+
+    def change(index):
+        rows[index][0] = 5
+        return float(whole[index, 0] + array[index, 0])
+
+    with DataLoader(Calling(change, 2), num_workers=2, persistent_workers=True) as loader:
+        assert flat(loader) == [10, 10] and loader.stats().shared_memory_bytes < 4.5e6 and not whole.any()
+
+
+def test_what_is_shared_stays_shared(tmp_path):
+    tensor, mapped = torch.zeros(4).share_memory_(), np.memmap(tmp_path / "a", "i8", "w+", shape=4)
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        seen = manager.dict()
+
+        def note(index):
+            tensor[index] = mapped[index] = seen[index] = index + 1
+            return index
+
+        list(DataLoader(Calling(note, 4), num_workers=2))
+        assert tensor.tolist() == mapped.tolist() == sorted(seen.values()) == [1, 2, 3, 4]
+
+
+class Holder(Calling):
+    def __init__(self, thing, read):
+        super().__init__(read, 2)
+        self.parts = {"it": thing}
+
+    def __getitem__(self, index):
+        return self.function(self.parts["it"])
+
+
+def _with_function(tmp_path):
+    connection = sqlite3.connect(tmp_path / "a.db")
+    connection.create_function("seven", 0, lambda: 7)
+    return connection
+
+
+def _filled_queue(_):
+    waiting = queue.SimpleQueue()
+    waiting.put(7), waiting.put(7)
+    return waiting
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(
+    ("make", "read", "method"),
+    [
+        (lambda _: (7 for _ in range(9)), next, "fork"),
+        (lambda _: multiprocessing.get_context("fork").Value("i", 7), lambda value: value.value, "fork"),
+        (lambda _: sqlite3.connect(":memory:"), lambda base: base.execute("select 7").fetchone()[0], "fork"),
+        (_with_function, lambda base: base.execute("select seven()").fetchone()[0], "fork"),
+        (_filled_queue, queue.SimpleQueue.get, "none"),
+        (lambda _: threading.current_thread(), lambda _: 7, "none"),
+    ],
+)
+def test_what_cannot_travel_gets_one_warning_with_its_path(tmp_path, make, read, method):
+    loader = DataLoader(Holder(make(tmp_path), read), num_workers=2)
+    with pytest.warns(FallbackWarning, match=r"dataset\.parts\['it'\]") as said:
+        assert flat(loader) == [7, 7]
+        assert method == "none" or flat(loader) == [7, 7]
+    assert len(said) == 1 and loader.stats().start_method == method
+
+
+def test_the_fallback_can_be_forbidden_or_asked_for():
+    dataset = Holder((7 for _ in range(9)), next)
+    with pytest.raises(FallbackWarning):
+        list(DataLoader(dataset, num_workers=1))
+    assert flat(DataLoader(dataset, num_workers=1, multiprocessing_context="fork")) == [7, 7]
+
+
+def test_a_copy_that_will_not_fit_takes_the_fallback(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "100000")  # this rank's share of memory is then tiny
+    with pytest.warns(surefeed.FallbackWarning, match=r"a copy of dataset.parts\['it'\].*memory map"):
+        assert flat(DataLoader(Holder(np.full(5_000_000, 7), np.max), num_workers=1)) == [7, 7]
+
+
+def test_many_small_objects_are_unpacked_once_for_all_workers():
+    items = [(f"path/{i}", i) for i in range(150_000)]
+    rows = list(DataLoader(Calling(lambda i: (items[i][1], id(items), os.getppid()), 3), None, num_workers=3))
+    assert [row[0] for row in rows] == [0, 1, 2] and len({tuple(row[1:]) for row in rows}) == 1
