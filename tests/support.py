@@ -13,8 +13,10 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
+import loopback
 import numpy as np
 import psutil
+import pytest
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
@@ -136,6 +138,13 @@ def run(*arguments, status=0, input=None, seconds=220, **options):
         out, err = program.communicate(input, timeout=seconds)
     assert program.returncode == status, f"{out[-4000:]}\n{err[-6000:]}"
     return out, err
+
+
+def run_apart(*arguments, **options):
+    """For Ray and torch.distributed, which listen on every address: in a namespace that has only loopback."""
+    if subprocess.run([sys.executable, loopback.__file__, "true"]).returncode == loopback.NO_NAMESPACE:
+        pytest.skip("this system allows no network namespace")
+    return run(loopback.__file__, sys.executable, *arguments, **options)
 
 
 def write(path, text):

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import loopback
 import numpy as np
 import pytest
 import torch
-from support import Calling, flat, noise, run
+from support import Calling, flat, noise, run, run_apart
 
 import surefeed
 from surefeed import DataLoader, LoaderWarning, RayCluster
@@ -19,31 +20,23 @@ from surefeed import DataLoader, LoaderWarning, RayCluster
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
 
 
-def in_namespace(*arguments, **options):
-    if subprocess.run([sys.executable, loopback.__file__, "true"]).returncode == loopback.NO_NAMESPACE:
-        pytest.skip("this system allows no network namespace")
-    return run(loopback.__file__, sys.executable, *arguments, **options)
-
-
 @pytest.mark.long
 @pytest.mark.timeout(800)
 def test_every_shared_test_and_those_below_pass_on_ray():
     tests = Path(loopback.__file__).parent
-    out, _ = in_namespace("-m", "pytest", "-q", "-m", "on_ray", "-p", "no:cacheprovider", tests, seconds=780)
+    out, _ = run_apart("-m", "pytest", "-q", "-m", "on_ray", "-p", "no:cacheprovider", tests, seconds=780)
     assert " passed" in out and "skipped" not in out
 
 
 @pytest.mark.long
-def test_starts_a_local_ray_which_ends_with_the_program(tmp_path_factory):
+def test_starts_a_local_ray_which_ends_with_the_program():
     program = """
 import surefeed
 loader = surefeed.DataLoader(range(4), 4, num_workers=1, persistent_workers=True, cluster=surefeed.RayCluster())
 print("batch", *next(iter(loader)).tolist())
 """
-    import tempfile
-
     with tempfile.TemporaryDirectory() as folder:
-        assert "batch 0 1 2 3" in in_namespace("-c", program, env={"RAY_TMPDIR": folder})[0]
+        assert "batch 0 1 2 3" in run_apart("-c", program, env={"RAY_TMPDIR": folder})[0]
 
 
 def test_without_ray_the_error_gives_the_command():

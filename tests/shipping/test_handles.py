@@ -86,7 +86,7 @@ def test_databases(tmp_path):
 
     def read():
         row = lite.execute("select n from t").fetchone()
-        return column[0], duck.sql("from t").fetchone()[0], int(environment.begin().get(b"k")), row["n"]
+        return column[0], duck.execute("from t").fetchone()[0], int(environment.begin().get(b"k")), row["n"]
 
     assert each_worker(read) == [(1, 2, 3, 4)] * 2
     reading = environment.begin()

@@ -107,7 +107,7 @@ def test_libraries_with_threads_that_were_used_before():
     def work():
         total = frame.group_by(polars.col("a") % 2).len().sum()["len"][0]
         blurred = cv2.GaussianBlur(np.ones((800, 800), "u1"), (9, 9), 0)
-        return total, int(blurred.sum()), duckdb.sql("select 42").fetchone()[0], files.exists(__file__)
+        return total, int(blurred.sum()), duckdb.sql("select 42").fetchall()[0][0], files.exists(__file__)
 
     assert work() == in_worker(work) == (1000, 640_000, 42, True)
 
@@ -123,9 +123,21 @@ def test_state_that_lives_inside_a_library_never_goes_missing_in_silence():
     duckdb.sql("create or replace table kept as select 8")
     try:
         with pytest.warns(surefeed.FallbackWarning, match="DuckDB"):
-            assert in_worker(lambda: duckdb.sql("from kept").fetchone()) == (8,)
+            assert in_worker(lambda: duckdb.sql("from kept").fetchall()) == [(8,)]
     finally:
         duckdb.sql("drop table kept")
+
+
+FRAME = None
+
+
+def test_duckdb_finds_a_global_frame_through_an_empty_connection(monkeypatch):
+    import duckdb
+    import pandas
+
+    connection = duckdb.connect()
+    monkeypatch.setitem(globals(), "FRAME", pandas.DataFrame({"n": [1, 2]}))
+    assert in_worker(lambda: connection.execute("select sum(n) from FRAME").fetchone()) == (3,)
 
 
 def test_the_global_generator_is_not_copied():

@@ -178,8 +178,10 @@ class ChunkCache:
             warned, head["warned"] = head["warned"], 1
         if not warned:
             needed = self._grid.length * self._reader.row_bytes
+            fix = "Pass sampler=surefeed.ChunkSampler(dataset) in place of shuffle=True"
+            if head["window"]:
+                fix = "Its ChunkSampler's windows hold less than the batches in flight: use fewer workers or smaller chunks"
             warn(
                 f"This order decodes about {head['wasted'] / max(head['used'], 1):.0f} times as much of "
-                f"{self._reader.name} as it uses. Pass sampler=surefeed.ChunkSampler(dataset) in place of "
-                f"shuffle=True, or raise cache_bytes to {needed:,} so that all of it fits."
+                f"{self._reader.name} as it uses. {fix}, or raise cache_bytes ({needed:,} would hold it all)."
             )

@@ -62,7 +62,14 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
             return collate.collate_samples(self._read(index), index)
         return self._read([index])[0]
 
-    def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        return list(self._read_samples(indices))
+
+    def __surefeed_batch_reader__(self) -> Any:
+        """surefeed's loader takes the batch whole, where torch's would stack its samples again."""
+        return self._read_samples if type(self).__getitems__ is ArrayDataset.__getitems__ else self.__getitems__
+
+    def _read_samples(self, indices: Sequence[int]) -> Sequence[Any]:
         if type(self).__getitem__ is not ArrayDataset.__getitem__:  # a subclass has its say on each sample
             return [self[index] for index in indices]
         return self._read(indices)

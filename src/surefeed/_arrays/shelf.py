@@ -24,8 +24,9 @@ from .._wire import memory
 EMPTY, LOADING, READY = range(3)
 _PAGE = 4096
 _SLOTS_SEARCHED = 512
+_UNTOUCHABLE = (1 << 31) - 1
 _HEAD = np.dtype(
-    [(name, "i8") for name in ("window", "hand", "queued", "taken", "decodes", "evicted", "wasted", "used", "warned")]
+    [(name, "i8") for name in ("first", "window", "hand", "queued", "taken", "decodes", "evicted", "wasted", "used", "warned")]
 )
 _SLOT = np.dtype([(name, "i8") for name in ("state", "chunk", "version", "rows", "served", "planned", "reserved")])
 _CHUNK = np.dtype([("slot", "i4"), ("window", "i4"), ("pending", "i4")])
@@ -35,7 +36,7 @@ class Shelf:
     def __init__(self, slots: int, chunks: int, slot_bytes: int, fd: int | None = None) -> None:
         self.sizes = slots, chunks, slot_bytes
         self.made_in = os.getpid() if fd is None else None
-        parts = [_HEAD.itemsize, slots * _SLOT.itemsize, slots * 8, chunks * _CHUNK.itemsize]
+        parts = [_HEAD.itemsize, slots * _SLOT.itemsize, chunks * 8, chunks * _CHUNK.itemsize]
         ends = np.cumsum(parts).tolist()
         self._start = -(-ends[-1] // _PAGE) * _PAGE
         size = self._start + slots * slot_bytes
@@ -107,7 +108,7 @@ class Shelf:
 
     def claim(self, chunk: int, rows: int, *, ahead: bool) -> int | None:
         """A slot to decode a chunk into, now LOADING. Reading `ahead` takes none that is still of use."""
-        slot = self._choose(ahead)
+        slot = self._choose(chunk, ahead)
         if slot is None or not self._reserve(slot):
             return None
         table, head = self.slot, self.head
@@ -120,30 +121,26 @@ class Shelf:
         table["version"][slot] += 1
         table["state"][slot] = LOADING
         table["chunk"][slot], table["rows"][slot], table["served"][slot] = chunk, rows, 0
-        table["planned"][slot] = self._is_planned(chunk)
+        table["planned"][slot] = self.chunk["pending"][chunk]
         self.chunk["slot"][chunk], self.chunk["pending"][chunk] = slot, 0
         head["hand"], head["decodes"] = slot + 1, head["decodes"] + 1
         return slot
 
-    def _is_planned(self, chunks: Any) -> Any:
-        """Whether they are in the sampler's last, current or next window."""
-        return self.chunk["window"][chunks] >= max(self.head["window"] - 2, 1)
-
-    def _choose(self, ahead: bool) -> int | None:
-        count = self.sizes[0]
-        if count >= self.sizes[1] and (empty := int(self.head["hand"])) < count and self.slot["state"][empty] == EMPTY:
-            return empty
-        slots = (
-            np.arange(count if count >= self.sizes[1] else min(count, _SLOTS_SEARCHED)) + self.head["hand"]
-        ) % count
-        state, chunks = self.slot["state"][slots], self.slot["chunk"][slots]
-        is_next = self.chunk["window"][chunks] == max(self.head["window"], 1)
-        spent = (self.slot["served"][slots] >= self.slot["rows"][slots]) & ~is_next
-        worth = np.select([state == EMPTY, state == LOADING, spent, ~self._is_planned(chunks)], [0, 4, 1, 2], 3)
+    def _choose(self, chunk: int, ahead: bool) -> int | None:
+        count, head = self.sizes[0], self.head
+        if head["hand"] < count and self.slot["state"][head["hand"]] == EMPTY:
+            return int(head["hand"])
+        slots = (np.arange(count if count >= self.sizes[1] else min(count, _SLOTS_SEARCHED)) + head["hand"]) % count
+        state, windows = self.slot["state"][slots], self.chunk["window"][self.slot["chunk"][slots]]
+        spent = self.slot["served"][slots] >= self.slot["rows"][slots]
+        unplanned = windows < max(head["first"], 1)
+        passed = windows < self.chunk["window"][chunk] - 1  # left half used, as at the seam between two ranks
+        cases = [state == EMPTY, state == LOADING, spent, unplanned, passed]
+        worth = np.select(cases, [0, _UNTOUCHABLE, 1, 2, 3], _UNTOUCHABLE - 1 - windows)  # else the latest needed goes
         best = int(worth.argmin())
-        if worth[best] >= 3:
+        if worth[best] > 2:
             orphan = next((slot for slot in slots[state == LOADING].tolist() if self.free_if_orphaned(slot)), None)
-            if orphan is not None or ahead or worth[best] == 4:
+            if orphan is not None or ahead or worth[best] == _UNTOUCHABLE:
                 return orphan
         return int(slots[best])
 
@@ -162,19 +159,20 @@ class Shelf:
         self._lock_byte(slot + 1, "free")
 
     def announce(self, chunks: np.ndarray, *, afresh: bool) -> None:
-        """The sampler's next window."""
-        head = self.head
-        waiting = self.queue[head["taken"] : head["taken"] if afresh else head["queued"]]
-        head["window"] += 3 if afresh else 1
+        """The sampler's next window, which may be the first of a pass."""
+        head, pending = self.head, self.chunk["pending"]
+        waiting = self.queue[head["taken"] : head["queued"]]
+        head["window"] += 1
+        if afresh:
+            head["first"], pending[waiting] = head["window"], 0
+        waiting = waiting[pending[waiting] > 0]
         self.chunk["window"][chunks] = head["window"]
         slots, state = self.find(chunks)
         self.slot["served"][slots[state == READY]] = 0
-        self.chunk["pending"][chunks[state == EMPTY]] = 1
-        queue = np.concatenate([waiting[self.chunk["pending"][waiting] > 0], chunks[state == EMPTY]])[
-            -len(self.queue) :
-        ]
-        self.queue[: len(queue)] = queue
-        head["taken"], head["queued"] = 0, len(queue)
+        new = chunks[(state == EMPTY) & (pending[chunks] == 0)]
+        pending[new] = 1
+        self.queue[: len(waiting) + len(new)] = np.concatenate([waiting, new])
+        head["taken"], head["queued"] = 0, len(waiting) + len(new)
 
     def next_wanted(self) -> int | None:
         head = self.head

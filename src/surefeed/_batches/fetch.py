@@ -29,6 +29,8 @@ def _batch_reader(dataset: Any) -> Any:
     """The dataset's `__getitems__`, unless it is only a Subset's loop over single samples."""
     if getattr(type(dataset), "__getitems__", None) is Subset.__getitems__ and not _batch_reader(dataset.dataset):
         return None
+    if hasattr(type(dataset), "__surefeed_batch_reader__"):
+        return dataset.__surefeed_batch_reader__()
     return getattr(dataset, "__getitems__", None) or None
 
 

@@ -64,6 +64,7 @@ class Contents:
         references.on_missing = lambda token: rebuild.ask("token", token)
         sys.meta_path.insert(0, _Finder(label))  # type: ignore[arg-type]
         _, recipe, _, generators = self.load()
+        settings.limit_dask()
         return Arrived(recipe, generators)
 
 

@@ -11,6 +11,7 @@ import gc
 import importlib
 import importlib.util
 import marshal
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from .steps import Call, Later, ignore, is_atom, is_plain
 _BASICS = ("__name__", "__file__", "__package__", "__doc__")
 _NEVER_SHIPPED = frozenset(("__builtins__", "__loader__", "__spec__", "__path__", "__cached__", *_BASICS))
 _SEARCHES_GLOBALS = frozenset(("globals", "eval", "exec", "__globals__", "f_globals"))
+_QUERIES = frozenset(("sql", "query", "execute"))
 _SEARCHES_MODULE = frozenset(("vars", "__dict__", "getmembers"))
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _SLOT_TYPES = (types.MemberDescriptorType, types.GetSetDescriptorType)
@@ -156,6 +158,10 @@ class CodePacker:
                 continue
             facts, space = facts_of(function.__code__), self.namespace(function.__globals__)
             wanted.setdefault(space, set()).update(facts.globals)
+            if _QUERIES & facts.names:  # DuckDB and pandas find a variable that only the query's text names
+                words = {word for text in facts.strings for word in re.findall(r"\w+", text)} & space.values.keys()
+                marked = {word for text in facts.strings for word in re.findall(r"@(\w+)", text)}
+                wanted[space].update(w for w in words if w in marked or hasattr(type(space.values[w]), "columns"))
             self.names |= facts.names
             self.strings |= facts.strings
             self.descriptor_names |= facts.descriptor_names

@@ -1,5 +1,6 @@
 """Reopen h5py, LMDB, SQLite and DuckDB handles. Libraries are imported only where a handle exists."""
 
+import contextlib
 import importlib
 import os
 import sys
@@ -172,6 +173,23 @@ def _sqlite_cursor(connection: Any, row_factory: Any, arraysize: int, had_query:
     return cursor
 
 
+def _duckdb_holds(connection: Any, where: str) -> bool:
+    """Whether it has tables, views, macros or variables that exist only in this process."""
+    kinds = ("tables", "views", "functions")
+    query = " union all ".join(f"select 1 from duckdb_{kind}() where not internal and {where}" for kind in kinds)
+    query += " union all select 1 from duckdb_secrets() where not persistent union all select 1 from duckdb_variables()"
+    return bool(connection.sql(query).fetchall())
+
+
+def check_default_duckdb(duckdb: Any) -> None:
+    """`duckdb.sql` uses a connection of the module's own, and a worker's would be empty."""
+    default = duckdb.default_connection
+    with contextlib.suppress(duckdb.Error):
+        if _duckdb_holds(default() if callable(default) else default, "true"):
+            reason = "DuckDB, whose default connection has tables in memory; keep them in a file"
+            raise Unshippable(duckdb, reason, needs_this_process=True)
+
+
 def reduce_duckdb(connection: Any, load: Cargo) -> Any:
     def rows(query: str) -> list[Any]:
         return connection.sql(query).fetchall()  # type: ignore[no-any-return]
@@ -179,14 +197,13 @@ def reduce_duckdb(connection: Any, load: Cargo) -> Any:
     def refuse(reason: str) -> Unshippable:
         return Unshippable(connection, reason, needs_this_process=True)
 
-    databases = rows("select path, readonly from duckdb_databases() where not internal")
-    if len(databases) != 1 or not databases[0][0]:
-        raise refuse("an in-memory DuckDB database, or one with others attached")
-    if not databases[0][1]:
+    (path, read_only), *others = rows("select path, readonly from duckdb_databases() where not internal")
+    if others:
+        raise refuse("a DuckDB database with others attached")
+    if path and not read_only:
         raise refuse("a DuckDB database that is locked for writing; connect with read_only=True")
-    temporary = "select 1 from duckdb_tables() where temporary union all "
-    if rows(temporary + "select 1 from duckdb_views() where temporary and not internal"):
-        raise refuse("a DuckDB database with temporary tables or registered frames")
+    if _duckdb_holds(connection, "database_name = 'temp'" if path else "true"):
+        raise refuse("a DuckDB database with tables in memory or registered frames; keep them in a file")
     functions = "select distinct function_name from duckdb_functions() where database_name in ('system', 'temp')"
     settings = "select name, value from duckdb_settings()"
     with sys.modules["duckdb"].connect() as fresh:
@@ -195,11 +212,13 @@ def reduce_duckdb(connection: Any, load: Cargo) -> Any:
         changed = dict(set(rows(settings)) - set(fresh.sql(settings).fetchall()))
     for name in ("access_mode", "temp_directory", "allocator_flush_threshold", "max_temp_directory_size"):
         changed.pop(name, None)
-    return _duckdb, (_existing(databases[0][0], connection, load), changed)
+    load.reopens = True
+    return _duckdb, (path and _existing(path, connection, load), changed)
 
 
-def _duckdb(identity: FileIdentity, settings: dict[str, str]) -> Any:
-    connection = importlib.import_module("duckdb").connect(identity.check(), read_only=True)
+def _duckdb(identity: FileIdentity | None, settings: dict[str, str]) -> Any:
+    duckdb = importlib.import_module("duckdb")
+    connection = duckdb.connect(identity.check(), read_only=True) if identity else duckdb.connect()
     for name, value in ({"threads": os.environ.get("RAYON_NUM_THREADS", "1")} | settings).items():
         connection.execute(f'set "{name}" = ?', [value])
     return connection

@@ -39,7 +39,7 @@ _SETTINGS_OBJECT = re.compile(r"config|cfg|settings|options|flags|registry", re.
 # Tables that libraries fill with each other's code, and that work only whole.
 _REGISTRIES = re.compile(
     r"PIL\.Image:(OPEN|SAVE|SAVE_ALL|DECODERS|ENCODERS)|fsspec\.registry:_registry|numcodecs\.registry:codec_registry"
-    r"|torch\.utils\.data\._utils\.collate:default_collate_fn_map"
+    r"|torch\.utils\.data\._utils\.collate:default_collate_fn_map|fsspec\.implementations\.memory:store"
 )
 _PRIVATE_TABLES = re.compile(r"regist|_global_config|^_FORMAT_TYPES", re.I)
 _CODE_TYPES = (types.FunctionType, types.BuiltinFunctionType, type)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from .._batches import seeds
-from . import handles, instances, libraries, origins, rebuild
+from . import databases, handles, instances, libraries, origins, rebuild
 from .buffers import BufferPacker
 from .cargo import Cargo
 from .code import CodePacker
@@ -92,6 +92,7 @@ class Packer(cloudpickle.Pickler):
             np.ndarray: self.buffers.reduce_array,
             np.memmap: self.buffers.reduce_array,
             typing.NewType: lambda new: (kind, (new.__name__, new.__supertype__)),  # pickle would go by name
+            typing.TypeVar: lambda variable: (kind, (variable.__name__,)),
             typing.ParamSpec: lambda spec: (kind, (spec.__name__,)),
             getattr(typing, "TypeAliasType", None): lambda alias: (kind, (alias.__name__, object)),
             mmap.mmap: self.buffers.reduce_mmap,
@@ -102,7 +103,7 @@ class Packer(cloudpickle.Pickler):
                 return reducer
         for bases, reducer in (
             (type, self._reduce_class),
-            (types.ModuleType, self.code.reduce_module),
+            (types.ModuleType, self._reduce_module),
             (torch.Tensor, self.buffers.reduce_tensor),
             ((torch.UntypedStorage, torch.TypedStorage), self.buffers.reduce_storage),
             (enum.Enum, self.code.reduce_enum_member),
@@ -127,6 +128,11 @@ class Packer(cloudpickle.Pickler):
             return libraries.original, (kind.__module__, kind.__name__)
         reduced = self.code.reduce_class(kind)
         return super().reducer_override(kind) if reduced is None else reduced
+
+    def _reduce_module(self, module: types.ModuleType) -> Any:
+        if module is sys.modules.get("duckdb"):
+            databases.check_default_duckdb(module)
+        return self.code.reduce_module(module)
 
     def _reduce_builtin(self, function: Any) -> Any:
         if instances.is_replaced_builtin(function):

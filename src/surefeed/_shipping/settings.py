@@ -131,6 +131,13 @@ def apply(found: dict[str, Any], defaults: dict[str, str], forward_log: Callable
     _apply_logging(found["logging"], forward_log)
 
 
+def limit_dask() -> None:
+    """Dask reads its variable at import, which the server has done."""
+    config, share = sys.modules.get("dask.config"), os.environ.get("DASK_NUM_WORKERS", "")
+    if config and share.isdigit() and config.get("num_workers", None) is None:
+        config.set(num_workers=int(share))
+
+
 def _apply_to_machine(machine: dict[str, Any], defaults: dict[str, str]) -> None:
     import resource
 

@@ -1,0 +1,45 @@
+"""Whole programs, run as a user runs them. Each prints "ok" on every rank, with no warning of surefeed's."""
+
+
+import pytest
+from support import PROGRAMS, run, run_apart
+
+pytestmark = [pytest.mark.long, pytest.mark.timeout(420)]
+
+
+def check(folder, *arguments, ranks=1):
+    out, err = (run if ranks == 1 else run_apart)(*arguments, cwd=folder, seconds=400, env={"OMP_NUM_THREADS": "1"})
+    assert out.replace("\n", "").endswith("ok" * ranks), out + err
+    assert "LoaderWarning" not in err and "FallbackWarning" not in err, err
+
+
+@pytest.mark.parametrize("name", ["tensorstore_in_parent", "dask_and_sparse"])
+def test_with_torchs_own_import_under_run(tmp_path, name):
+    check(tmp_path, "-m", "surefeed", "run", PROGRAMS / f"{name}.py")
+
+
+@pytest.mark.parametrize("name", ["graphs_and_scans", "hugging_face", "accelerate_and_trainer", "notebook"])
+def test_frameworks(tmp_path, name):
+    check(tmp_path, PROGRAMS / f"{name}.py")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_lightning(tmp_path, ranks):
+    check(tmp_path, PROGRAMS / "lightning_fit.py", ranks, ranks=ranks)
+
+
+def test_torchrun(tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    check(tmp_path, *torchrun, "-m", "surefeed", "run", PROGRAMS / "two_ranks.py", ranks=2)
+
+
+@pytest.mark.parametrize("starter", ["spawn", "lightning"])
+def test_run_reaches_the_ranks_that_a_script_starts(tmp_path, starter):
+    out, _ = run_apart("-m", "surefeed", "run", PROGRAMS / "ranks_of_a_script.py", starter, cwd=tmp_path)
+    assert sorted(out.splitlines()) == ["0 surefeed [0, 1, 2]", "1 surefeed [0, 1, 2]"]
+
+
+@pytest.mark.parametrize(("name", "words"), [("train", "accuracy"), ("clips", "(32, 10, 64, 64)")])
+def test_examples(tmp_path, name, words):
+    out, err = run(PROGRAMS.parent.parent / "examples" / f"{name}.py", cwd=tmp_path)
+    assert words in out and "Warning" not in err
