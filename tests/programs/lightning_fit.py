@@ -55,17 +55,20 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(data, resume=None, save=False):
+def fit(data, resume=None, save=False, **options):
     lightning.seed_everything(0, workers=True)
     saving = lightning.pytorch.callbacks.ModelCheckpoint("saved", "{step}", every_n_train_steps=1, save_top_k=-1)
+    at_end = lightning.pytorch.callbacks.ModelCheckpoint("saved", "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
+    validated = lightning.pytorch.callbacks.ModelCheckpoint("saved", "val{epoch}", "mean", save_top_k=-1, save_on_train_epoch_end=False)
     trainer = lightning.Trainer(
+        **options,
         max_epochs=2,
         accelerator="cpu",
         devices=RANKS,
         strategy="ddp" if RANKS > 1 else "auto",
         logger=False,
         enable_checkpointing=save,
-        callbacks=[saving] * save,
+        callbacks=[saving, at_end, validated] * save,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
@@ -80,6 +83,9 @@ whole, _ = fit(Data(surefeed.DataLoader, seed=1), save=True)
 assert [step[0] for step in whole[: len(whole) // 2]] != [step[0] for step in whole[len(whole) // 2 :]]
 for step in (3, len(whole) // 2, len(whole) // 2 + 1):
     assert fit(Data(surefeed.DataLoader, seed=1), f"saved/step={step}.ckpt")[0] == whole[step:], step
+for name in ("epoch=0", "valepoch=0"):
+    assert fit(Data(surefeed.DataLoader, seed=1), f"saved/{name}.ckpt")[0] == whole[len(whole) // 2 :], name
+assert fit(Data(surefeed.DataLoader, seed=1), reload_dataloaders_every_n_epochs=1)[0] == whole
 
 
 class Chunks(Data):

@@ -30,6 +30,8 @@ class ChunkSampler(DistributedSampler[int]):  # as one of these, Lightning leave
     `torch.distributed` at the time of use; ranks are padded to one length, or cut with `drop_last`.
     """
 
+    _counts_its_passes = True
+
     def __init__(
         self,
         dataset: ArrayDataset,

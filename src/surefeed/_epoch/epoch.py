@@ -26,7 +26,7 @@ from .dispatch import Dispatch
 from .history import History
 from .ledger import Ledger
 from .opening import draw_seeds
-from .order import END, Order
+from .order import END, Order, counts_its_passes, nested
 from .pace import DEEP, JUDGED_EVERY, may_deepen
 from .schedule import Schedule, Slot
 from .setup import Setup
@@ -365,6 +365,11 @@ class Epoch:
                 return None
             dispatch.lend()
             return dispatch.crew
+
+    def is_other_than_start_of(self, number: int) -> bool:
+        """An epoch's number matters only where the order or the draws follow from it."""
+        counts = self.setup.options.seed is not None or any(map(counts_its_passes, nested(self.setup.index_sampler)))
+        return bool(self._progress.mark.batches or (counts and self._progress.epoch != number))
 
     def shared_bytes(self) -> int:
         dispatch = self._dispatch

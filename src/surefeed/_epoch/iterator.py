@@ -9,6 +9,7 @@ import torch
 from .. import _system, _torch
 from .._errors import FallbackWarning
 from .._pool.launchers import Method
+from . import lightning
 from .epoch import Epoch
 from .history import History
 from .setup import Options, Setup
@@ -36,12 +37,15 @@ class LoaderIterator:
 
     def __init__(self, epoch: Epoch, read: Callable[[Any], Setup], history: History) -> None:
         self._epoch, self._read, self._history = epoch, read, history
+        self._is_new = True
 
     def __iter__(self) -> "LoaderIterator":
         return self
 
     def __next__(self) -> Any:
         try:
+            if self._is_new:
+                self._follow_lightning()
             if _torch.profiler_enabled():
                 with torch.autograd.profiler.record_function("enumerate(DataLoader)#surefeed.__next__"):
                     return self._epoch.next()
@@ -49,6 +53,14 @@ class LoaderIterator:
         except BaseException:
             del self  # a traceback that someone keeps must not keep the workers
             raise
+
+    def _follow_lightning(self) -> None:
+        self._is_new, old = False, self._epoch
+        number = lightning.epoch_being_started()
+        if number is not None and old.is_other_than_start_of(number):
+            self._history.set_epoch(old.setup, number)
+            self._epoch = Epoch(old.setup, self._history, old.lend_workers(old.setup) if old.setup.persistent else None)
+            old.close()
 
     def __len__(self) -> int:
         return len(self._epoch.setup.index_sampler)
@@ -65,7 +77,7 @@ class LoaderIterator:
             loader._iterator = LoaderIterator(epoch, self._read, self._history)
         else:
             self._epoch.close()
-            self._epoch = epoch
+            self._epoch, self._is_new = epoch, True
 
     def _shutdown_workers(self) -> None:
         """Programs call this on torch's iterator to stop persistent workers."""

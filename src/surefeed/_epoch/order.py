@@ -55,6 +55,10 @@ def nested(sampler: Any) -> list[Any]:
     return found
 
 
+def counts_its_passes(sampler: Any) -> bool:
+    return getattr(type(sampler), "_counts_its_passes", False)
+
+
 def check_of(key: Any) -> int:
     try:
         return zlib.crc32(seeds.key_bytes(key))
