@@ -27,10 +27,17 @@ def _speed(root: str) -> Iterator[str]:
             "8,192 clips": lambda: clips.epochs(small, 3),
             "81,920 clips": lambda: clips.epochs(large, 1),
             "8,192 clips over HTTP with 20 ms of delay": lambda: clips.epochs(f"http://127.0.0.1:{port}/small", 3),
-            "8,192 clips, cast in place: `x.float().div_(255)`": lambda: clips.epochs(small, 3, lambda x: x.float().div_(255)),
+            "8,192 clips, cast in place: `x.float().div_(255)`": lambda: clips.epochs(
+                small, 3, lambda x: x.float().div_(255)
+            ),
         }
-        limits = {f"limit: decode with {n} and cast": lambda n=n: clips.limit(n, small, COUNT) for n in ("Zarr", "TensorStore")}
-        others = {f"{n} by sample, torch's loader": lambda n=n: _by_sample(n, small) for n in ("Dask", "Zarr", "TensorStore")}
+        limits = {
+            f"limit: decode with {n} and cast": lambda n=n: clips.limit(n, small, COUNT)
+            for n in ("Zarr", "TensorStore")
+        }
+        others = {
+            f"{n} by sample, torch's loader": lambda n=n: _by_sample(n, small) for n in ("Dask", "Zarr", "TensorStore")
+        }
         found = measure.interleaved(ours | limits | others, 3)
     limit, peer = (max(found[name].median for name in group) for group in (limits, others))
     rows = []
@@ -38,7 +45,15 @@ def _speed(root: str) -> Iterator[str]:
         rate, *rest = figures if name in ours else [figures]
         rest = [measure.number(figure.median) for figure in rest] or [""] * 3
         rows.append([name, rate, f"{rate.median / limit:.0%}", f"{rate.median / peer:.1f}×", *rest])
-    header = ["reader", "clips/s", "of the limit", "÷ best by sample", "decodes a chunk", "chunks a batch", "memory (MB)"]
+    header = [
+        "reader",
+        "clips/s",
+        "of the limit",
+        "÷ best by sample",
+        "decodes a chunk",
+        "chunks a batch",
+        "memory (MB)",
+    ]
     yield measure.table("Shuffled clips", header, rows)
 
 

@@ -58,7 +58,9 @@ def _tables() -> Iterator[str]:
         "surefeed, on Ray": functools.partial(peers.ours, cluster=surefeed.RayCluster()),
         "Ray Data": _ray_data,
     }
-    trials = {n: lambda make=make: measure.steady_rate(make(dataset), dataset.check, 3, 6) for n, make in loaders.items()}
+    trials = {
+        n: lambda make=make: measure.steady_rate(make(dataset), dataset.check, 3, 6) for n, make in loaders.items()
+    }
     rates = measure.interleaved(trials, 3)
     rows = [[name, rate, f"{rate.median / rates['surefeed, local'].median:.0%}"] for name, rate in rates.items()]
     yield measure.table("Jpeg, with two workers", ["loader", "samples/s", "of local"], rows)
@@ -71,8 +73,19 @@ def _tables() -> Iterator[str]:
 
 def run() -> Iterator[str]:
     tests = Path(__file__).parent.parent / "tests"
-    line = [sys.executable, str(tests / "loopback.py"), sys.executable, "-m", "benchmarks.cluster", str(measure.REPEATS)]
-    yield subprocess.run(line, check=True, stdout=subprocess.PIPE, text=True).stdout.partition("TABLES\n")[2].partition("END\n")[0]
+    line = [
+        sys.executable,
+        str(tests / "loopback.py"),
+        sys.executable,
+        "-m",
+        "benchmarks.cluster",
+        str(measure.REPEATS),
+    ]
+    yield (
+        subprocess.run(line, check=True, stdout=subprocess.PIPE, text=True)
+        .stdout.partition("TABLES\n")[2]
+        .partition("END\n")[0]
+    )
 
 
 if __name__ == "__main__":

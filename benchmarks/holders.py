@@ -45,4 +45,6 @@ def make(name: str) -> Workload:
         values = np.memmap(_files[-1].name, "f4", "r", shape=_SHAPE)
         assert values[:, ::1024].all()  # in memory already, as an array is
         return Table(values)
-    return Table(torch.ones(_SHAPE) if "tensor" in name else np.ones(_SHAPE, "f4") if "2 GB" in name else np.ones((5000, 1)))
+    return Table(
+        torch.ones(_SHAPE) if "tensor" in name else np.ones(_SHAPE, "f4") if "2 GB" in name else np.ones((5000, 1))
+    )

@@ -11,7 +11,9 @@ DATASETS = ("almost nothing", "2 GB array", "2 GB tensor", "2 GB memory map", "1
 def run() -> Iterator[str]:
     rows = []
     for data in filter(measure.wanted, DATASETS):
-        found = measure.interleaved({k: lambda k=k, data=data: in_new_program(k, data, 4) for k in ("surefeed", "fork")}, 3)
+        found = measure.interleaved(
+            {k: lambda k=k, data=data: in_new_program(k, data, 4) for k in ("surefeed", "fork")}, 3
+        )
         rows += [[data, kind, *figures] for kind, figures in found.items()]
     header = ["dataset holds", "workers", "first epoch's start (s)", "later starts (s)", "most memory added (MB)"]
     yield measure.table("Four workers on a large dataset", header, rows)

@@ -51,9 +51,19 @@ def run() -> Iterator[str]:
     for dataset in (Rows(), Jpeg()):
         dataset.length = 4 * dataset.batch_size
         for persistent in (True, False):
-            trials = {n: lambda k=k, d=dataset, p=persistent: _first_batch_milliseconds(k, d, p) for n, k in kinds.items()}
+            trials = {
+                n: lambda k=k, d=dataset, p=persistent: _first_batch_milliseconds(k, d, p) for n, k in kinds.items()
+            }
             ours, theirs = measure.interleaved(trials, 3).values()
-            rows.append([type(dataset).__name__.lower(), persistent, ours, theirs, f"{ours.median / theirs.median:.2f}×"])
-    yield measure.table("Milliseconds to a later epoch's first batch", ["workload", "persistent", *kinds, "ratio"], rows)
+            rows.append(
+                [type(dataset).__name__.lower(), persistent, ours, theirs, f"{ours.median / theirs.median:.2f}×"]
+            )
+    yield measure.table(
+        "Milliseconds to a later epoch's first batch", ["workload", "persistent", *kinds, "ratio"], rows
+    )
     ratios = measure.interleaved({name: lambda kind=kind: _step_ratio(kind) for name, kind in kinds.items()})
-    yield measure.table("A pure-Python step of about 5 ms, with one worker", ["loader", "the step (% of its speed with no loading)", "step and next() together (%)"], [[n, *r] for n, r in ratios.items()])
+    yield measure.table(
+        "A pure-Python step of about 5 ms, with one worker",
+        ["loader", "the step (% of its speed with no loading)", "step and next() together (%)"],
+        [[n, *r] for n, r in ratios.items()],
+    )

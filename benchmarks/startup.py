@@ -23,7 +23,10 @@ def run() -> Iterator[str]:
     compileall.compile_dir(package, quiet=2)  # as pip does, and has done for torch
     found = measure.interleaved({k: lambda k=k: in_new_program(k, "jpeg", 2) for k in ("surefeed", "fork", "spawn")})
     rows = [[name, first, later] for name, (first, later, _) in found.items()]
-    ratios = [f"**{found['surefeed'][i].median / found[peer][i].median:.2f}× {peer}**" for i, peer in enumerate(("spawn", "fork"))]
+    ratios = [
+        f"**{found['surefeed'][i].median / found[peer][i].median:.2f}× {peer}**"
+        for i, peer in enumerate(("spawn", "fork"))
+    ]
     header = ["workers", "first epoch", "later epochs"]
     yield measure.table("Seconds to the first batch, on jpeg", header, [*rows, ["**surefeed**", *ratios]])
 

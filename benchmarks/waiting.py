@@ -56,7 +56,9 @@ class Uneven(Sleeping):
 
 def _rates(title: str, loaders: dict[str, Any], check: Any, limit: int, **timing: float) -> str:
     with peers.single_threaded():
-        rates = measure.interleaved({n: lambda make=make: measure.steady_rate(make(), check, **timing) for n, make in loaders.items()}, 3)
+        rates = measure.interleaved(
+            {n: lambda make=make: measure.steady_rate(make(), check, **timing) for n, make in loaders.items()}, 3
+        )
     rows = [[name, rate, f"{rate.median / limit:.0%}"] for name, rate in rates.items()]
     return measure.table(title, ["loader", "samples/s", f"of {limit:,}"], rows)
 
@@ -92,7 +94,9 @@ def run() -> Iterator[str]:
         for name, make in (("surefeed", peers.ours), ("torch", peers.torch_loader)):
             for in_order, depth in ((False, 2), (True, 2), (True, 8), (True, 32))[: 4 if make is peers.ours else 2]:
                 options = {"in_order": in_order, "prefetch_factor": depth}
-                trials[f"{name}, in_order={in_order}, prefetch_factor={depth}"] = lambda m=make, o=options: _busy_share(m(Uneven(), **o))
+                trials[f"{name}, in_order={in_order}, prefetch_factor={depth}"] = lambda m=make, o=options: _busy_share(
+                    m(Uneven(), **o)
+                )
         yield measure.table(title, ["loader", "workers busy (%)"], measure.interleaved(trials, 3).items())
     if measure.wanted(title := "Shared memory behind a slow consumer, on large (38.5 MB a batch)"):
         from .workloads import Large

@@ -1,6 +1,5 @@
 """Whole programs, run as a user runs them. Each prints "ok" on every rank, with no warning of surefeed's."""
 
-
 import pytest
 from support import PROGRAMS, run, run_apart
 

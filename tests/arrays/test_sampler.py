@@ -34,7 +34,10 @@ def test_ranks_share_out_every_index_in_equal_lengths(seed):
     dataset = ArrayDataset(source, cache_bytes=8 * rows * chance.choice([1, 5, 999]))
     dataset = dataset[chance.choice([slice(None), slice(4, None), slice(None, None, -3)])]
     for drop_last in (False, True):
-        samplers = [ChunkSampler(dataset, seed=seed, rank=r, num_replicas=replicas, drop_last=drop_last) for r in range(replicas)]
+        samplers = [
+            ChunkSampler(dataset, seed=seed, rank=r, num_replicas=replicas, drop_last=drop_last)
+            for r in range(replicas)
+        ]
         orders, size = [list(sampler) for sampler in samplers], len(dataset)
         share = size // replicas if drop_last else -(-size // replicas)
         assert {*map(len, orders), *map(len, samplers)} == {share}
@@ -128,7 +131,9 @@ def test_a_worker_that_dies_while_decoding_blocks_no_other(tmp_path):
             os.kill(os.getpid(), signal.SIGKILL)
         return block
 
-    dataset = ArrayDataset(dask.array.arange(300, chunks=10).map_blocks(decode, dtype=int, meta=np.arange(0)), cache_bytes=800)
+    dataset = ArrayDataset(
+        dask.array.arange(300, chunks=10).map_blocks(decode, dtype=int, meta=np.arange(0)), cache_bytes=800
+    )
     with pytest.warns(LoaderWarning, match="SIGKILL"):
         values = flat(DataLoader(dataset, 10, sampler=ChunkSampler(dataset), num_workers=2, timeout=60))
     assert sorted(values) == list(range(300))

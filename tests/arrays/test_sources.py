@@ -18,7 +18,9 @@ from surefeed import ArrayDataset, DataLoader
 
 
 def _zarr(values, chunks, folder, **options):
-    array = zarr.create_array(folder / "z", shape=values.shape, dtype=values.dtype, chunks=chunks, fill_value=0, **options)
+    array = zarr.create_array(
+        folder / "z", shape=values.shape, dtype=values.dtype, chunks=chunks, fill_value=0, **options
+    )
     array[:] = values
     return folder / "z"
 
@@ -128,7 +130,9 @@ def test_paths_as_people_type_them(tmp_path, monkeypatch):
     path = _zarr(np.arange(4), (2,), tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    datasets = [ArrayDataset(form) for form in (path, f"{path}/", "z", "./z/", "~/z", f"FILE://{path}", path / "zarr.json")]
+    datasets = [
+        ArrayDataset(form) for form in (path, f"{path}/", "z", "./z/", "~/z", f"FILE://{path}", path / "zarr.json")
+    ]
     monkeypatch.chdir("/")
     assert all(dataset[[0, 3]].tolist() == [0, 3] for dataset in datasets)
 

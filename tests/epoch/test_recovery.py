@@ -144,7 +144,9 @@ def test_deaths_at_one_moment_count_once_and_the_servers_is_survived(with_server
 def test_a_stream_is_recovered_only_through_its_state(Loader, tmp_path):
     options = {"batch_size": 2, "num_workers": 2, "seed": 0}
     with pytest.warns(LoaderWarning, match="replaced"):
-        assert flat(Loader(Stateful(dying_once(tmp_path, {9}, noise)), **options)) == flat(Loader(Stateful(noise), **options))
+        assert flat(Loader(Stateful(dying_once(tmp_path, {9}, noise)), **options)) == flat(
+            Loader(Stateful(noise), **options)
+        )
     with pytest.raises(WorkerDiedError, match="place in the stream is lost"):
         list(Loader(Sharded(dying_once(tmp_path, {10})), **options))
 

@@ -44,7 +44,10 @@ def test_with_a_seed_values_are_exact_and_workers_may_change(Loader, seed):
     chance = random.Random(seed)
     options = {"batch_size": chance.choice([2, 3]), "shuffle": seed != 0, "drop_last": seed % 2 == 0, "seed": seed}
     dataset = Calling(noise, chance.randrange(10, 14))
-    check_every_step(lambda: DataLoader(dataset, num_workers=seed % 3, **options), lambda: Loader(dataset, num_workers=(seed + 1) % 3, **options))
+    check_every_step(
+        lambda: DataLoader(dataset, num_workers=seed % 3, **options),
+        lambda: Loader(dataset, num_workers=(seed + 1) % 3, **options),
+    )
 
 
 class Counting(data.Sampler):

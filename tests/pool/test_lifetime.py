@@ -50,7 +50,13 @@ def test_a_thousand_epochs_leak_nothing():
         assert all(len(list(loader)) == 2 for _ in range(epochs))
         gc.collect()
         server = max(me.children(), key=psutil.Process.create_time)
-        return me.num_fds(), server.num_fds(), threading.active_count(), len(gc.get_objects()), len(me.memory_maps(False))
+        return (
+            me.num_fds(),
+            server.num_fds(),
+            threading.active_count(),
+            len(gc.get_objects()),
+            len(me.memory_maps(False)),
+        )
 
     before, after = holdings(20), holdings(1000)
     assert all(late <= early + slack for early, late, slack in zip(before, after, (0, 0, 0, 500, 50)))

@@ -24,7 +24,19 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="nee
 @pytest.mark.timeout(800)
 def test_every_shared_test_and_those_below_pass_on_ray():
     tests = Path(loopback.__file__).parent
-    out, _ = run_apart("-m", "pytest", "-q", "-m", "on_ray", "-p", "no:cacheprovider", tests, seconds=780)
+    out, _ = run_apart(
+        "-m",
+        "pytest",
+        "-q",
+        "-m",
+        "on_ray",
+        "--tb=short",
+        "--show-capture=no",
+        "-p",
+        "no:cacheprovider",
+        tests,
+        seconds=780,
+    )
     assert " passed" in out and "skipped" not in out
 
 
@@ -83,7 +95,9 @@ def test_array_dataset(ray_nodes, Loader, tmp_path):
 
     zarr.create_array(tmp_path, data=np.arange(200), chunks=(10,))
     rows = surefeed.ArrayDataset(tmp_path, cache_bytes=800)
-    assert flat(Loader(rows, 8, sampler=surefeed.ChunkSampler(rows), num_workers=2)) == list(surefeed.ChunkSampler(rows))
+    assert flat(Loader(rows, 8, sampler=surefeed.ChunkSampler(rows), num_workers=2)) == list(
+        surefeed.ChunkSampler(rows)
+    )
 
 
 def test_actors_are_released_on_close_and_a_lost_node_is_one_restart(ray_nodes):
@@ -94,11 +108,14 @@ def test_actors_are_released_on_close_and_a_lost_node_is_one_restart(ray_nodes):
             time.sleep(0.1)
 
     def add_node():
-        return ray_nodes.add_node(num_cpus=0, resources={"doomed": 2}, node_ip_address="127.0.0.1", object_store_memory=1 << 27)
+        return ray_nodes.add_node(
+            num_cpus=0, resources={"doomed": 2}, node_ip_address="127.0.0.1", object_store_memory=1 << 27
+        )
 
     options = {"batch_size": 2, "shuffle": True, "seed": 0}
     node, where = add_node(), RayCluster(num_cpus=0, resources={"doomed": 1})
-    with DataLoader(Calling(noise, 200), num_workers=2, max_restarts=1, cluster=where, **options) as loader:
+    slow = Calling(lambda index: time.sleep(0.05) or noise(index), 200)
+    with DataLoader(slow, num_workers=2, max_restarts=1, cluster=where, **options) as loader:
         batches = iter(loader)
         head = [next(batches) for _ in range(10)]
         add_node()

@@ -25,7 +25,9 @@ for shard in range(4):
 
 def load():
     torch.manual_seed(1)
-    steps = monai.transforms.Compose([monai.transforms.EnsureTyped("image"), monai.transforms.RandGaussianNoised("image", 1)])
+    steps = monai.transforms.Compose(
+        [monai.transforms.EnsureTyped("image"), monai.transforms.RandGaussianNoised("image", 1)]
+    )
     shards = webdataset.WebDataset("shard{0..3}.tar", shardshuffle=False).decode().to_tuple("cls")
     loaders = [
         torch_geometric.loader.DataLoader(graphs, batch_size=4, shuffle=True, num_workers=2),

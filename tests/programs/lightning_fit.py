@@ -58,8 +58,12 @@ class Model(lightning.LightningModule):
 def fit(data, resume=None, save=False, **options):
     lightning.seed_everything(0, workers=True)
     saving = lightning.pytorch.callbacks.ModelCheckpoint("saved", "{step}", every_n_train_steps=1, save_top_k=-1)
-    at_end = lightning.pytorch.callbacks.ModelCheckpoint("saved", "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
-    validated = lightning.pytorch.callbacks.ModelCheckpoint("saved", "val{epoch}", "mean", save_top_k=-1, save_on_train_epoch_end=False)
+    at_end = lightning.pytorch.callbacks.ModelCheckpoint(
+        "saved", "{epoch}", save_top_k=-1, save_on_train_epoch_end=True
+    )
+    validated = lightning.pytorch.callbacks.ModelCheckpoint(
+        "saved", "val{epoch}", "mean", save_top_k=-1, save_on_train_epoch_end=False
+    )
     trainer = lightning.Trainer(
         **options,
         max_epochs=2,

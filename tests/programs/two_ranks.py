@@ -52,7 +52,9 @@ assert one == other
 bad = Calling(lambda index: 1 // (index not in (0, 2, 8, 10)) * index, 12)
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "Skipped sample")
-    loader = surefeed.DataLoader(bad, 2, sampler=DistributedSampler(bad, shuffle=False), num_workers=1, max_skipped_samples=4)
+    loader = surefeed.DataLoader(
+        bad, 2, sampler=DistributedSampler(bad, shuffle=False), num_workers=1, max_skipped_samples=4
+    )
     assert everyones([batch.tolist() for batch in loader]) == [[[4, 6]] * 3, [[1, 3], [5, 7], [9, 11]]]
 
 rows = surefeed.ArrayDataset(dask.array.arange(40, chunks=4))

@@ -21,7 +21,9 @@ from surefeed import DataLoader
 
 
 def in_worker(function, Loader=DataLoader, **options):
-    (value,) = Loader(Calling(lambda _: function(), 1), batch_size=None, collate_fn=lambda x: x, num_workers=1, **options)
+    (value,) = Loader(
+        Calling(lambda _: function(), 1), batch_size=None, collate_fn=lambda x: x, num_workers=1, **options
+    )
     return value
 
 
@@ -98,7 +100,9 @@ def test_configuration_however_it_is_reached(Loader, modules):
 
 
 def test_a_module_from_a_path_or_made_by_hand(tmp_path):
-    spec = importlib.util.spec_from_file_location("by_path", write(tmp_path / "x.py", "N = 1\nclass C:\n  f = lambda s: N"))
+    spec = importlib.util.spec_from_file_location(
+        "by_path", write(tmp_path / "x.py", "N = 1\nclass C:\n  f = lambda s: N")
+    )
     module, made = importlib.util.module_from_spec(spec), types.ModuleType("made")
     spec.loader.exec_module(module)
     module.N, made.M = 2, 3

@@ -63,7 +63,11 @@ def test_archives(tmp_path):
         info.size = 3
         archive.addfile(info, io.BytesIO(b"tar"))
     (tmp_path / "a.gz").write_bytes(gzip.compress(b"-gz"))
-    with zipfile.ZipFile(tmp_path / "a.zip") as one, tarfile.open(tmp_path / "a.tgz") as two, gzip.open(tmp_path / "a.gz") as three:
+    with (
+        zipfile.ZipFile(tmp_path / "a.zip") as one,
+        tarfile.open(tmp_path / "a.tgz") as two,
+        gzip.open(tmp_path / "a.gz") as three,
+    ):
         three.read(1)
         assert each_worker(lambda: one.read("x") + two.extractfile("x").read() + three.read()) == [b"ziptargz"] * 2
 

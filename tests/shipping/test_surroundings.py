@@ -91,7 +91,13 @@ def test_thread_pools_do_not_multiply_past_the_cores():
 
     def sizes():
         pools = [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]
-        return [*pools, torch.get_num_threads(), cv2.getNumThreads(), pyarrow.cpu_count(), dask.config.get("num_workers", 0)]
+        return [
+            *pools,
+            torch.get_num_threads(),
+            cv2.getNumThreads(),
+            pyarrow.cpu_count(),
+            dask.config.get("num_workers", 0),
+        ]
 
     assert set(in_worker(sizes, workers=os.cpu_count())) == {1}
 

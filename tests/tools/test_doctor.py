@@ -30,9 +30,13 @@ def doctor(folder, *options, status, base="Dataset", setup="", label="i"):
 
 
 def test_a_sound_script_that_waits_gets_concurrency_and_a_trace(tmp_path):
-    report = doctor(tmp_path, "--trace", tmp_path / "t.json", status=0, label="time.sleep(0.01) or np.random.default_rng().random()")
+    report = doctor(
+        tmp_path, "--trace", tmp_path / "t.json", status=0, label="time.sleep(0.01) or np.random.default_rng().random()"
+    )
     assert "the same with workers" in report and "no seed fixes them: batch['label']" in report
-    assert "dataset.table 4.0 MB" in report and "time.sleep" in report and "concurrency=" in report.rpartition(" use ")[2]
+    assert (
+        "dataset.table 4.0 MB" in report and "time.sleep" in report and "concurrency=" in report.rpartition(" use ")[2]
+    )
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert {event["tid"] for event in events if event["name"] == "fetch" and event["dur"] > 40_000} == {1, 2}
 

@@ -12,7 +12,9 @@ sys.exit(3)
 def test_argv_main_path_and_status_are_pythons(tmp_path, target):
     write(tmp_path / "train.py", SCRIPT)
     line = [*target, "--concurrency", "9", "-m", "--", "x y", "-h"]
-    assert run("-m", "surefeed", "run", "--max-restarts", "1", *line, cwd=tmp_path, status=3) == run(*line, cwd=tmp_path, status=3)
+    assert run("-m", "surefeed", "run", "--max-restarts", "1", *line, cwd=tmp_path, status=3) == run(
+        *line, cwd=tmp_path, status=3
+    )
 
 
 def test_another_sitecustomize_still_runs(tmp_path):

@@ -55,7 +55,9 @@ def test_batches_are_ordinary_tensors(Loader):
 def test_a_forked_child_keeps_its_batch_while_the_parent_goes_on():
     batches, (ours, theirs) = iter(DataLoader(Calling(picture, 60), num_workers=1)), multiprocessing.Pipe()
     batch = next(batches)[0]
-    child = multiprocessing.get_context("fork").Process(target=lambda held: theirs.send([theirs.recv(), float(held.max())]), args=(batch,))
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda held: theirs.send([theirs.recv(), float(held.max())]), args=(batch,)
+    )
     child.start()
     del batch
     assert sum(1 for _ in batches) == 59
@@ -112,7 +114,9 @@ def test_with_no_shared_memory_batches_take_the_slow_way():
 
 
 def test_huge_lists_of_indices_do_not_deadlock():
-    loader = DataLoader(range(900_000), batch_size=300_000, num_workers=1, collate_fn=lambda some: time.sleep(0) or some)
+    loader = DataLoader(
+        range(900_000), batch_size=300_000, num_workers=1, collate_fn=lambda some: time.sleep(0) or some
+    )
     assert [batch[-1] for batch in loader] == [299_999, 599_999, 899_999]
 
 

@@ -10,7 +10,9 @@ from .._wire import tensors
 
 WORTH_BYTES = 1 << 18
 _ARITHMETIC: dict[Any, Any] = {
-    getattr(owner, name): getattr(torch, name) for owner in (torch, torch.Tensor) for name in ("add", "sub", "mul", "div")
+    getattr(owner, name): getattr(torch, name)
+    for owner in (torch, torch.Tensor)
+    for name in ("add", "sub", "mul", "div")
 }
 _CASTS: dict[Any, Any] = {torch.Tensor.float: torch.float32, torch.Tensor.half: torch.float16}
 

@@ -26,7 +26,10 @@ _PAGE = 4096
 _SLOTS_SEARCHED = 512
 _UNTOUCHABLE = (1 << 31) - 1
 _HEAD = np.dtype(
-    [(name, "i8") for name in ("first", "window", "hand", "queued", "taken", "decodes", "evicted", "wasted", "used", "warned")]
+    [
+        (name, "i8")
+        for name in ("first", "window", "hand", "queued", "taken", "decodes", "evicted", "wasted", "used", "warned")
+    ]
 )
 _SLOT = np.dtype([(name, "i8") for name in ("state", "chunk", "version", "rows", "served", "planned", "reserved")])
 _CHUNK = np.dtype([("slot", "i4"), ("window", "i4"), ("pending", "i4")])

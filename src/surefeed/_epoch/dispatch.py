@@ -147,7 +147,12 @@ class Dispatch:
         suspects, in_stream = self._suspects(report), self._setup.recipe.is_stream
         may_skip = self.skips_left > 0 and not in_stream
         verdict = self._recovery.died(
-            worker, suspects, now=noticed - self._replacing, batches=self.delivered, may_skip=may_skip, lost_machine=report.machine
+            worker,
+            suspects,
+            now=noticed - self._replacing,
+            batches=self.delivered,
+            may_skip=may_skip,
+            lost_machine=report.machine,
         )
         text = self._last_death = reports.death(worker, report, self.name)
         if verdict.culprit:

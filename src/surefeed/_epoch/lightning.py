@@ -18,6 +18,8 @@ def epoch_being_started() -> int | None:
         if frame.f_globals.get("__name__") in _LOOPS and frame.f_code.co_name == "advance":
             loop, fetcher = frame.f_locals.get("self"), frame.f_locals.get("data_fetcher")
             validating = getattr(loop.trainer, "validating", True)
-            return int(loop.trainer.current_epoch) if getattr(fetcher, "fetched", None) == 0 and not validating else None
+            return (
+                int(loop.trainer.current_epoch) if getattr(fetcher, "fetched", None) == 0 and not validating else None
+            )
         frame = frame.f_back
     return None
