@@ -52,7 +52,7 @@ def _measure_here(kind: str, data: str, workers: int) -> list[float]:
         waits.append(time.perf_counter() - began)
         dataset.check(batch, True)
         if data != "jpeg":
-            for batch in batches:  # noqa: B007  # touch it all, and weigh before the workers end
+            for batch in batches:  # touch it all, and weigh before the workers end
                 if dataset.indices_of(batch)[-1] == len(dataset) - 1:
                     most = max(most, measure.tree_megabytes() - before)
         del batches, batch

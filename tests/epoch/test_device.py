@@ -33,7 +33,7 @@ def test_nested_and_sparse_batches_arrive_on_the_device(device, workers):
 
 
 def test_a_device_that_is_not_there():
-    with pytest.raises(RuntimeError, match="cuda:99.* is not available"):
+    with pytest.raises(RuntimeError, match=r"cuda:99.* is not available"):
         DataLoader(range(3), device="cuda:99")
 
 
@@ -55,7 +55,8 @@ def test_a_copy_that_runs_ahead_keeps_order_errors_and_the_checkpoint(monkeypatc
     batches = iter(loader)
     for index in range(8):
         if index == 5:
-            pytest.raises(ZeroDivisionError, next, batches)
+            with pytest.raises(ZeroDivisionError):
+                next(batches)
         else:
             assert next(batches).eq(index).all() and loader.state_dict()["batches"] == index + 1
 

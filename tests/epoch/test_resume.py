@@ -35,8 +35,6 @@ def check_every_step(make, remake=None):
         if state is not after:
             assert [batch.tolist() for batch in resumed] == first[step:], step
         assert [batch.tolist() for batch in resumed] == second, step
-        resumed.close()
-    loader.close()
 
 
 @pytest.mark.parametrize("seed", range(6))

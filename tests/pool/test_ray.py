@@ -2,8 +2,6 @@
 
 import importlib.util
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -59,6 +57,16 @@ def test_without_ray_the_error_gives_the_command():
 def test_a_cluster_that_is_too_small_says_so(ray_nodes):
     with pytest.raises(RuntimeError, match="too small for num_workers=200: it has room for 8"):
         iter(DataLoader(range(4), num_workers=200, cluster=RayCluster()))
+
+
+def test_a_full_cluster_says_so_and_shares_cores(ray_nodes):
+    import ray
+
+    ray_nodes.add_node(num_cpus=1, resources={"busy": 2}, node_ip_address="127.0.0.1", object_store_memory=1 << 27)
+    hog = ray.remote(num_cpus=1, resources={"busy": 1})(type("Hog", (), {"ready": lambda self: True})).remote()
+    assert ray.get(hog.ready.remote())
+    with pytest.warns(LoaderWarning, match="no free CPU"):
+        assert flat(DataLoader(range(3), num_workers=1, cluster=RayCluster(resources={"busy": 1}))) == [0, 1, 2]
 
 
 def test_what_cannot_cross_is_refused_by_its_path(ray_nodes, Loader, tmp_path):

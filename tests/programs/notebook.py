@@ -30,7 +30,10 @@ class Numbers:
     def __len__(self): return 4
     def __getitem__(self, i): return {}
 """
-LOAD = "loader = surefeed.DataLoader(Numbers(), 4, num_workers=2); print(*next(iter(loader)).tolist(), loader.stats().start_method)"
+LOAD = """
+loader = surefeed.DataLoader(Numbers(), 4, num_workers=2)
+print(*next(iter(loader)).tolist(), loader.stats().start_method)
+"""
 try:
     assert cell("import time, psutil, surefeed; SCALE = 2" + CLASS.format("i * SCALE")) == ""
     assert (found := cell(LOAD)) == "0 2 4 6 fresh", found

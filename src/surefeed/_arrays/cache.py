@@ -180,7 +180,7 @@ class ChunkCache:
             needed = self._grid.length * self._reader.row_bytes
             fix = "Pass sampler=surefeed.ChunkSampler(dataset) in place of shuffle=True"
             if head["window"]:
-                fix = "Its ChunkSampler's windows hold less than the batches in flight: use fewer workers or smaller chunks"
+                fix = "The batches in flight span more chunks than the cache holds: use fewer workers"
             warn(
                 f"This order decodes about {head['wasted'] / max(head['used'], 1):.0f} times as much of "
                 f"{self._reader.name} as it uses. {fix}, or raise cache_bytes ({needed:,} would hold it all)."

@@ -17,7 +17,7 @@ from .relay import Relay
 from .server import SINGLE_THREADED, Waiting, server
 from .worker import Worker
 
-_PLACEMENT_SECONDS = 5.0  # with no actor placed and no room, after which the rest share cores
+_PLACEMENT_SECONDS = 10.0  # with no actor placed and no room, after which the rest share cores
 _benches: "weakref.WeakSet[Bench]" = weakref.WeakSet()
 
 
@@ -29,6 +29,14 @@ def _demand(options: dict[str, Any]) -> dict[str, float]:
 def _room(resources: dict[str, float], demand: dict[str, float]) -> float:
     """How many workers fit."""
     return min((int(resources.get(name, 0) / amount + 1e-6) for name, amount in demand.items()), default=float("inf"))
+
+
+def _free_room(demand: dict[str, float]) -> float:
+    try:
+        nodes = list(ray._private.state.available_resources_per_node().values())
+    except Exception:  # a Ray client has only the totals
+        nodes = [ray.available_resources()]
+    return sum(_room(free, demand) for free in nodes)
 
 
 class RayLauncher:
@@ -59,8 +67,10 @@ class RayLauncher:
 
     def start(self, count: int, waiting: Waiting | None) -> list[Worker]:
         actors = self._from_benches(count)
-        actors += [self._create(self._kind) for _ in range(count - len(actors))]
-        self._await_placement(actors, waiting)
+        new, demand = count - len(actors), _demand(self._options)
+        shortfall = new - _free_room(demand) if new and "CPU" in demand else 0
+        actors += [self._create(self._kind) for _ in range(new)]
+        self._await_placement(actors, shortfall, waiting)
         return [RayWorker(actor, self._start, self._bench.actors.append) for actor in actors]
 
     def _create(self, kind: Any) -> Actor:
@@ -77,7 +87,8 @@ class RayLauncher:
                     found.append(actor)
         return found
 
-    def _await_placement(self, actors: list[Actor], waiting: Waiting | None) -> None:
+    def _await_placement(self, actors: list[Actor], shortfall: float, waiting: Waiting | None) -> None:
+        """`shortfall` is the number of them for which no CPU was free."""
         pending, since, kind = set(range(len(actors))), time.monotonic(), self._kind
         while pending:
             references = {actors[number].located: number for number in pending}
@@ -97,12 +108,8 @@ class RayLauncher:
                 waiting(
                     lambda: f"{len(pending)} wait for room on the Ray cluster; free now: {ray.available_resources()}"
                 )
-            if (
-                pending
-                and kind is self._kind
-                and time.monotonic() - since > _PLACEMENT_SECONDS
-                and self._is_full(pending, actors)
-            ):
+            if 0 < len(pending) <= shortfall and time.monotonic() - since > _PLACEMENT_SECONDS:
+                shortfall = 0
                 warn(
                     f"The Ray cluster has no free CPU for {len(pending)} of the workers, so they share cores with "
                     "what runs there. Add nodes, or lower num_workers."
@@ -111,13 +118,3 @@ class RayLauncher:
                 for number in pending:
                     ray.kill(actors[number].handle)
                     actors[number] = self._create(kind)
-
-    def _is_full(self, pending: set[int], actors: list[Actor]) -> bool:
-        """An actor that is placed but slow to start also holds its CPU, so Ray is asked about each."""
-        if _room(ray.available_resources(), {"CPU": self._options.get("num_cpus") or 1e-9}):
-            return False
-        try:
-            table = ray._private.state.actors
-            return any(table(actors[n].handle._actor_id.hex())["Address"]["NodeID"].strip("f") == "" for n in pending)
-        except Exception:
-            return True
