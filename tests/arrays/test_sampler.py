@@ -13,6 +13,8 @@ from support import first_time, flat
 
 from surefeed import ArrayDataset, ChunkSampler, DataLoader, LoaderWarning
 
+pytest.importorskip("zarr", "3", reason="the arrays are written by Zarr 3")
+
 
 @pytest.fixture(scope="module")
 def numbers(tmp_path_factory):

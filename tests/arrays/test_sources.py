@@ -16,6 +16,8 @@ from support import run
 
 from surefeed import ArrayDataset, DataLoader
 
+pytest.importorskip("zarr", "3", reason="the arrays are written by Zarr 3")
+
 
 def _zarr(values, chunks, folder, **options):
     array = zarr.create_array(

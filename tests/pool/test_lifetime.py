@@ -67,7 +67,7 @@ def test_sigkill_takes_stuck_workers_and_their_children_along(context):
     program = f"""{PREAMBLE}
 def stuck(index):
     subprocess.Popen(["sleep", "600"])
-    print("stuck", flush=True)
+    os.write(1, b"stuck\\n")
     ctypes.PyDLL(None).sleep(600)
 list(surefeed.DataLoader(Calling(stuck), num_workers=2, multiprocessing_context={context}))
 """

@@ -220,6 +220,45 @@ def test_what_getstate_drops_is_still_there():
     assert flat(DataLoader(dataset, num_workers=1)) == [7, 8]
 
 
+def test_wrappers_and_attribute_dicts():
+    class Wrapper:
+        __slots__ = ("__dict__", "inner")
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    class Dotted(dict):
+        __getattr__ = dict.__getitem__
+
+    class Itself(dict):
+        def __init__(self):
+            self.__dict__ = self
+
+    wrapper, dotted, itself = Wrapper(), Dotted(rate=2), Itself()
+    wrapper.inner, wrapper.own = dotted, itself
+
+    def work():
+        wrapper.own["late"] = 3
+        return wrapper.rate, itself.late
+
+    assert in_worker(work) == (2, 3)
+
+
+def test_a_librarys_sentinel_keeps_its_identity():
+    missing = functools._NOT_FOUND
+    assert in_worker(lambda: missing is functools._NOT_FOUND)
+
+
+def test_the_order_of_a_set_of_strings_gets_a_warning():
+    class Labels(Calling):
+        def __getitem__(self, index):
+            return list(self.function).index("cat")
+
+    if sys.flags.hash_randomization:
+        with pytest.warns(surefeed.LoaderWarning, match=r"the set function.*sorted\(\)"):
+            list(DataLoader(Labels({"cat", "dog"}), num_workers=1))
+
+
 UNUSED = (line for line in "a generator can't be pickled")
 
 

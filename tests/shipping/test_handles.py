@@ -72,6 +72,21 @@ def test_archives(tmp_path):
         assert each_worker(lambda: one.read("x") + two.extractfile("x").read() + three.read()) == [b"ziptargz"] * 2
 
 
+def test_an_open_npz(tmp_path):
+    np.savez_compressed(tmp_path / "a.npz", x=np.arange(3))
+    with np.load(tmp_path / "a.npz") as archive:
+        assert each_worker(lambda: (archive["x"] + archive.f.x).tolist()) == [[0, 2, 4]] * 2
+
+
+def test_a_tensorstore_in_memory_is_loaded_where_it_lives():
+    import tensorstore
+
+    store = tensorstore.open({"driver": "zarr", "kvstore": "memory://"}, create=True, dtype="int32", shape=[1]).result()
+    store[0] = 7
+    with pytest.warns(FallbackWarning, match="lives in memory.*in the training process"):
+        assert each_worker(lambda: int(store[0].read().result())) == [7, 7]
+
+
 def test_databases(tmp_path):
     import duckdb
     import h5py
@@ -174,7 +189,7 @@ def test_what_cannot_travel_gets_one_warning_with_its_path(tmp_path, make, read,
     with pytest.warns(FallbackWarning, match=r"dataset\.parts\['it'\]") as said:
         assert flat(loader) == [7, 7]
         assert method == "none" or flat(loader) == [7, 7]
-    assert len(said) == 1 and loader.stats().start_method == method
+    assert len(said) == 1 and loader.stats().start_method == method, said[0].message
 
 
 def test_the_fallback_can_be_forbidden_or_asked_for():

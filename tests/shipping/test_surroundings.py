@@ -72,8 +72,8 @@ def test_a_flag_of_a_library_that_only_the_worker_imports(monkeypatch):
 def test_settings_of_zarr_dask_and_opencv():
     import cv2
     import dask
-    import zarr
 
+    zarr = pytest.importorskip("zarr", "3")
     look = lambda: (zarr.config.get("async.concurrency"), dask.config.get("scheduler", None), cv2.useOptimized())
     cv2.setUseOptimized(False)
     try:
@@ -144,6 +144,30 @@ def test_duckdb_finds_a_global_frame_through_an_empty_connection(monkeypatch):
     connection = duckdb.connect()
     monkeypatch.setitem(globals(), "FRAME", pandas.DataFrame({"n": [1, 2]}))
     assert in_worker(lambda: connection.execute("select sum(n) from FRAME").fetchone()) == (3,)
+
+
+class Saved:
+    value = 5
+
+
+@pytest.mark.skipif(not hasattr(torch.serialization, "safe_globals"), reason="needs torch 2.5")
+def test_settings_that_are_not_globals(tmp_path):
+    import urllib.request
+
+    torch.save(Saved(), tmp_path / "a.pt")
+    opener = urllib.request.build_opener()
+    opener.addheaders = [("User-agent", "mine")]
+    urllib.request.install_opener(opener), csv.register_dialect("semi", delimiter=";")
+
+    def look():
+        saved = torch.load(tmp_path / "a.pt", weights_only=True)
+        return saved.value, urllib.request._opener.addheaders[0][1], next(csv.reader(["a;b"], "semi"))
+
+    try:
+        with torch.serialization.safe_globals([Saved]):
+            assert in_worker(look) == (5, "mine", ["a", "b"])
+    finally:
+        urllib.request.install_opener(None), csv.unregister_dialect("semi")
 
 
 def test_the_global_generator_is_not_copied():

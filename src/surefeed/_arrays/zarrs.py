@@ -6,6 +6,7 @@ can't fork workers, as torch's loader would. So where both are installed, only f
 
 import contextlib
 import importlib
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -123,6 +124,8 @@ class ZarrReader(Reader):
 
     def _choose(self) -> Reader:
         address, has_zarr = self._address, is_installed("zarr")
+        if has_zarr and importlib.metadata.version("zarr").startswith("2.") and is_installed("tensorstore"):
+            has_zarr = os.path.exists(os.path.join(address, ".zarray"))  # Zarr 2 can't read format 3
         if not has_zarr:
             require("tensorstore", f"the Zarr array {address}", "tensorstore zarr")
         try:

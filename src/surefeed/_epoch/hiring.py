@@ -52,11 +52,11 @@ def _ship(setup: Setup, history: History, patience: Patience) -> tuple[WorkerCre
         launcher = FreshLauncher(setup.recipe, setup.num_workers, waiting)
     parcel = launcher.parcel
     assert parcel
-    if (user := parcel.packer.code.hash_user) and not server.shares_string_hash:
+    if not server.shares_string_hash and (dependence := parcel.hash_dependence()):
         history.warn_once(
             "hash",
-            f"{user} calls hash(), which gives other values for strings in workers than in this process, and "
-            "others again in the next run. Use zlib.crc32 or hashlib, or start Python with PYTHONHASHSEED=0.",
+            f"{dependence} in workers than in this process, and again in the next run. Use zlib.crc32 for a "
+            "hash and sorted() for a set, or start Python with PYTHONHASHSEED=0.",
         )
     crew = WorkerCrew(launcher, setup.num_workers, waiting)
     try:

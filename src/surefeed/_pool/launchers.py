@@ -154,7 +154,7 @@ def warm_up(dataset: Any) -> None:
     """Start the server in the background, on the libraries that the dataset plainly holds."""
     if _system.platform() == "windows":
         return
-    things = [dataset, *list(getattr(dataset, "__dict__", {}).values())[:100]]
+    things = [dataset, *list(parcel.attributes_of(dataset).values())[:100]]
     names = {type(thing).__module__ for thing in things}
     with contextlib.suppress(OSError):  # the first epoch will say what is wrong
         server.prepare(sorted(name for name in names if name in sys.modules and not origins.is_own_name(name)))

@@ -31,6 +31,9 @@ def _parts(thing: Any, path: str) -> Iterator[tuple[str, Any]]:
     kind = type(thing)
     if issubclass(kind, types.ModuleType) or instances.is_trainer(kind):
         return
+    if kind is types.GeneratorType:
+        yield from ((f"{path}.<local>.{name}", v) for name, v in getattr(thing.gi_frame, "f_locals", {}).items())
+        return
     if kind is types.FunctionType:
         for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or ()):
             yield f"{path}.<closure>.{name}", origins.cell_contents(cell)

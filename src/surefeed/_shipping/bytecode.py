@@ -6,6 +6,7 @@ import types
 from typing import Any, NamedTuple
 
 _DESCRIPTOR_CALLS = frozenset("read readv pread preadv write writev pwrite lseek fstat fdopen dup".split())
+_CALLS = ("CALL", "PRECALL", "CALL_FUNCTION")
 
 
 class Facts(NamedTuple):
@@ -15,6 +16,7 @@ class Facts(NamedTuple):
     stored_attributes: frozenset[str]
     stored_globals: frozenset[str]
     imports: frozenset[tuple[int, str]]  # (level, module)
+    iterated: frozenset[str]  # globals and attributes whose order a loop or `list` reads
     descriptor_names: frozenset[str]  # of what is given to os.pread and its kin as a descriptor
 
 
@@ -25,6 +27,8 @@ def facts_of(code: types.CodeType) -> Facts:
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
     for at, step in enumerate(steps):
         operation, name = step.opname, step.argval
+        if operation == "GET_ITER" or (operation in _CALLS and step.arg == 1 and _lists(steps, at)):
+            found["iterated"].add(str(steps[at - 1].argval))
         if operation in ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"):
             found["globals"].add(name)
         elif operation == "STORE_GLOBAL":
@@ -42,6 +46,14 @@ def facts_of(code: types.CodeType) -> Facts:
             for field, values in facts_of(constant)._asdict().items():
                 found[field].update(values)
     return Facts(*map(frozenset, found.values()))  # type: ignore[arg-type]
+
+
+def _lists(steps: list[dis.Instruction], call: int) -> bool:
+    """Whether this is a call such as `list(self.names)`."""
+    at = call - 1
+    while at > 1 and steps[at].opname == "LOAD_ATTR":
+        at -= 1
+    return steps[at - 1].opname == "LOAD_GLOBAL" and steps[at - 1].argval in ("list", "tuple", "enumerate", "iter")
 
 
 def _first_argument(steps: list[dis.Instruction]) -> list[str]:

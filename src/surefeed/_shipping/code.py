@@ -79,6 +79,7 @@ class CodePacker:
         self.names: set[str] = set()
         self.strings: set[str] = set()
         self.descriptor_names: set[str] = set()
+        self.iterated: set[str] = set()
         self.hash_user: str | None = None
         self._without_globals: set[int] = set()
         self._library_modules: list[Any] = []
@@ -163,6 +164,7 @@ class CodePacker:
                 marked = {word for text in facts.strings for word in re.findall(r"@(\w+)", text)}
                 wanted[space].update(w for w in words if w in marked or hasattr(type(space.values[w]), "columns"))
             self.names |= facts.names
+            self.iterated |= facts.iterated
             self.strings |= facts.strings
             self.descriptor_names |= facts.descriptor_names
             unbound = facts.globals - space.values.keys()

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
+import contextvars
 import gzip
 import io
 import os
@@ -125,6 +126,27 @@ def _ctypes_data(data: Any, _: Cargo) -> Any:
     return NotImplemented
 
 
+def _npz(archive: Any, _: Cargo) -> Any:
+    return _reopened_npz, (type(archive), type(archive.f), {k: v for k, v in vars(archive).items() if k != "f"})
+
+
+def _reopened_npz(kind: type, bag: type, attributes: dict[str, Any]) -> Any:
+    archive: Any = object.__new__(kind)
+    vars(archive).update(attributes, f=bag(archive))
+    return archive
+
+
+def _context_variable(variable: Any, _: Cargo) -> Any:
+    try:
+        return _new_context_variable, (variable.name, [variable.get()])
+    except LookupError:
+        return _new_context_variable, (variable.name, [])
+
+
+def _new_context_variable(name: str, value: list[Any]) -> Any:
+    return contextvars.ContextVar(name, default=value[0]) if value else contextvars.ContextVar(name)
+
+
 def _tensorstore(store: Any, _: Cargo) -> Any:
     """Its pickle is only its address, so what lives in this process would read as the fill value."""
     if store.transaction is not None:
@@ -143,6 +165,10 @@ _INHERITED_ONLY = _refusal(
 # (module, class, reducer), looked up only in modules that are loaded. The first match serves.
 _TABLE: list[tuple[str, str, Reducer]] = [
     ("zipfile", "ZipFile", _archive),
+    ("numpy.lib.npyio", "NpzFile", _npz),
+    ("numpy.lib._npyio_impl", "NpzFile", _npz),
+    ("struct", "Struct", lambda layout, _: (type(layout), (layout.format,))),
+    ("contextvars", "ContextVar", _context_variable),
     ("gzip", "GzipFile", _gzip),
     ("bz2", "BZ2File", _gzip),
     ("lzma", "LZMAFile", _gzip),

@@ -1,7 +1,9 @@
 """Instances that need more care than pickle gives them."""
 
 import contextlib
+import copyreg
 import dataclasses
+import importlib
 import os
 import sys
 import types
@@ -25,7 +27,26 @@ def singletons() -> dict[int, Any]:
         found[id(getattr(sys, name))] = getattr, (sys, name)
     for name in ("MISSING", "KW_ONLY"):
         found[id(getattr(dataclasses, name))] = getattr, (dataclasses, name)
+    if flags := getattr(sys.modules.get("absl.flags"), "FLAGS", None):
+        found[id(flags)] = _absl_flags, (flags.flag_values_dict(), flags.is_parsed())
     return found
+
+
+def library_sentinels() -> dict[int, tuple[Any, str]]:
+    modules = [sys.modules.get(name) for name in origins.loaded_modules()[1]]
+    everything = ((module, item) for module in modules for item in list(origins.namespace_of(module).items()))
+    return {id(value): (module, name) for module, (name, value) in everything if type(value) is object}
+
+
+def _absl_flags(values: dict[str, Any], parsed: bool) -> Any:
+    flags = importlib.import_module("absl.flags")
+    for name, value in values.items():
+        if name not in flags.FLAGS:
+            flags.DEFINE(flags.ArgumentParser(), name, None, "", module_name="__main__")
+        flags.FLAGS[name].value = value
+    if parsed:
+        flags.FLAGS.mark_as_parsed()
+    return flags.FLAGS
 
 
 def _global_generator(name: str) -> Any:
@@ -98,6 +119,55 @@ def _restore(thing: Any, whole: tuple[Any, ...]) -> None:
             setattr(thing, name, value)
     if type(thing) is kind:
         vars(thing).update(extras)
+
+
+def confuses_pickle(kind: type) -> bool:
+    """A wrapper's or an attribute dict's `__getattr__` answers pickle's questions, or recurses for ever."""
+    bases = [base for base in kind.__mro__ if base not in (dict, list, object)]
+    names = {name for base in bases for name in vars(base)}
+    return (
+        ("__getattr__" in names or (bases != [] and issubclass(kind, dict)))
+        and all(base.__flags__ & (3 << 8) == 2 << 8 for base in bases)
+        and _native_base(kind).__basicsize__ + 8 * (2 + len(_slots(kind))) >= kind.__basicsize__
+        and not names & {*_HOOKS, "__setstate__", "__getnewargs__", "__getnewargs_ex__"}
+        and kind not in copyreg.dispatch_table  # type: ignore[attr-defined]
+    )
+
+
+def _native_base(kind: type) -> Any:
+    return next(base for base in (dict, list, object) if issubclass(kind, base))
+
+
+def _slots(kind: type) -> dict[str, Any]:
+    members = ((base, *member) for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
+    return {name: member for _, name, member in members if isinstance(member, types.MemberDescriptorType)}
+
+
+def reduce_directly(thing: Any) -> Any:
+    """Its attributes and items, with no method of its own called on either side."""
+    kind, slots, attributes = type(thing), {}, None
+    native = _native_base(kind)
+    with contextlib.suppress(AttributeError):
+        attributes = object.__getattribute__(thing, "__dict__")
+    for name, member in _slots(kind).items():
+        with contextlib.suppress(AttributeError):
+            slots[name] = member.__get__(thing)
+    items = None if native is object else native.copy(thing) if native is list else dict(dict.items(thing))
+    return _bare, (kind,), (attributes, slots, items), None, None, _fill_directly
+
+
+def _bare(kind: type) -> Any:
+    return _native_base(kind).__new__(kind)
+
+
+def _fill_directly(thing: Any, state: tuple[Any, dict[str, Any], Any]) -> None:
+    attributes, slots, items = state
+    if items is not None:
+        list.extend(thing, items) if isinstance(items, list) else dict.update(thing, items)
+    if attributes is not None:
+        object.__setattr__(thing, "__dict__", attributes)  # it may be the object itself
+    for name, value in slots.items():
+        _slots(type(thing))[name].__set__(thing, value)
 
 
 def reduce_thread_local(local: Any, can_ship: Callable[[Any], bool]) -> Any:

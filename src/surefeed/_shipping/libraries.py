@@ -18,7 +18,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from . import origins
+from . import hidden, origins
 from .bytecode import facts_of
 from .origins import namespace_of
 from .steps import Call, is_atom, is_plain
@@ -41,7 +41,7 @@ _REGISTRIES = re.compile(
     r"PIL\.Image:(OPEN|SAVE|SAVE_ALL|DECODERS|ENCODERS)|fsspec\.registry:_registry|numcodecs\.registry:codec_registry"
     r"|torch\.utils\.data\._utils\.collate:default_collate_fn_map|fsspec\.implementations\.memory:store"
 )
-_PRIVATE_TABLES = re.compile(r"regist|_global_config|^_FORMAT_TYPES", re.I)
+_PRIVATE_TABLES = re.compile(r"regist|resolvers|_global_config|^_FORMAT_TYPES", re.I)
 _CODE_TYPES = (types.FunctionType, types.BuiltinFunctionType, type)
 _MAX_ENTRIES = 5000
 _ABSENT = ("absent",)
@@ -242,10 +242,9 @@ class Baseline:
         for name in list(self.descriptions):
             if watch := self._watch(name):
                 found += watch.changes(self.descriptions)
-        if "cv2" in self.descriptions and (cv2 := sys.modules.get("cv2")):
-            found.append(Change("cv2", "", "setUseOptimized()", cv2.useOptimized()))
-            if cv2.getNumThreads() != cv2.getNumberOfCPUs():
-                found.append(Change("cv2", "", "setNumThreads()", cv2.getNumThreads()))
+        for name, read in hidden.READERS.items():
+            if name in self.descriptions and (module := sys.modules.get(name)):
+                found += [Change(name, "", *change) for change in read(module)]
         return found
 
 

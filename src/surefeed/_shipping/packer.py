@@ -20,7 +20,7 @@ from . import databases, handles, instances, libraries, origins, rebuild
 from .buffers import BufferPacker
 from .cargo import Cargo
 from .code import CodePacker
-from .steps import Call, Later
+from .steps import Call, Later, ignore
 
 _OUT_OF_BAND_BYTES = 4096
 
@@ -52,6 +52,7 @@ class Packer(cloudpickle.Pickler):
         self.trail: list[Any] | None = None  # if set, gets every object that is not a builtin
         self._known, self._trying = known, trying
         self._singletons = instances.singletons()
+        self._sentinels: dict[int, Any] = {}
         self._reducers: dict[type, Callable[[Any], Any] | None] = {}
 
     def pack(self, *parts: Any) -> None:
@@ -95,6 +96,7 @@ class Packer(cloudpickle.Pickler):
             typing.TypeVar: lambda variable: (kind, (variable.__name__,)),
             typing.ParamSpec: lambda spec: (kind, (spec.__name__,)),
             getattr(typing, "TypeAliasType", None): lambda alias: (kind, (alias.__name__, object)),
+            object: self._reduce_sentinel,
             mmap.mmap: self.buffers.reduce_mmap,
             threading.local: lambda local: instances.reduce_thread_local(local, self.can_ship),
         }
@@ -121,7 +123,9 @@ class Packer(cloudpickle.Pickler):
         if self.cargo.remote and streams and issubclass(kind, streams.IterableDataset):
             return self._sync_epoch
         handle_reducer = handles.reducer_for(kind)
-        return handle_reducer and (lambda thing: handle_reducer(thing, self.cargo))
+        if handle_reducer:
+            return lambda thing: handle_reducer(thing, self.cargo)
+        return instances.reduce_directly if instances.confuses_pickle(kind) else None
 
     def _reduce_class(self, kind: type) -> Any:
         if instances.is_replaced_builtin(kind):
@@ -132,7 +136,16 @@ class Packer(cloudpickle.Pickler):
     def _reduce_module(self, module: types.ModuleType) -> Any:
         if module is sys.modules.get("duckdb"):
             databases.check_default_duckdb(module)
-        return self.code.reduce_module(module)
+        reduced = self.code.reduce_module(module)
+        if module is sys.modules.get("absl.flags"):
+            return *reduced, [module.FLAGS], None, None, ignore
+        return reduced
+
+    def _reduce_sentinel(self, sentinel: object) -> Any:
+        """A library tells its own `object()` by identity, which a copy would not have."""
+        self._sentinels = self._sentinels or instances.library_sentinels()
+        home = self._sentinels.get(id(sentinel))
+        return (getattr, home) if home else NotImplemented
 
     def _reduce_builtin(self, function: Any) -> Any:
         if instances.is_replaced_builtin(function):

@@ -167,6 +167,20 @@ class Parcel:
     def contents(self) -> Any:
         return memory.Mapping(self._file.fd, os.fstat(self._file.fd).st_size, shared=False).array()
 
+    def hash_dependence(self) -> str | None:
+        """What, if anything, plainly depends on the secret that strings are hashed with."""
+        code = self.packer.code
+        if code.hash_user:
+            return f"{code.hash_user} calls hash(), which gives other values for strings"
+        dataset = self._roots["dataset"]
+        holders = [dataset, *list(attributes_of(dataset).values())[:100]]
+        for values in (*map(attributes_of, holders), *self._namespaces.values()):
+            for name in code.iterated & values.keys():
+                found = values[name]
+                if type(found) in (set, frozenset) and len(found) > 1 and isinstance(next(iter(found)), (str, bytes)):
+                    return f"The dataset goes through the set {name}, whose strings come in another order"
+        return None
+
     def synced_values(self) -> list[bytes]:
         return [tensors.storage_bytes(storage).tobytes() for storage in self.packer.buffers.synced]
 
@@ -208,6 +222,13 @@ class Parcel:
     @functools.cached_property
     def _namespaces(self) -> dict[int, dict[str, Any]]:
         return {token: space.values for token, space in self.packer.code.namespaces.items()}
+
+
+def attributes_of(thing: Any) -> Any:
+    try:
+        return object.__getattribute__(thing, "__dict__")
+    except AttributeError:
+        return {}
 
 
 def _file_name(thing: Any) -> str:

@@ -23,9 +23,16 @@ _LIMITS = ("NOFILE", "AS", "DATA", "STACK", "CORE", "NPROC", "MEMLOCK", "CPU", "
 # (library, read, write). One is carried only where the training process has loaded the library.
 _OF_LIBRARIES: dict[str, tuple[str, Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     "csv": ("csv", lambda csv: csv.field_size_limit(), lambda csv, limit: csv.field_size_limit(limit)),
+    "dialects": (
+        "csv",
+        lambda csv: _dialects(csv),
+        lambda csv, all: [csv.register_dialect(n, **d) for n, d in all.items()],
+    ),
     "decimal": ("decimal", lambda decimal: decimal.getcontext().copy(), lambda d, c: d.setcontext(c)),
     "dtype": ("torch", lambda t: t.get_default_dtype(), lambda t, dtype: t.set_default_dtype(dtype)),
     "grad": ("torch", lambda t: t.is_grad_enabled(), lambda t, mode: t.set_grad_enabled(mode)),
+    "mkldnn": ("torch", lambda t: t.backends.mkldnn.enabled, lambda t, on: setattr(t.backends.mkldnn, "enabled", on)),
+    "denormals": ("torch", lambda _: sys.float_info.min / 2 == 0, lambda t, flush: t.set_flush_denormal(flush)),
     "matmul": (
         "torch",
         lambda t: t.get_float32_matmul_precision(),
@@ -50,6 +57,11 @@ _OF_LIBRARIES: dict[str, tuple[str, Callable[[Any], Any], Callable[[Any, Any], A
     "socket": ("socket", lambda s: s.getdefaulttimeout(), lambda s, seconds: s.setdefaulttimeout(seconds)),
     "recursion": ("sys", lambda s: s.getrecursionlimit(), lambda s, limit: s.setrecursionlimit(limit)),
 }
+
+
+def _dialects(csv: Any) -> dict[str, dict[str, Any]]:
+    found = {name: csv.get_dialect(name) for name in csv.list_dialects()}
+    return {name: {key: getattr(it, key) for key in dir(it) if key[0] != "_"} for name, it in found.items()}
 
 
 def _umask() -> int:

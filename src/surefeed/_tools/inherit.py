@@ -23,7 +23,8 @@ before_iterating: Callable[[Any], None] | None = None
 def environment(given: dict[str, Any]) -> dict[str, str]:
     folders = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
     path = os.pathsep.join(dict.fromkeys([_STARTUP, *folders]))
-    return {**os.environ, "PYTHONPATH": path, VARIABLE: json.dumps(flags() | given)}
+    secret = {"PYTHONHASHSEED": str(int.from_bytes(os.urandom(4), "little") or 1)}  # one that workers can share
+    return {**secret, **os.environ, "PYTHONPATH": path, VARIABLE: json.dumps(flags() | given)}
 
 
 def flags() -> dict[str, Any]:
