@@ -141,6 +141,15 @@ def test_deaths_at_one_moment_count_once_and_the_servers_is_survived(with_server
     assert [index for index, _ in [*head, *batches]] == list(range(60))
 
 
+@pytest.mark.parametrize("start", ["fork", "template"])
+def test_workers_that_were_started_otherwise_are_replaced_too(tmp_path, start):
+    items = [(f"path/{i}", i) for i in range(100_000)]  # enough to be unpacked in a template
+    dataset = Calling(dying_once(tmp_path, {3}, lambda i: items[i][1], segfault), 12)
+    loader = DataLoader(dataset, num_workers=2, multiprocessing_context="fork" if start == "fork" else None)
+    with pytest.warns(LoaderWarning, match=r"(?s)SIGSEGV while loading sample 3.*in segfault"):
+        assert flat(loader) == list(range(12))
+
+
 def test_a_stream_is_recovered_only_through_its_state(Loader, tmp_path):
     options = {"batch_size": 2, "num_workers": 2, "seed": 0}
     with pytest.warns(LoaderWarning, match="replaced"):

@@ -57,6 +57,12 @@ with warnings.catch_warnings():
     )
     assert everyones([batch.tolist() for batch in loader]) == [[[4, 6]] * 3, [[1, 3], [5, 7], [9, 11]]]
 
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "Skipped sample")
+    for order, expected in (([0, 2, 8, 10, 3, 4], [[3, 4]] * 3), ([0, 2], [[1]])):
+        loader = surefeed.DataLoader(bad, 2, sampler=order, max_skipped_samples=4)
+        assert [batch.tolist() for batch in loader] == expected
+
 rows = surefeed.ArrayDataset(dask.array.arange(40, chunks=4))
 accelerator = accelerate.Accelerator(cpu=True)
 try:

@@ -14,10 +14,10 @@ from time import perf_counter
 from typing import Any
 
 from .. import _torch
-from .._batches.recipe import Made, Plan, Skip
-from .._errors import add_note, warn
+from .._batches.recipe import Made, Plan
+from .._errors import warn
 from .._transport.messages import Begin
-from .._wire.failures import Failure, summarize
+from .._wire.failures import summarize
 from . import checkpoint
 from .checkpoint import Mark, Progress, Resume
 from .crews import LocalCrew, WorkerCrew
@@ -30,6 +30,7 @@ from .order import END, Order, counts_its_passes, nested
 from .pace import DEEP, JUDGED_EVERY, may_deepen
 from .schedule import Schedule, Slot
 from .setup import Setup
+from .skips import count_skips, stand_ins
 
 _PREFETCH_WITHOUT_WORKERS = 2
 
@@ -42,7 +43,7 @@ class Epoch:
         self._pid, self._lock = os.getpid(), threading.Lock()
         self._keeps_workers = setup.persistent
         self._over: str | None = None  # why no batch can follow; "" at the natural end
-        self._last_good: Any = END
+        self._last_good: Slot | None = None
         self._delivery = delivery_for(setup, history.gpu)
         self._dispatch: Dispatch | None = None
         try:
@@ -221,7 +222,7 @@ class Epoch:
             error = None
             if not made.is_plain or slot.skips or not made.count:
                 error = self._look_into(slot, made, dispatch)
-                if error is None and not made.count and not made.end and self._stand_in(slot):
+                if error is None and not made.count and not made.end and self._stand_in(slot, dispatch):
                     continue
             if made.end:
                 schedule.retire(slot.worker)
@@ -259,7 +260,7 @@ class Epoch:
             self._history.pace.draws_nothing = True
         if made.error is not None:
             return dispatch.crew.revive(made.error, slot.worker)
-        return self._count_skips(slot, made) if made.skips or slot.skips else None
+        return count_skips(slot, made, dispatch, self._ledger, self._tally) if made.skips or slot.skips else None
 
     def _deliver(self, slot: Slot, made: Made) -> Any:
         delivery, dispatch = self._delivery, self._dispatch
@@ -280,44 +281,13 @@ class Epoch:
                 begin(following, following.made)
         return batch
 
-    def _count_skips(self, slot: Slot, made: Made) -> BaseException | None:
-        """The error to raise, if one sample too many is bad."""
-        dispatch, limit = self._dispatch, self.setup.options.max_skipped_samples
-        assert dispatch
-        skips: list[Skip] = sorted(slot.skips + made.skips, key=lambda skip: skip.place)
-        slot.skips, slot.omit = (), tuple(skip.place for skip in skips)
-        for skip in skips if slot.stand_ins is None else ():  # another batch's are counted there
-            if dispatch.skips_left <= 0:
-                error = dispatch.crew.revive(skip.error, slot.worker)
-                add_note(error, f"max_skipped_samples={limit} is used up in this epoch. Raise it, or mend the data.")
-                return error
-            dispatch.skips_left -= 1
-            self._ledger.skipped += 1
-            self._tally.skipped += 1
-            cause = skip.error.summary if isinstance(skip.error, Failure) else summarize(skip.error)
-            warn(f"Skipped sample {skip.sample} ({self._ledger.skipped} of at most {limit}). {cause}")
-        return None
-
-    def _stand_in(self, slot: Slot) -> bool:
+    def _stand_in(self, slot: Slot, dispatch: Dispatch) -> bool:
         """Fill a batch that has lost every sample with another's, so that all ranks have as many batches."""
-        dispatch = self._dispatch
-        assert dispatch
         if self._is_stream or not _torch.is_distributed():
             return False
-        if slot.stand_ins is None:
-            slot.stand_ins = [self._last_good] if self._last_good is not END else []
-            slot.stand_ins += [other for other in self._schedule.slots.values() if other is not slot]
-        if slot.stand_ins:
-            source = slot.stand_ins.pop(0)
-        else:  # nothing else is in hand: look further ahead
-            self._schedule.widen()
-            known = len(self._schedule.slots)
-            self._fill()
-            if len(self._schedule.slots) == known:
-                raise RuntimeError("Every sample of this rank's epoch is bad, so there is none to fill a batch with.")
-            source = list(self._schedule.slots.values())[-1]
+        slot.stand_ins = slot.stand_ins or stand_ins(slot, self._last_good, self._schedule, self._fill, self.setup)
+        slot.sent_key, slot.omit = next(slot.stand_ins)
         self._schedule.reopen(slot)
-        slot.sent_key, slot.omit = source.sent_key, source.omit
         dispatch.crew.submit([slot])
         return True
 

@@ -18,7 +18,7 @@ class Slot:
     omit: tuple[int, ...] = ()
     alone = False
     skips: tuple[Skip, ...] = ()  # samples that killed their worker
-    stand_ins: list[Any] | None = None  # keys still to try, once every sample of its own is lost
+    stand_ins: Any = None  # keys still to try, once every sample of its own is lost
     moving: Any = None  # its copy to the device, if that has begun
 
     def __init__(self, position: int, key: Any, worker: int) -> None:

@@ -24,7 +24,7 @@ def _matplotlib(plots: Any) -> Found:
 
 
 def _safe_globals(serialization: Any) -> Found:
-    allowed = getattr(serialization, "get_safe_globals", list)()
+    allowed: list[Any] = getattr(serialization, "get_safe_globals", list)()
     common = ("numpy", "argparse", "pathlib", "collections", "types")  # other libraries add their own at import
     if added := [e for e in allowed if origins.holds_own_code(e) or getattr(e, "__module__", "").startswith(common)]:
         yield "add_safe_globals()", added, False, True

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -49,7 +50,10 @@ def capture(error: BaseException, dumps: Callable[[Any], bytes]) -> Failure:
         state = {name: getattr(error, name) for name in names if hasattr(error, name)} | vars(error)
         arguments = _builtin_base(kind).__reduce__(error)[1]
         pickled = dumps((kind, [*map(portable, arguments)], {k: portable(v) for k, v in state.items()}))
-    return Failure(pickled, summarize(error), "".join(traceback.format_exception(error)))
+    lines = traceback.format_exception(error)
+    if sys.version_info < (3, 11):  # it would not show the note that names the sample
+        lines += [f"{note}\n" for note in vars(error).get("__notes__", ())]
+    return Failure(pickled, summarize(error), "".join(lines))
 
 
 def _value(portable: tuple[bytes, str]) -> Any:
