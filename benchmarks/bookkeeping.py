@@ -1,5 +1,7 @@
 """What recovery, seeds and checkpoints cost on the rows workload."""
 
+import operator
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,9 +30,12 @@ def run() -> Iterator[str]:
         "state_dict() at every step": lambda: _saving(dataset),
         "torch's loader": lambda: peers.torch_loader(dataset),
     }
-    rates = measure.interleaved(
-        {n: lambda make=make: measure.steady_rate(make(), dataset.check) for n, make in loaders.items()}
-    )
-    first = next(iter(rates.values())).median
-    rows = [[name, rate, f"{rate.median / first:.0%}"] for name, rate in rates.items()]
-    yield measure.table("Bookkeeping, on rows", ["setting", "samples/s", "of the first"], rows)
+    running = {name: make() for name, make in loaders.items()}
+    rates: dict[str, list[float]] = {name: [] for name in running}
+    for _ in range(40):  # short turns, since the differences are smaller than the machine's drift
+        for name, batches in running.items():
+            rates[name].append(measure.steady_rate((batch for batch in batches), dataset.check, 0.05, 0.2))
+    first = next(iter(rates.values()))
+    shares = {name: statistics.median(map(operator.truediv, found, first)) for name, found in rates.items()}
+    rows = [[name, measure.Figure(found), f"{shares[name]:.0%}"] for name, found in rates.items()]
+    yield measure.table("Bookkeeping, on rows", ["setting", "samples/s", "of the first, turn by turn"], rows)

@@ -12,8 +12,10 @@ def run() -> Iterator[str]:
     rows = []
     for data in filter(measure.wanted, DATASETS):
         found = measure.interleaved(
-            {k: lambda k=k, data=data: in_new_program(k, data, 4) for k in ("surefeed", "fork")}, 3
+            {k: lambda k=k, data=data: in_new_program(k, data, 4) for k in ("surefeed", "fork")}, 1
         )
-        rows += [[data, kind, *figures] for kind, figures in found.items()]
+        rows += [
+            [data, kind, *(measure.number(figure.median) for figure in figures)] for kind, figures in found.items()
+        ]
     header = ["dataset holds", "workers", "first epoch's start (s)", "later starts (s)", "most memory added (MB)"]
     yield measure.table("Four workers on a large dataset", header, rows)

@@ -27,9 +27,10 @@ def run() -> Iterator[str]:
                 }
             )
     rows = [[label, *(rates[label] for rates in found.values())] for label in LOADERS]
-    for label, group in (("worker processes", PROCESSES), ("threads", THREADS)):
+    groups = {"torch": ["torch"], "best peer with processes": PROCESSES, "best peer with threads": THREADS}
+    for label, group in groups.items():
         ratios = [rates["surefeed"].median / max(rates[peer].median for peer in group) for rates in found.values()]
-        rows.append([f"**surefeed ÷ best peer with {label}**", *(f"**{ratio:.2f}×**" for ratio in ratios)])
+        rows.append([f"**surefeed ÷ {label}**", *(f"**{ratio:.2f}×**" for ratio in ratios)])
     if measure.PUBLISH and not measure.ONLY:
         publish.draw_chart({name: {label: f.median for label, f in rates.items()} for name, rates in found.items()})
     yield measure.table("Samples/s", ["loader", *found], rows)
