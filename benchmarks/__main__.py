@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,7 @@ ON_REQUEST = ("soak", "full_shape")
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"default: {', '.join(SECTIONS)}; also: {', '.join(ON_REQUEST)}")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", default="", help="only the tables whose title holds this")
     parser.add_argument("--publish", action="store_true", help="rewrite the tables and the chart in docs/")
     parser.add_argument("--into", help=argparse.SUPPRESS)
@@ -26,6 +27,7 @@ def main() -> None:
     if given.into:
         from . import measure
 
+        os.environ["OMP_NUM_THREADS"] = "1"  # for peers whose workers don't limit torch's threads themselves
         measure.REPEATS, measure.ONLY, measure.PUBLISH = given.repeats, given.only, given.publish
         with open(given.into, "w") as file:
             for table in importlib.import_module(f"benchmarks.{given.sections[0]}").run():

@@ -53,13 +53,15 @@ def _milliseconds_on_core(size: int) -> float:
 
 def _tables() -> Iterator[str]:
     dataset = Jpeg()
+    on_head = surefeed.RayCluster(num_cpus=0, resources={"node:__internal_head__": 0.01})
     loaders = {
         "surefeed, local": peers.ours,
-        "surefeed, on Ray": functools.partial(peers.ours, cluster=surefeed.RayCluster()),
-        "Ray Data": _ray_data,
+        "surefeed, on Ray, on the trainer's node": functools.partial(peers.ours, cluster=on_head),
+        "surefeed, on Ray, on two other nodes": functools.partial(peers.ours, cluster=surefeed.RayCluster()),
+        "Ray Data, on two other nodes": _ray_data,
     }
     trials = {
-        n: lambda make=make: measure.steady_rate(make(dataset), dataset.check, 3, 6) for n, make in loaders.items()
+        n: lambda make=make: measure.steady_rate(make(dataset), dataset.check, 2, 5) for n, make in loaders.items()
     }
     rates = measure.interleaved(trials, 3)
     rows = [[name, rate, f"{rate.median / rates['surefeed, local'].median:.0%}"] for name, rate in rates.items()]

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import signal
 import statistics
 import time
 import warnings
@@ -10,7 +11,8 @@ from typing import Any
 
 import psutil
 
-REPEATS, ONLY, PUBLISH = 5, "", False
+REPEATS, ONLY, PUBLISH = 3, "", False
+_HANG_SECONDS = 90
 warnings.filterwarnings("ignore", "This DataLoader will create|.*set_vital")
 
 
@@ -35,7 +37,9 @@ def interleaved(trials: dict[str, Callable[[], Any]], repeats: int | None = None
     found: dict[str, list[Any]] = {name: [] for name in trials}
     for _ in range(min(repeats or REPEATS, REPEATS)):
         for name, trial in trials.items():
+            signal.alarm(_HANG_SECONDS)  # ends the run if a loader hangs
             found[name].append(trial())
+            signal.alarm(0)
             gc.collect()
     return {n: [*map(Figure, zip(*v))] if isinstance(v[0], tuple) else Figure(v) for n, v in found.items()}
 

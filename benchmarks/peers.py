@@ -1,6 +1,7 @@
 """Each loader, as a generator of collated batches that stops its workers when closed."""
 
 import contextlib
+import multiprocessing
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,7 +58,8 @@ def grain(dataset: Any, processes: int = WORKERS, threads: int = 0, by_sample: b
 def spdl(dataset: Any) -> Iterator[Any]:
     from spdl.dataloader import get_pytorch_dataloader
 
-    options = {"num_workers": WORKERS, "multiprocessing_context": "fork", "in_order": True}
+    multiprocessing.set_forkserver_preload(["torch"])  # under "fork", its workers now and then hang
+    options = {"num_workers": WORKERS, "multiprocessing_context": "forkserver", "in_order": True}
     yield from get_pytorch_dataloader(dataset, dataset.batch_size, **options)
 
 

@@ -143,7 +143,7 @@ class Dispatch:
 
     def _recover(self, worker: int, report: Report) -> None:
         assert isinstance(self.crew, WorkerCrew)
-        noticed = perf_counter()
+        noticed, self._recovery.window = perf_counter(), self._schedule.window
         suspects, in_stream = self._suspects(report), self._setup.recipe.is_stream
         may_skip = self.skips_left > 0 and not in_stream
         verdict = self._recovery.died(

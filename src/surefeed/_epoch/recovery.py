@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
 
 class Recovery:
     def __init__(self, max_restarts: int, window: int) -> None:
-        self._max_restarts, self._window = max_restarts, window
+        self._max_restarts, self.window = max_restarts, window
         self._incidents: list[_Incident] = []
         self._strikes: collections.Counter[Sample] = collections.Counter()
         self._refilled_at = 0
@@ -54,7 +54,7 @@ class Recovery:
             return False
         if machine and machine == incident.machine:
             return now - incident.time < _SAME_NODE_SECONDS
-        return now - incident.time < _SAME_MOMENT_SECONDS and batches - incident.batches <= self._window
+        return now - incident.time < _SAME_MOMENT_SECONDS and batches - incident.batches <= self.window
 
     def _refill(self, batches: int) -> None:
         counted = [incident for incident in self._incidents if incident.counts]

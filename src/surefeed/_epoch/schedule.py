@@ -31,7 +31,7 @@ class Schedule:
     def __init__(self, workers: int, depth: int, in_order: bool, first_worker: int = 0) -> None:
         self.slots: dict[int, Slot] = {}  # by number, oldest first
         self._workers, self._in_order = workers, in_order
-        self._window = self.refill_at = workers * depth  # keys are drawn when no more slots than this are open
+        self.window = self.refill_at = workers * depth  # keys are drawn when no more slots than this are open
         self._turn = first_worker % workers
         self._loads = [0] * workers
         self._active = [True] * workers
@@ -53,7 +53,7 @@ class Schedule:
         return slot
 
     def has_room(self) -> bool:
-        return len(self.slots) < self._window and True in self._active
+        return len(self.slots) < self.window and True in self._active
 
     def arrive(self, number: int, made: Made) -> Slot | None:
         """None if the batch is no longer wanted."""
@@ -91,11 +91,11 @@ class Schedule:
 
     def set_depth(self, depth: int) -> None:
         """A deep schedule is refilled by halves, so that many keys go in one message."""
-        self._window = self._workers * depth
-        self.refill_at = self._window if depth <= 2 else self._window // 2
+        self.window = self._workers * depth
+        self.refill_at = self.window if depth <= 2 else self.window // 2
 
     def widen(self) -> None:
-        self._window = max(self._window, len(self.slots)) + 1
+        self.window = max(self.window, len(self.slots)) + 1
 
     def clear(self) -> None:
         self.slots.clear()
