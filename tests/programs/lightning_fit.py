@@ -1,5 +1,6 @@
 """`lightning_fit.py RANKS`: losses equal those with torch's loader, and a checkpoint resumes mid-epoch."""
 
+import shutil
 import sys
 import threading
 
@@ -7,6 +8,7 @@ import lightning
 import numpy as np
 import torch
 import zarr
+from support import Stateful
 
 import surefeed
 
@@ -104,4 +106,16 @@ seen = torch.bincount(torch.tensor([indices for indices, _ in steps]).flatten(),
 if RANKS > 1:
     torch.distributed.all_reduce(seen)
 assert seen.tolist() == [2] * 64 and steps[0][0] != steps[len(steps) // 2][0]
+
+
+class Stream(Data):
+    def train_dataloader(self):
+        return self.kind(Stateful(Points().__getitem__, 32), **self.options)
+
+
+if RANKS == 1:
+    shutil.rmtree("saved")
+    whole, _ = fit(Stream(surefeed.DataLoader, seed=1), save=True)
+    for step in (3, 7, 10):
+        assert fit(Stream(surefeed.DataLoader, seed=1), f"saved/step={step}.ckpt")[0] == whole[step:], step
 print("ok")

@@ -34,6 +34,12 @@ class Progress:
         self.dataset_epoch = dataset_epoch
         self.pipe_seed: int | None = None
         self.finished = False
+        self.previous = mark
+        self.prefetcher: Any = None
+
+    def last_trained_on(self) -> Mark:
+        """A batch that Lightning has taken ahead of its loop does not count as handed out."""
+        return self.previous if self.prefetcher and getattr(self.prefetcher(), "batches", None) else self.mark
 
 
 def _shape(setup: Setup) -> dict[str, Any]:
@@ -89,7 +95,7 @@ def save(setup: Setup, progress: Progress | None, next_epoch: int) -> dict[str, 
         progress = Progress(next_epoch, 0, None, None, Mark(cursors=cursors))
     else:
         origin = (progress.order.origin or progress.order.capture()) if progress.order else None
-    mark = progress.mark
+    mark = progress.last_trained_on()
     return {
         "format": FORMAT,
         **_shape(setup),

@@ -93,9 +93,9 @@ class Epoch:
                     "give it state_dict() and load_state_dict()."
                 )
         self._ledger, self._position = Ledger(mark), mark.batches
-        self._progress = Progress(number, base_seed, order, checkpoint.dataset_epoch(setup, told), mark)
-        self._progress.pipe_seed = pipe_seed
-        history.progress = self._progress
+        self.progress = Progress(number, base_seed, order, checkpoint.dataset_epoch(setup, told), mark)
+        self.progress.pipe_seed = pipe_seed
+        history.progress = self.progress
         dispatch.skips_left -= mark.skipped
 
         depth = self._depth(crew)
@@ -104,7 +104,7 @@ class Epoch:
         if isinstance(crew, WorkerCrew):
             crew.base_seed = base_seed
             # New workers have the dataset as it is now; a replacement of an old one has not.
-            told = self._progress.dataset_epoch if told is not None else crew.dataset_epoch
+            told = self.progress.dataset_epoch if told is not None else crew.dataset_epoch
             crew.dataset_epoch = told
         else:
             told = None
@@ -200,7 +200,8 @@ class Epoch:
                 self._history.pace.judge(tally.seconds, tally.waited, bool(dispatch.crew.shared_bytes(False)))
                 self._set_pace()
             mark = self._ledger.mark()
-        self._progress.mark = mark
+        progress = self.progress
+        progress.previous, progress.mark = progress.mark, mark
         return batch
 
     def _refuse(self) -> None:
@@ -301,7 +302,7 @@ class Epoch:
             )
 
     def _finish(self, asked: float) -> None:
-        self._progress.mark, self._progress.finished = self._ledger.mark(), True
+        self.progress.mark, self.progress.finished = self._ledger.mark(), True
         self._steady = True
         crew = self._dispatch.crew if self._dispatch and not self._dispatch.is_lent else None
         if self._keeps_workers and isinstance(crew, WorkerCrew):
@@ -339,7 +340,7 @@ class Epoch:
     def is_other_than_start_of(self, number: int) -> bool:
         """An epoch's number matters only where the order or the draws follow from it."""
         counts = self.setup.options.seed is not None or any(map(counts_its_passes, nested(self.setup.index_sampler)))
-        return bool(self._progress.mark.batches or (counts and self._progress.epoch != number))
+        return bool(self.progress.mark.batches or (counts and self.progress.epoch != number))
 
     def shared_bytes(self) -> int:
         dispatch = self._dispatch

@@ -61,6 +61,7 @@ class LoaderIterator:
             self._history.set_epoch(old.setup, number)
             self._epoch = Epoch(old.setup, self._history, old.lend_workers(old.setup) if old.setup.persistent else None)
             old.close()
+        self._epoch.progress.prefetcher = lightning.prefetcher()
 
     def __len__(self) -> int:
         return len(self._epoch.setup.index_sampler)

@@ -1,4 +1,4 @@
-"""Which epoch Lightning believes that it is starting.
+"""Where Lightning believes that it is, which a loader can't tell from the calls that it gets.
 
 Lightning calls `iter()` before it says which epoch comes. After a checkpoint from an epoch's last
 batch, it takes the loader's empty rest for the whole next epoch, and after a reload of the loader it
@@ -6,6 +6,7 @@ would get epoch 0 again. Its first `next()` is the earliest moment at which that
 """
 
 import sys
+import weakref
 from typing import Any
 
 _LOOPS = ("lightning.pytorch.loops.training_epoch_loop", "pytorch_lightning.loops.training_epoch_loop")
@@ -21,5 +22,16 @@ def epoch_being_started() -> int | None:
             return (
                 int(loop.trainer.current_epoch) if getattr(fetcher, "fetched", None) == 0 and not validating else None
             )
+        frame = frame.f_back
+    return None
+
+
+def prefetcher() -> Any:
+    """A weak reference to the caller, if that is Lightning's fetcher, which runs a batch ahead of a stream."""
+    frame: Any = sys._getframe(1) if any(name in sys.modules for name in _LOOPS) else None
+    while frame:
+        if str(frame.f_globals.get("__name__")).endswith(("lightning.loops.fetchers", "pytorch.loops.fetchers")):
+            fetcher = frame.f_locals.get("self")
+            return weakref.ref(fetcher) if hasattr(fetcher, "batches") else None
         frame = frame.f_back
     return None
