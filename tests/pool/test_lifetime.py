@@ -110,8 +110,11 @@ def make():
     return surefeed.DataLoader(Calling(lambda i: time.sleep(1.5 * (i == 6)) or i, 12), 2, num_workers=2)
 def signal_all():
     for process in (*psutil.Process().children(recursive=True), psutil.Process()):
+        if process.pid != os.getpid():  # so that all four arrive at once, and their handlers nest
+            process.suspend(), time.sleep(0.05)
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
             process.send_signal(number)
+        process.resume()
 loader, saved, seen = make(), [], []
 for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
     signal.signal(number, lambda *_: saved.append(loader.state_dict()))

@@ -1,16 +1,21 @@
 """The file in which a process leaves its board and, on a crash or on request, its Python stack."""
 
 import contextlib
+import ctypes
 import faulthandler
+import functools
 import os
 import signal
+import sys
 import time
+from typing import Any
 
 from .._wire import memory
 from .._wire.board import BOARD_BYTES, Board
 
 # Ignored by default, so that it is safe to send before the handler is in place.
 STACK_SIGNAL = getattr(signal, "SIGURG", 0)
+_SIGNAL_STACK_BYTES = 1 << 18
 _MAX_STACK_BYTES = 1 << 20
 
 
@@ -29,6 +34,16 @@ def write_stacks_to(fd: int) -> None:
     faulthandler.enable(fd, all_threads=True)
     faulthandler.unregister(STACK_SIGNAL)
     faulthandler.register(STACK_SIGNAL, fd, all_threads=True)
+    if sys.platform == "linux":
+        # Every Python signal handler now runs on faulthandler's small stack, which lies in the heap. Signals that
+        # arrive together nest there, and would overflow it into other objects.
+        stack = _signal_stack()
+        memory.libc().sigaltstack((ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack)), None)
+
+
+@functools.cache
+def _signal_stack() -> Any:
+    return ctypes.create_string_buffer(_SIGNAL_STACK_BYTES)
 
 
 def read_text(fd: int, start: int = BOARD_BYTES) -> str:
