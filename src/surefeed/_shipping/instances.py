@@ -34,7 +34,7 @@ def singletons() -> dict[int, Any]:
 
 def library_sentinels() -> dict[int, tuple[Any, str]]:
     modules = [sys.modules.get(name) for name in origins.loaded_modules()[1]]
-    everything = ((module, item) for module in modules for item in list(origins.namespace_of(module).items()))
+    everything = ((module, item) for module in modules for item in origins.namespace_of(module).copy().items())
     return {id(value): (module, name) for module, (name, value) in everything if type(value) is object}
 
 
@@ -74,7 +74,8 @@ def reduce_with_hooks(thing: Any, can_ship: Callable[[Any], bool]) -> Any:
         maker, arguments, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
         state = dict(state) if type(state) is dict else state
     finally:
-        vars(thing).clear()  # some hooks edit the live object
+        for name in vars(thing).keys() - before.keys():  # some hooks edit the live object
+            del vars(thing)[name]
         vars(thing).update(before)
     kept = state if isinstance(state, dict) else {}
     extras = {}

@@ -3,11 +3,13 @@
 A process that has freshly imported a module describes it. The training process compares its own
 copy with that, and ships the differences that are the user's doing. A library's private state is
 left alone, since a flag such as `_initialized` is true only of the process that set it.
+
+Finalizers and other threads change a library's containers at any moment, so each is copied before
+it is looped over. `copy()` and `list(d)` can't be interrupted; `list(d.items())` allocates, and can.
 """
 
 import collections
 import contextlib
-import copy
 import functools
 import importlib
 import operator
@@ -28,7 +30,7 @@ _UNWATCHED = re.compile(
     r"(sys|__main__|__mp_main__|surefeed|cloudpickle|threading|multiprocessing|logging|warnings|importlib|site"
     r"|signal|linecache|typing|typing_extensions|enum|abc|encodings|_?pytest|_frozen\w+|sympy|mpmath|setuptools"
     r"|_cython_\w*|_distutils_hack|sitecustomize|unittest|psutil|ctypes|asyncio|concurrent|sysconfig|_sysconfig\w*"
-    r"|posix|nt|tokenize|inspect)(\.|$)"
+    r"|posix|nt|tokenize|inspect|weakref)(\.|$)"
     r"|torch\.(_|(ao|fx|cuda|xpu|mtia|mps|distributed|export|jit|onnx|optim|package|testing|profiler|library"
     r"|compiler|quantization|backends|autograd|nn\.(quantized|intrinsic|qat|parallel|quantizable))(\.|$))|torchgen"
     r"|numpy\.(_|.*\._|f2py|ma\.core)"
@@ -70,7 +72,7 @@ def _owners(module: Any) -> Iterator[tuple[str, Any]]:
     values = namespace_of(module)
     home = values.get("__name__")
     yield "", values
-    for name, value in list(values.items()):
+    for name, value in values.copy().items():
         kind = type(value)
         if issubclass(kind, type):
             if value.__flags__ & (3 << 8) == 2 << 8 and vars(value).get("__module__") == home:  # mutable
@@ -86,6 +88,27 @@ def _is_table(name: str, value: Any) -> bool:
     if name.startswith("__") or "cache" in name.lower():
         return False
     return not name.startswith("_") or bool(_PRIVATE_TABLES.search(name))
+
+
+def _copy_of_plain(value: Any) -> Any:
+    kind = type(value)
+    if kind is dict:
+        return {key: _copy_of_plain(item) for key, item in value.copy().items()}
+    if kind in (list, tuple):
+        return kind(map(_copy_of_plain, value[:]))
+    return value.copy() if kind is set else value
+
+
+class _Snapshot:
+    """What one owner holds at one moment. `copies` equals `live` for as long as nothing changes."""
+
+    def __init__(self, live: Any) -> None:
+        values = live.copy() if type(live) is types.MappingProxyType else dict(live)
+        named = {k: v for k, v in values.items() if type(k) is str and (k[:2] != "__" or callable(v))}
+        tables = {k: _copy_of_plain(v) if is_plain(v) else v.copy() for k, v in named.items() if _is_table(k, v)}
+        self.values = named | tables
+        self.prints = {k: _print_table(v) if k in tables else _print(v) for k, v in self.values.items()}
+        self.live, self.copies = [live, *(named[name] for name in tables)], [values, *tables.values()]
 
 
 def _print(value: Any) -> Any:
@@ -106,23 +129,15 @@ def _print(value: Any) -> Any:
 
 def _canonical(value: Any) -> str:
     if isinstance(value, dict):
-        return repr(sorted((_canonical(key), _canonical(item)) for key, item in value.items()))
+        return repr(sorted((_canonical(key), _canonical(item)) for key, item in value.copy().items()))
     if isinstance(value, (set, frozenset)):
-        return repr(sorted(map(_canonical, value)))
+        return repr(sorted(map(_canonical, value.copy())))
     return repr([*map(_canonical, value)] if type(value) in (list, tuple) else value)
 
 
 def _print_table(table: Any) -> dict[Any, Any]:
-    pairs = list(table.items()) if isinstance(table, dict) else [(item, None) for item in table]
+    pairs = table.items() if isinstance(table, dict) else [(item, None) for item in table]
     return {_print(key): _print(item) for key, item in pairs}
-
-
-def _prints(values: Any) -> dict[str, Any]:
-    return {
-        name: _print_table(value) if _is_table(name, value) else _print(value)
-        for name, value in list(values.items())
-        if type(name) is str and (name[:2] != "__" or callable(value))
-    }
 
 
 def describe(names: Any) -> dict[str, bytes]:
@@ -131,7 +146,7 @@ def describe(names: Any) -> dict[str, bytes]:
     for name in names:
         owners = _owners(sys.modules.get(name)) if is_watched(name) else ()
         try:
-            found[name] = pickle.dumps({owner: _prints(values) for owner, values in owners})
+            found[name] = pickle.dumps({owner: _Snapshot(values).prints for owner, values in owners})
         except Exception:
             found[name] = pickle.dumps({})
     return found
@@ -140,13 +155,13 @@ def describe(names: Any) -> dict[str, bytes]:
 def _has_setter(module: Any, name: str) -> bool:
     return any(
         type(value) is types.FunctionType and _SETTER.match(key) and name in facts_of(value.__code__).stored_globals
-        for key, value in list(namespace_of(module).items())
+        for key, value in namespace_of(module).copy().items()
     )
 
 
 def _table_change(where: tuple[str, str, str], table: Any, fresh: Any) -> Change | None:
     if is_plain(table) and type(table) is not collections.OrderedDict:
-        return None if _STATE_WORDS.search(where[2]) else Change(*where, copy.deepcopy(table))
+        return None if _STATE_WORDS.search(where[2]) else Change(*where, table)
     fresh = fresh if isinstance(fresh, dict) else {}
     whole = _REGISTRIES.fullmatch(f"{where[0]}:{where[2]}")
     if not isinstance(table, dict):
@@ -154,7 +169,7 @@ def _table_change(where: tuple[str, str, str], table: Any, fresh: Any) -> Change
     else:
         added = {
             key: item
-            for key, item in list(table.items())
+            for key, item in table.items()
             if fresh.get(_print(key), _ABSENT) != _print(item)
             and (whole or origins.holds_own_code(item) or (is_plain(key) and is_plain(item)))
         }
@@ -187,30 +202,27 @@ def _change(where: tuple[str, str, str], value: Any, fresh: Any, described: Any)
 class _Watch:
     """A snapshot of one module. Its changes are worked out again only when it differs from that."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, module: Any) -> None:
         self._name = name
         self._changes: list[Change] | None = None
-        self._owners = [(owner, values, _prints(values)) for owner, values in _owners(sys.modules[name])]
-        self.live: list[Any] = []
-        self.snapshots: list[Any] = []
-        for _, values, prints in self._owners:
-            tables = [values[key] for key, printed in prints.items() if type(printed) is dict]
-            self.live += [values, *tables]
-            self.snapshots += [dict(values), *(copy.deepcopy(t) if is_plain(t) else copy.copy(t) for t in tables)]
+        self._owners = {owner: _Snapshot(values) for owner, values in _owners(module)}
+        self._live = [part for snapshot in self._owners.values() for part in snapshot.live]
+        self._copies = [part for snapshot in self._owners.values() for part in snapshot.copies]
 
     def changes(self, described: dict[str, bytes]) -> list[Change]:
         if self._changes is None:
             fresh, found = pickle.loads(described[self._name]), []
-            for owner, values, now in self._owners:
+            for owner, snapshot in self._owners.items():
+                values, now = snapshot.values, snapshot.prints
                 then = fresh.get(owner, now)
                 for key in [key for key in now if now[key] != then.get(key, _ABSENT)] if now != then else ():
                     found.append(_change((self._name, owner, key), values[key], then.get(key, _ABSENT), described))
-            self._changes, self._owners = [*filter(None, found)], []
+            self._changes, self._owners = [*filter(None, found)], {}
         return self._changes
 
     def is_current(self) -> bool:
         try:
-            return all(map(operator.eq, self.live, self.snapshots))
+            return all(map(operator.eq, self._live, self._copies))
         except Exception:  # a changed value, such as an array, that won't compare
             return False
 
@@ -225,9 +237,10 @@ class Baseline:
     def _watch(self, name: str) -> _Watch | None:
         watch = self._watches.get(name)
         if watch is None or not watch.is_current():
-            if not namespace_of(sys.modules.get(name)) or not is_watched(name):
+            module = sys.modules.get(name)
+            if not namespace_of(module) or not is_watched(name):
                 return None
-            watch = self._watches[name] = _Watch(name)
+            watch = self._watches[name] = _Watch(name, module)
         return watch
 
     def prepare(self, libraries: set[str]) -> Iterator[None]:

@@ -94,7 +94,7 @@ def is_own_class(kind: type) -> bool:
         return False
     if module in sys.modules:
         return is_own_name(module)
-    return any(type(member) is types.FunctionType and is_own_function(member) for member in vars(kind).values())
+    return any(type(member) is types.FunctionType and is_own_function(member) for member in [*vars(kind).values()])
 
 
 def holds_own_code(thing: Any, depth: int = 2) -> bool:

@@ -34,6 +34,7 @@ _OBJECT_GROWTH = 5
 # From here on, one unpickle that workers inherit beats one for each.
 _TEMPLATE_BYTES = 1 << 20
 _WORTH_CHECKING_BYTES = 16 << 20
+_TRIES = 3  # at a dump that another thread disturbs
 
 
 class Label(NamedTuple):
@@ -87,16 +88,19 @@ class Parcel:
         self.remote = remote
         patches = [change for change in changes if change.holds_code]
         self._roots = roots | {".".join(filter(None, change[:3])): change.value for change in patches}
-        self._dump = io.BytesIO()
-        self.packer = Packer(self._dump, remote=remote, known=known)
-        # `__main__` is always there, for pickles that the dataset reads to find their classes in.
-        main = self.packer.code.namespace(origins.namespace_of(sys.modules["__main__"]))
-        parts = [main, *(change.step() for change in patches)], payload
-        try:
-            with collector_paused():
-                self.packer.pack(*parts)
-        except Exception as error:
-            raise self._blame(error, parts) from None
+        for tries_left in reversed(range(_TRIES)):
+            self._dump = io.BytesIO()
+            self.packer = Packer(self._dump, remote=remote, known=known)
+            # `__main__` is always there, for pickles that the dataset reads to find their classes in.
+            main = self.packer.code.namespace(origins.namespace_of(sys.modules["__main__"]))
+            parts = [main, *(change.step() for change in patches)], payload
+            try:
+                with collector_paused():
+                    self.packer.pack(*parts)
+                break
+            except Exception as error:
+                if not (tries_left and _changed_meanwhile(error)):
+                    raise self._blame(error, parts) from None
         names = self.packer.code.descriptor_names
         if names and (path := blame.raw_descriptor(self._roots, names)):
             raise CannotShip(f"{path} is a raw file descriptor; keep a file object, and use its fileno()")
@@ -105,6 +109,11 @@ class Parcel:
         self.wants_template = self.dump_size >= _TEMPLATE_BYTES and not self.packer.cargo.reopens
 
     def _blame(self, error: Exception, parts: Any) -> CannotShip:
+        if _changed_meanwhile(error):
+            return CannotShip(
+                f"something that it holds keeps changing while it is copied ({error}); let the thread that "
+                "writes to it finish before the epoch starts"
+            )
         tracer = Packer(io.BytesIO(), remote=self.remote)
         trail: list[Any] = []
         tracer.trail = trail
@@ -229,6 +238,10 @@ def attributes_of(thing: Any) -> Any:
         return object.__getattribute__(thing, "__dict__")
     except AttributeError:
         return {}
+
+
+def _changed_meanwhile(error: Exception) -> bool:
+    return type(error) is RuntimeError and str(error).endswith("during iteration")
 
 
 def _file_name(thing: Any) -> str:

@@ -51,8 +51,10 @@ def is_plain(value: Any, depth: int = 6) -> bool:
     if kind in _ATOMS:
         return True
     if kind in (tuple, list, set, frozenset, dict):
-        parts = [*value, *value.values()] if kind is dict else value
-        return depth > 0 and len(value) <= _MAX_PLAIN_ITEMS and all(is_plain(part, depth - 1) for part in parts)
+        if not depth or len(value) > _MAX_PLAIN_ITEMS:
+            return False
+        parts = [*value, *value.values()] if kind is dict else [*value]  # a copy, as threads may change it
+        return all(is_plain(part, depth - 1) for part in parts)
     if issubclass(kind, enum.Enum):
         return kind.__module__ != "__main__" and "<" not in kind.__qualname__
     return kind in (pathlib.PosixPath, pathlib.PurePosixPath) or (kind.__module__, kind.__name__) == ("torch", "dtype")
