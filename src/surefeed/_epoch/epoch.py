@@ -295,9 +295,10 @@ class Epoch:
     def _check_length(self) -> None:
         reported, given = self.setup.reported_length, self._ledger.batches
         if reported is not None and given > reported:
-            warnings.warn(
+            warnings.warn(  # it begins as torch's does, as programs filter it by its text
                 f"Length of IterableDataset {self.setup.recipe.dataset} was reported to be {reported}(when accessing "
-                f"len(dataloader)), but {given} samples have been fetched. Shard it by get_worker_info().",
+                f"len(dataloader)), but {given} samples have been fetched. For multiprocessing data-loading, this "
+                "usually means that every worker gives the whole stream: shard it by get_worker_info().",
                 stacklevel=5,
             )
 
