@@ -20,6 +20,8 @@ import pytest
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
+import surefeed
+
 PROGRAMS = Path(__file__).parent / "programs"
 
 
@@ -32,6 +34,11 @@ class Calling(Dataset):
 
     def __getitem__(self, index):
         return self.function(index)
+
+
+def in_worker(function, workers=1):
+    loader = surefeed.DataLoader(Calling(lambda _: function()), None, collate_fn=lambda x: x, num_workers=workers)
+    return next(iter(loader))
 
 
 def noise(index):

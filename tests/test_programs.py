@@ -22,6 +22,10 @@ def test_frameworks(tmp_path, name):
     check(tmp_path, PROGRAMS / f"{name}.py")
 
 
+def test_library_settings(tmp_path):
+    check(tmp_path, PROGRAMS / "library_settings.py")
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_lightning(tmp_path, ranks):
     check(tmp_path, PROGRAMS / "lightning_fit.py", ranks, ranks=ranks)

@@ -176,5 +176,9 @@ def accelerator() -> str | None:
     return "cuda" if torch.cuda.is_available() else None
 
 
+def print_options() -> dict[str, Any]:
+    return dict(vars(torch._tensor_str.PRINT_OPTS))
+
+
 def set_deterministic(mode: bool, warn_only: bool) -> None:
     torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)  # the public way imports the compiler

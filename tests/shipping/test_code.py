@@ -255,7 +255,7 @@ def test_the_order_of_a_set_of_strings_gets_a_warning():
             return list(self.function).index("cat")
 
     if sys.flags.hash_randomization:
-        with pytest.warns(surefeed.LoaderWarning, match=r"the set function.*sorted\(\)"):
+        with pytest.warns(surefeed.LoaderWarning, match=r"the set dataset.function.*sorted\(\)"):
             list(DataLoader(Labels({"cat", "dog"}), num_workers=1))
 
 

@@ -11,13 +11,9 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from support import Calling, flat
+from support import Calling, flat, in_worker
 
 from surefeed import DataLoader
-
-
-def in_worker(function, workers=1):
-    return next(iter(DataLoader(Calling(lambda _: function()), None, collate_fn=lambda x: x, num_workers=workers)))
 
 
 def test_the_process_as_it_is_at_each_epoch(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from .._pool.launchers import ForkLauncher, FreshLauncher, Launcher, Method, fal
 from .._pool.pool import naming_the_limit
 from .._pool.server import server
 from .._pool.worker import Died
-from .._shipping.parcel import CannotShip
+from .._shipping.steps import CannotShip
 from .._transport.messages import Unpacked
 from . import reports
 from .crews import LocalCrew, WorkerCrew
@@ -52,12 +52,8 @@ def _ship(setup: Setup, history: History, patience: Patience) -> tuple[WorkerCre
         launcher = FreshLauncher(setup.recipe, setup.num_workers, waiting)
     parcel = launcher.parcel
     assert parcel
-    if not server.shares_string_hash and (dependence := parcel.hash_dependence()):
-        history.warn_once(
-            "hash",
-            f"{dependence} in workers than in this process, and again in the next run. Use zlib.crc32 for a "
-            "hash and sorted() for a set, or start Python with PYTHONHASHSEED=0.",
-        )
+    if not history.tally.batches and (text := parcel.hash_warning(server.shares_string_hash)):
+        history.warn_once("hash", text)
     crew = WorkerCrew(launcher, setup.num_workers, waiting)
     try:
         return crew, _await_first(crew, patience)

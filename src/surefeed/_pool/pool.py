@@ -18,7 +18,7 @@ from typing import Any
 from .. import _fork
 from .._errors import out_of_descriptors
 from .._shipping import settings
-from .._shipping.parcel import CannotShip
+from .._shipping.steps import CannotShip
 from .._transport.messages import Log, Need, Result
 from .launchers import Launcher
 from .server import Waiting, server

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from .._batches.recipe import Recipe
 from .._wire import references
 from .._wire.memory import Mapping
-from . import cargo, libraries, rebuild, settings
+from . import cargo, rebuild, settings, snapshots
 from .parcel import TAIL, Label, collector_paused
 
 _unpacking = threading.RLock()
@@ -51,6 +51,11 @@ class Contents:
         for name in label.own_modules:
             if name not in ("__main__", "sitecustomize", "usercustomize"):
                 sys.modules.pop(name, None)
+        for name, real in label.aliases.items():
+            if real is None:
+                sys.modules[name] = None  # type: ignore[assignment]
+            elif "." not in name and sys.modules.get(name) is not sys.modules.get(real):
+                sys.modules.pop(name, None)
         if label.settings.get("machine"):
             sys.path[:] = label.settings["path"]
         for name in label.imports:  # nothing to do in a fork of the server
@@ -74,21 +79,22 @@ class _Finder:
 
     def __init__(self, label: Label) -> None:
         self._own = set(label.own_modules)
+        self._aliases = label.aliases
         self._undescribed = set(label.undescribed)
         self._inside = threading.local()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name in self._own:
-            return importlib.machinery.ModuleSpec(name, _OwnLoader())  # type: ignore[arg-type]
+            return _spec_for(name, lambda: rebuild.ask("module", name))
+        if real := self._aliases.get(name):  # within a package, the library's own file may make the alias
+            usual = "." in name and _usual_spec(name, path, target)
+            return usual or _spec_for(name, lambda: importlib.import_module(real))
         if name not in self._undescribed or getattr(self._inside, "importing", False):
             return None
-        for finder in sys.meta_path:
-            spec = None if isinstance(finder, _Finder) else finder.find_spec(name, path, target)
-            if spec is not None:
-                if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _LibraryLoader(spec.loader, self)  # type: ignore[assignment]
-                return spec
-        return None
+        spec = _usual_spec(name, path, target)
+        if spec and hasattr(spec.loader, "exec_module"):
+            spec.loader = _LibraryLoader(spec.loader, self)
+        return spec
 
     def run_import(self, name: str, execute: Callable[[], None]) -> None:
         self._inside.importing = True
@@ -98,16 +104,24 @@ class _Finder:
             self._inside.importing = False
         new = self._undescribed & sys.modules.keys()
         self._undescribed -= new
-        if any(map(libraries.is_watched, new)):
-            rebuild.ask("libraries", libraries.describe(sorted(new, key=lambda each: each != name)))
+        if any(map(snapshots.is_watched, new)):
+            rebuild.ask("libraries", snapshots.describe(sorted(new, key=lambda each: each != name)))
 
 
-class _OwnLoader:
-    def create_module(self, spec: Any) -> None:
-        return None
+def _usual_spec(name: str, path: Any, target: Any) -> Any:
+    finders = [finder for finder in sys.meta_path if not isinstance(finder, _Finder)]
+    return next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
 
-    def exec_module(self, module: types.ModuleType) -> None:
-        sys.modules[module.__name__] = rebuild.ask("module", module.__name__)
+
+def _spec_for(name: str, obtain: Callable[[], Any]) -> Any:
+    class Loader:
+        def create_module(self, spec: Any) -> None:
+            return None
+
+        def exec_module(self, module: types.ModuleType) -> None:
+            sys.modules[name] = obtain()
+
+    return importlib.machinery.ModuleSpec(name, Loader())  # type: ignore[arg-type]
 
 
 class _LibraryLoader:

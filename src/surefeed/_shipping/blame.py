@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from . import instances, origins
+from . import direct, instances, origins
 from .bytecode import facts_of
 from .steps import is_atom
 
@@ -27,7 +27,7 @@ _BREAKS_UNDER_FORK = re.compile(
 _NAME_OF_DESCRIPTOR = re.compile(r"(^|_)(fds?|fileno|descriptors?)($|_)", re.I)
 
 
-def _parts(thing: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _parts(thing: Any, path: str, items: int) -> Iterator[tuple[str, Any]]:
     kind = type(thing)
     if issubclass(kind, types.ModuleType) or instances.is_trainer(kind):
         return
@@ -52,10 +52,10 @@ def _parts(thing: Any, path: str) -> Iterator[tuple[str, Any]]:
                 yield from ((f"{base.__name__}.{name}", value) for name, value in vars(base).items())
         return
     if issubclass(kind, dict):
-        yield from ((f"{path}[{key!r:.40}]", v) for key, v in itertools.islice(dict.items(thing), _MAX_ITEMS))
+        yield from ((f"{path}[{key!r:.40}]", v) for key, v in itertools.islice(dict.items(thing), items))
     elif kind in (list, tuple, set, frozenset, collections.deque) or issubclass(kind, tuple):
-        yield from ((f"{path}[{i}]", item) for i, item in enumerate(itertools.islice(thing, _MAX_ITEMS)))
-    names = _INNER.get(kind) or [slot for base in kind.__mro__ for slot in _slots(base)]
+        yield from ((f"{path}[{i}]", item) for i, item in enumerate(itertools.islice(thing, items)))
+    names = _INNER.get(kind) or direct.slots_of(kind)
     for name in names:
         with contextlib.suppress(AttributeError):
             yield f"{path}.{name}", object.__getattribute__(thing, name)
@@ -72,15 +72,12 @@ _INNER: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     property: ("fget",),
+    collections.defaultdict: ("default_factory",),
 }
 
 
-def _slots(kind: type) -> list[str]:
-    return [name for name, value in vars(kind).items() if isinstance(value, types.MemberDescriptorType)]
-
-
-def walk(roots: dict[str, Any], with_ints: bool = False) -> Iterator[tuple[str, Any]]:
-    """(path, object) for what the roots reach, nearest first."""
+def walk(roots: dict[str, Any], with_ints: bool = False, items: int = _MAX_ITEMS) -> Iterator[tuple[str, Any]]:
+    """(path, object) for what the roots reach, nearest first, through the first `items` of each container."""
     seen: dict[int, Any] = {}
     waiting = collections.deque(roots.items())
     while waiting and len(seen) < _MAX_OBJECTS:
@@ -92,7 +89,7 @@ def walk(roots: dict[str, Any], with_ints: bool = False) -> Iterator[tuple[str, 
         seen[id(thing)] = thing
         yield path, thing
         with contextlib.suppress(Exception):
-            waiting.extend(_parts(thing, path))
+            waiting.extend(_parts(thing, path, items))
 
 
 def describe(thing: Any) -> str:

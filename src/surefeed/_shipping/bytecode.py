@@ -17,6 +17,7 @@ class Facts(NamedTuple):
     stored_globals: frozenset[str]
     imports: frozenset[tuple[int, str]]  # (level, module)
     iterated: frozenset[str]  # globals and attributes whose order a loop or `list` reads
+    identified: frozenset[str]  # globals and attributes that stand to the right of an `is`
     descriptor_names: frozenset[str]  # of what is given to os.pread and its kin as a descriptor
 
 
@@ -31,6 +32,8 @@ def facts_of(code: types.CodeType) -> Facts:
             found["iterated"].add(str(steps[at - 1].argval))
         if operation in ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"):
             found["globals"].add(name)
+        elif operation == "IS_OP" and steps[at - 1].opname in ("LOAD_ATTR", "LOAD_GLOBAL"):
+            found["identified"].add(steps[at - 1].argval)
         elif operation == "STORE_GLOBAL":
             found["stored_globals"].add(name)
         elif operation == "STORE_ATTR":

@@ -6,11 +6,15 @@ and with the attributes that any shipped code names. A worker fetches the rest o
 
 import abc
 import builtins
+import collections.abc
 import contextlib
+import functools
 import gc
 import importlib
 import importlib.util
 import marshal
+import numbers
+import os
 import re
 import sys
 import types
@@ -20,8 +24,9 @@ from typing import Any
 from .._wire import references
 from . import origins, rebuild
 from .bytecode import facts_of, functions_in
+from .changes import Change
 from .origins import namespace_of
-from .steps import Call, Later, ignore, is_atom, is_plain
+from .steps import Call, ignore, is_atom, is_plain
 
 _BASICS = ("__name__", "__file__", "__package__", "__doc__")
 _NEVER_SHIPPED = frozenset(("__builtins__", "__loader__", "__spec__", "__path__", "__cached__", *_BASICS))
@@ -30,11 +35,14 @@ _QUERIES = frozenset(("sql", "query", "execute"))
 _SEARCHES_MODULE = frozenset(("vars", "__dict__", "getmembers"))
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _SLOT_TYPES = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_STANDARD_ABCS = [
+    os.PathLike,
+    *(getattr(module, name) for module in (collections.abc, numbers) for name in module.__all__),
+]
 _TRAINING_HOOKS = frozenset(
     "setup teardown prepare_data configure_optimizers train_dataloader val_dataloader test_dataloader "
     "predict_dataloader training_step validation_step test_step predict_step".split()
 )
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 class Namespace:
@@ -81,8 +89,11 @@ class CodePacker:
         self.descriptor_names: set[str] = set()
         self.iterated: set[str] = set()
         self.hash_user: str | None = None
+        self.nan_tester: str | None = None
+        self.calls_id = False
         self._without_globals: set[int] = set()
-        self._library_modules: list[Any] = []
+        self._library_modules: dict[str, Any] = {}
+        self._library_functions: list[Any] = []
         self._imported: list[Any] = []
         self._visited: set[int] = set()
 
@@ -113,13 +124,14 @@ class CodePacker:
                 ignore,
             )
         self.libraries.add(name)
-        self._library_modules.append(module)
+        self._library_modules[name] = module
         return importlib.import_module, (name,)
 
     def reduce_function(self, function: Any) -> Any:
         own = origins.is_own_function(function)
         if not own and origins.is_importable(function):
             self.libraries.add(function.__module__)
+            self._library_functions += [] if function.__module__.startswith("surefeed") else [function]
             return NotImplemented
         if reference := self._already_there(function):
             return reference
@@ -170,6 +182,9 @@ class CodePacker:
             unbound = facts.globals - space.values.keys()
             if "hash" in unbound and function.__name__ != "__hash__":
                 self.hash_user = function.__qualname__
+            if {"nan", "NaN"} & facts.identified:
+                self.nan_tester = function.__qualname__
+            self.calls_id |= "id" in unbound
             if added := {n: vars(builtins)[n] for n in unbound & vars(builtins).keys() if _was_added(n)}:
                 steps.append(Call(rebuild.bind, builtins, added))
             space.is_searched |= bool(_SEARCHES_GLOBALS & (unbound | (facts.names - facts.globals - {"eval", "exec"})))
@@ -193,7 +208,7 @@ class CodePacker:
         if origins.is_importable(kind):
             self.libraries.add(kind.__module__)
             return NotImplemented
-        if not kind.__flags__ & _HEAP_TYPE or kind.__flags__ & _IMMUTABLE_TYPE:
+        if not origins.is_python_class(kind):
             return None
         if reference := self._already_there(kind):
             return reference
@@ -221,11 +236,30 @@ class CodePacker:
             Call(rebuild.set_class_attributes, kind, methods),
             self._bind_itself(kind, namespace_of(sys.modules.get(kind.__module__))),
             self._globals_of(called),
+            self._types_of_fields(kind),
             Call(rebuild.set_class_attributes, kind, members),
             Call(rebuild.finish_class, kind, frozenset(vars(kind)), virtual),
+            [Call(abc.ABCMeta.register, base, kind) for base in self._virtual_bases.get(id(kind), ())],
         ]
         arguments = references.register(kind), type(kind), kind.__name__, kind.__bases__, at_birth
         return rebuild.bare_class, arguments, steps, None, None, ignore
+
+    def _types_of_fields(self, kind: type) -> list[Call]:
+        """The globals that a dataclass names in quoted annotations, for libraries that look them up."""
+        values = namespace_of(sys.modules.get(kind.__module__))
+        texts = [field.type for field in vars(kind).get("__dataclass_fields__", {}).values()]
+        words = {word for text in texts if isinstance(text, str) for word in re.findall(r"\w+", text)} & values.keys()
+        names = sorted(w for w in words if _is_code(values[w]) or type(values[w]).__module__ in ("typing", "types"))
+        return self._bind(self.namespace(values), names) if names and not origins.library_name(values) else []
+
+    @functools.cached_property
+    def _virtual_bases(self) -> dict[int, list[type]]:
+        """By the id of a class, the standard abstract classes that it is registered with, such as `Mapping`."""
+        found: dict[int, list[type]] = {}
+        for base in _STANDARD_ABCS:
+            for reference in abc._get_dump(base)[0]:  # type: ignore[attr-defined]
+                found.setdefault(id(reference()), []).append(base)
+        return found
 
     def _on_demand(self, method: Any) -> Any:
         space = self.namespace(method.__globals__)
@@ -251,11 +285,18 @@ class CodePacker:
         return rebuild.cached_function, arguments, state, None, None, rebuild.prime_cache
 
     def remainder(self) -> list[Any]:
-        """What the code shipped so far may reach through modules. It ends with a further round."""
+        """What the code shipped so far may reach through modules, and has not been given before."""
         modules, self._imported = self._imported, []
-        for values in map(namespace_of, self._library_modules):  # `scipy.ndimage` is there only once imported
-            modules += [sys.modules.get(f"{values['__name__']}.{name}") for name in self.names & values.keys()]
+        functions, self._library_functions = self._library_functions, []
+        for values in map(namespace_of, self._library_modules.values()):
+            for name in self.names & values.keys():
+                modules.append(sys.modules.get(f"{values['__name__']}.{name}"))  # `scipy.ndimage`, once imported
+                functions += [values[name]] if type(values[name]) is types.FunctionType else []
         steps = self._unvisited([module for module in modules if namespace_of(module)])
+        for function in self._unvisited(functions):  # as in `numpy.load.__defaults__ = ...`
+            defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+            if defaults and all(map(is_atom, defaults)) and origins.is_importable(function):
+                steps.append(Call(rebuild.set_defaults, function, function.__defaults__, function.__kwdefaults__))
         for space in list(self.namespaces.values()):
             names = [name for name in space.values if name not in space.bound]
             if space.is_searched:
@@ -269,7 +310,17 @@ class CodePacker:
         if "__subclasses__" in self.names:
             classes: list[Any] = [thing for thing in self.shipped.values() if isinstance(thing, type)]
             steps += self._unvisited([sub for kind in classes for sub in type.__subclasses__(kind)])
-        return [*steps, Later(self.remainder)] if steps else []
+        return steps
+
+    def uses(self, change: Change) -> bool:
+        """Whether a library's change matters to the code that the worker has."""
+        needs = change.needs
+        if needs is None or (self._known and self._known.uses(change)):
+            return True
+        if isinstance(needs, str):
+            is_named = needs in self.names or needs in self.strings
+            return is_named and bool(change.owner or change.module in self._library_modules)
+        return id(needs) in self.shipped
 
     def _unvisited(self, things: list[Any]) -> list[Any]:
         new = {id(thing): thing for thing in things if id(thing) not in self._visited}

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import gzip
+import importlib
 import io
 import os
 import re
@@ -14,7 +15,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import databases, files
+from . import databases, files, rebuild
 from .cargo import Cargo
 from .steps import Unshippable
 
@@ -157,6 +158,29 @@ def _tensorstore(store: Any, _: Cargo) -> Any:
     return NotImplemented
 
 
+def _molecule(molecule: Any, _: Cargo) -> Any:
+    """RDKit's own pickle drops properties, and rounds coordinates to single precision."""
+    keep = sys.modules["rdkit.Chem.rdchem"].PropertyPickleOptions
+    content = molecule.ToBinary(keep.AllProps | keep.CoordsAsDouble)
+    return _new_molecule, (type(molecule), content), vars(molecule), None, None, rebuild.fill_missing
+
+
+def _new_molecule(kind: Any, content: bytes) -> Any:
+    chemistry, molecule = importlib.import_module("rdkit.Chem"), kind.__new__(kind)
+    (chemistry.RWMol if issubclass(kind, chemistry.RWMol) else chemistry.Mol).__init__(molecule, content)
+    return molecule
+
+
+def _tokenizer(tokenizer: Any, _: Cargo) -> Any:
+    maker, arguments, state = tokenizer.__reduce_ex__(5)[:3]
+    return maker, arguments, (state, tokenizer.encode_special_tokens), None, None, _fill_tokenizer
+
+
+def _fill_tokenizer(tokenizer: Any, state: tuple[Any, bool]) -> None:
+    tokenizer.__setstate__(state[0])
+    tokenizer.encode_special_tokens = state[1]
+
+
 _INHERITED_ONLY = _refusal(
     "a multiprocessing object that only a fork inherits; a tensor with share_memory_() or a "
     "Manager's proxy does the same and can travel"
@@ -181,6 +205,8 @@ _TABLE: list[tuple[str, str, Reducer]] = [
     ("duckdb", "DuckDBPyConnection", databases.reduce_duckdb),
     ("tensorstore", "TensorStore", _tensorstore),
     ("tensorstore", "KvStore", _tensorstore),
+    ("rdkit.Chem.rdchem", "Mol", _molecule),
+    ("tokenizers", "Tokenizer", _tokenizer),
     ("threading", "Condition", _condition),
     ("threading", "Thread", _refusal("a thread", needs_this_process=True)),
     ("queue", "Queue", _queue),

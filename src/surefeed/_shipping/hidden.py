@@ -1,6 +1,7 @@
 """Settings that a comparison of a library's globals can't see, or would leave alone as private.
 
-Each reader gives the last fields of a `Change`. A name that ends in "()" is called with the value.
+Each reader gives the fields of a `Change` that follow the module. A name that ends in "()" is called
+with the value, or, with `merge`, with its items as keywords. One that ends in "=" is assigned.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,21 +14,21 @@ Found = Iterator[tuple[Any, ...]]
 
 
 def _opencv(cv2: Any) -> Found:
-    yield "setUseOptimized()", cv2.useOptimized()
+    yield "", "setUseOptimized()", cv2.useOptimized()
     if cv2.getNumThreads() != cv2.getNumberOfCPUs():
-        yield "setNumThreads()", cv2.getNumThreads()
+        yield "", "setNumThreads()", cv2.getNumThreads()
 
 
 def _matplotlib(plots: Any) -> Found:
     first = dict(dict.items(plots.rcParamsOrig))  # reading them in the usual way would pick a backend
-    yield "rcParams", {key: value for key, value in dict.items(plots.rcParams) if value != first.get(key)}, True
+    yield "", "rcParams", {key: value for key, value in dict.items(plots.rcParams) if value != first.get(key)}, True
 
 
 def _safe_globals(serialization: Any) -> Found:
     allowed: list[Any] = getattr(serialization, "get_safe_globals", list)()
     common = ("numpy", "argparse", "pathlib", "collections", "types")  # other libraries add their own at import
     if added := [e for e in allowed if origins.holds_own_code(e) or getattr(e, "__module__", "").startswith(common)]:
-        yield "add_safe_globals()", added, False, True
+        yield "", "add_safe_globals()", added, False, True
 
 
 def _url_opener(request: Any) -> Found:
@@ -39,9 +40,9 @@ def _url_opener(request: Any) -> Found:
         proxies = [handler.proxies for handler in opener.handlers if hasattr(handler, "proxies")]
         is_plain = names <= {f"{name}Handler" for name in usual} and proxies in ([], [request.getproxies()])
         if not is_plain:
-            yield "install_opener()", opener, False, True
+            yield "", "install_opener()", opener, False, True
         elif opener.addheaders != request.OpenerDirector().addheaders:
-            yield "install_opener()", Call(_opener_with, opener.addheaders)
+            yield "", "install_opener()", Call(_opener_with, opener.addheaders)
 
 
 def _opener_with(headers: list[tuple[str, str]]) -> Any:
@@ -52,8 +53,25 @@ def _opener_with(headers: list[tuple[str, str]]) -> Any:
     return opener
 
 
+def _import_hooks(system: Any) -> Found:
+    for name in ("meta_path", "path_hooks"):
+        if own := [hook for hook in getattr(system, name) if origins.holds_own_code(hook)]:
+            yield "", name, own, True, True
+
+
+def _mpmath(mpmath: Any) -> Found:
+    yield "mp", "prec=", mpmath.mp.prec
+
+
+def _scikit_learn(sklearn: Any) -> Found:
+    yield "", "set_config()", sklearn.get_config(), True
+
+
 READERS: dict[str, Callable[[Any], Found]] = {
     "cv2": _opencv,
+    "mpmath": _mpmath,
+    "sklearn": _scikit_learn,
+    "sys": _import_hooks,
     "matplotlib": _matplotlib,
     "torch.serialization": _safe_globals,
     "urllib.request": _url_opener,

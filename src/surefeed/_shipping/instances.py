@@ -1,7 +1,6 @@
 """Instances that need more care than pickle gives them."""
 
 import contextlib
-import copyreg
 import dataclasses
 import importlib
 import os
@@ -15,7 +14,7 @@ from . import origins, rebuild
 from .bytecode import facts_of, functions_in
 from .steps import Unshippable, is_atom
 
-_HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
+HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
 def singletons() -> dict[int, Any]:
@@ -33,7 +32,7 @@ def singletons() -> dict[int, Any]:
 
 
 def library_sentinels() -> dict[int, tuple[Any, str]]:
-    modules = [sys.modules.get(name) for name in origins.loaded_modules()[1]]
+    modules = [sys.modules.get(name) for name in origins.loaded_modules().libraries]
     everything = ((module, item) for module in modules for item in origins.namespace_of(module).copy().items())
     return {id(value): (module, name) for module, (name, value) in everything if type(value) is object}
 
@@ -54,15 +53,15 @@ def _global_generator(name: str) -> Any:
 
 
 def has_own_hooks(kind: type) -> bool:
-    return any(
-        name in vars(base) and origins.holds_own_code(vars(base)[name]) for base in kind.__mro__ for name in _HOOKS
-    )
+    hooks = (vars(base).get(name) for base in kind.__mro__ for name in (*HOOKS, "__setstate__"))
+    return any(map(origins.holds_own_code, hooks))
 
 
 def reduce_with_hooks(thing: Any, can_ship: Callable[[Any], bool]) -> Any:
-    """Run the user's `__getstate__` or `__reduce__`, and put back the attributes that it drops.
+    """Run the user's `__getstate__` or `__reduce__`, and put back the attributes that the hooks drop or change.
 
-    It never ran under fork, so the program may well rely on them.
+    They never ran under fork, so the program may well rely on those. But where a handle stays behind,
+    the flags that the hooks set, such as `is_open = False`, stand.
     """
     if not hasattr(thing, "__dict__"):
         return NotImplemented
@@ -78,14 +77,19 @@ def reduce_with_hooks(thing: Any, can_ship: Callable[[Any], bool]) -> Any:
             del vars(thing)[name]
         vars(thing).update(before)
     kept = state if isinstance(state, dict) else {}
+    unchanged = {name: value for name, value in before.items() if name in kept and kept[name] is value}
     extras = {}
     for name, value in before.items():
-        if name in kept and kept[name] is value:
+        if name in unchanged:
             continue
         if is_atom(value) or can_ship(value):
             extras[name] = value
         elif _needs(type(thing), name) and getattr(maker, "__name__", "") == "__newobj__" and kept.get(name) is None:
             raise Unshippable(value, f"dropped by {type(thing).__name__}.__getstate__, and never made again")
+    if len(extras) + len(unchanged) < len(before):
+        extras = {name: value for name, value in extras.items() if not (name in kept and is_atom(value))}
+    elif hasattr(type(thing), "__setstate__"):
+        extras |= unchanged
     return maker, arguments, (type(thing), state, setter, extras), items, pairs, _restore
 
 
@@ -94,7 +98,7 @@ def _needs(kind: type, attribute: str) -> bool:
     read = False
     for base in kind.__mro__:
         for name, member in vars(base).items():
-            for function in functions_in(member) if name not in ("__init__", *_HOOKS) else ():
+            for function in functions_in(member) if name not in ("__init__", *HOOKS) else ():
                 facts = facts_of(function.__code__)
                 remakes = name == "__setstate__" and (
                     {"__init__", "setattr"} & facts.names or attribute in facts.strings
@@ -120,55 +124,6 @@ def _restore(thing: Any, whole: tuple[Any, ...]) -> None:
             setattr(thing, name, value)
     if type(thing) is kind:
         vars(thing).update(extras)
-
-
-def confuses_pickle(kind: type) -> bool:
-    """A wrapper's or an attribute dict's `__getattr__` answers pickle's questions, or recurses for ever."""
-    bases = [base for base in kind.__mro__ if base not in (dict, list, object)]
-    names = {name for base in bases for name in vars(base)}
-    return (
-        ("__getattr__" in names or (bases != [] and issubclass(kind, dict)))
-        and all(base.__flags__ & (3 << 8) == 2 << 8 for base in bases)
-        and _native_base(kind).__basicsize__ + 8 * (2 + len(_slots(kind))) >= kind.__basicsize__
-        and not names & {*_HOOKS, "__setstate__", "__getnewargs__", "__getnewargs_ex__"}
-        and kind not in copyreg.dispatch_table  # type: ignore[attr-defined]
-    )
-
-
-def _native_base(kind: type) -> Any:
-    return next(base for base in (dict, list, object) if issubclass(kind, base))
-
-
-def _slots(kind: type) -> dict[str, Any]:
-    members = ((base, *member) for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
-    return {name: member for _, name, member in members if isinstance(member, types.MemberDescriptorType)}
-
-
-def reduce_directly(thing: Any) -> Any:
-    """Its attributes and items, with no method of its own called on either side."""
-    kind, slots, attributes = type(thing), {}, None
-    native = _native_base(kind)
-    with contextlib.suppress(AttributeError):
-        attributes = object.__getattribute__(thing, "__dict__")
-    for name, member in _slots(kind).items():
-        with contextlib.suppress(AttributeError):
-            slots[name] = member.__get__(thing)
-    items = None if native is object else native.copy(thing) if native is list else dict(dict.items(thing))
-    return _bare, (kind,), (attributes, slots, items), None, None, _fill_directly
-
-
-def _bare(kind: type) -> Any:
-    return _native_base(kind).__new__(kind)
-
-
-def _fill_directly(thing: Any, state: tuple[Any, dict[str, Any], Any]) -> None:
-    attributes, slots, items = state
-    if items is not None:
-        list.extend(thing, items) if isinstance(items, list) else dict.update(thing, items)
-    if attributes is not None:
-        object.__setattr__(thing, "__dict__", attributes)  # it may be the object itself
-    for name, value in slots.items():
-        _slots(type(thing))[name].__set__(thing, value)
 
 
 def reduce_thread_local(local: Any, can_ship: Callable[[Any], bool]) -> Any:

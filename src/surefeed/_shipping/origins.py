@@ -6,7 +6,7 @@ import site
 import sys
 import sysconfig
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 # These are libraries even in an editable install: importing them does more than define names.
 _ALWAYS_LIBRARIES = frozenset(
@@ -15,11 +15,28 @@ _ALWAYS_LIBRARIES = frozenset(
 )
 # Modules with no file, which compiled libraries register for their own use.
 _MADE_BY_EXTENSIONS = ("_cython_", "cython_runtime", "swig_runtime_", "pybind11_", "_cffi_", "_openssl", "_cyutility")
+# An editor's debugger lies outside site-packages, and patches the standard library.
+_DEBUGGERS = ("debugpy", "pydevd", "pydev_", "_pydev")
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_MAX_PARTS = 64
 _module_dict = vars(types.ModuleType)["__dict__"].__get__  # asks nothing of a lazy module
 
 
 def namespace_of(module: Any) -> dict[str, Any]:
     return _module_dict(module) if issubclass(type(module), types.ModuleType) else {}  # type: ignore[no-any-return]
+
+
+def attributes_of(thing: Any) -> Any:
+    """Asks nothing of the object's own `__getattr__`."""
+    try:
+        return object.__getattribute__(thing, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def is_python_class(kind: type) -> bool:
+    """False for a class that is written in C, and so can't be changed."""
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
 @functools.cache
@@ -52,7 +69,7 @@ def is_own_name(name: Any) -> bool:
     if not isinstance(name, str) or not issubclass(type(sys.modules.get(name)), types.ModuleType):
         return False
     top = name.partition(".")[0]
-    if top in _ALWAYS_LIBRARIES or top.startswith(_MADE_BY_EXTENSIONS):
+    if top in _ALWAYS_LIBRARIES or top.startswith(_MADE_BY_EXTENSIONS + _DEBUGGERS):
         return False
     return not any(_is_library_namespace(namespace_of(sys.modules.get(each))) for each in (top, name))
 
@@ -90,7 +107,7 @@ def is_own_function(function: types.FunctionType) -> bool:
 
 def is_own_class(kind: type) -> bool:
     module = getattr(kind, "__module__", None)
-    if kind.__flags__ & (3 << 8) != 2 << 8:  # not a mutable heap type, so written in C
+    if not is_python_class(kind):
         return False
     if module in sys.modules:
         return is_own_name(module)
@@ -121,6 +138,22 @@ def holds_own_code(thing: Any, depth: int = 2) -> bool:
     return depth > 0 and any(holds_own_code(part, depth - 1) for part in parts)
 
 
+def leads_to_own_code(thing: Any, depth: int = 2) -> bool:
+    """Whether the user's code is in this container, or among the attributes of this object of a library's."""
+    kind = type(thing)
+    if holds_own_code(thing):
+        return True
+    if not depth or issubclass(kind, (type, types.ModuleType, types.FunctionType)):
+        return False
+    if kind is dict:
+        parts = [*thing][-_MAX_PARTS:] + [*thing.values()][-_MAX_PARTS:]
+    elif kind in (list, set) or issubclass(kind, tuple):
+        parts = [*thing][-_MAX_PARTS:]
+    else:
+        parts = [*attributes_of(thing).values()][-_MAX_PARTS:]
+    return any(leads_to_own_code(part, depth - 1) for part in parts)
+
+
 def cell_contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
@@ -129,14 +162,38 @@ def cell_contents(cell: types.CellType) -> Any:
 
 
 LRU_WRAPPER: Any = type(_library_folders)
-_loaded: tuple[list[str], list[str], list[str]] = ([], [], [])
 
 
-def loaded_modules() -> tuple[list[str], list[str]]:
-    """The names of the user's loaded modules, and of the libraries'."""
+class Loaded(NamedTuple):
+    """The names in `sys.modules`."""
+
+    own: list[str]  # the user's modules, and objects that the script has put there to stand for one
+    libraries: list[str]
+    aliases: dict[str, str | None]  # a library under another name, or None for an import that is blocked
+
+
+_loaded: tuple[dict[str, Any], Loaded] = {}, Loaded([], [], {})
+
+
+def loaded_modules() -> Loaded:
     global _loaded
-    names = list(sys.modules)
-    if names != _loaded[0]:
-        own = {name for name in names if is_own_name(name)}
-        _loaded = names, sorted(own), [name for name in names if name not in own]
-    return _loaded[1], _loaded[2]
+    modules = sys.modules.copy()
+    if modules.keys() != _loaded[0].keys() or any(modules[name] is not module for name, module in _loaded[0].items()):
+        found = Loaded([], [], {})
+        for name, module in modules.items():
+            real = getattr(namespace_of(module).get("__spec__"), "name", name)
+            if is_own_name(name) or _stands_in(module):
+                found.own.append(name)
+            elif module is None or (real != name and modules.get(real) is module and not name.startswith("_")):
+                found.aliases[name] = None if module is None else real
+            else:
+                found.libraries.append(name)
+        _loaded = modules, found
+    return _loaded[1]
+
+
+def _stands_in(thing: Any) -> bool:
+    kind = type(thing)
+    if issubclass(kind, types.ModuleType) or thing is None:
+        return False
+    return kind is types.SimpleNamespace or kind.__module__ == "unittest.mock" or holds_own_code(thing, 0)

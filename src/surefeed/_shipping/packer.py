@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from .._batches import seeds
-from . import databases, handles, instances, libraries, origins, rebuild
+from . import changes, databases, direct, handles, instances, lossy, origins, rebuild
 from .buffers import BufferPacker
 from .cargo import Cargo
 from .code import CodePacker
@@ -47,10 +47,12 @@ class Packer(cloudpickle.Pickler):
         self.code = CodePacker(self.can_ship, known)
         self.cargo.imports = self.code.libraries
         self.buffers = BufferPacker(self.cargo)
+        self.offers: list[changes.Change] = []  # each travels once the code is seen to use it
         self.generators: list[Any] = []
         self.lent: dict[int, Any] = {}
         self.trail: list[Any] | None = None  # if set, gets every object that is not a builtin
         self._known, self._trying = known, trying
+        self._losses = lossy.Losses(self.can_ship)
         self._singletons = instances.singletons()
         self._sentinels: dict[int, Any] = {}
         self._reducers: dict[type, Callable[[Any], Any] | None] = {}
@@ -58,11 +60,20 @@ class Packer(cloudpickle.Pickler):
     def pack(self, *parts: Any) -> None:
         """Unpickles as a list: the parts, what their code reaches, and the random generators met."""
         try:
-            pickle.Pickler.dump(self, [*parts, Later(self.code.remainder), Later(self.generators.copy)])
+            pickle.Pickler.dump(self, [*parts, Later(self._remainder), Later(self.generators.copy)])
         finally:
             self.clear_memo()
             self._reducers.clear()
             self.code.can_ship = bool  # no cycle is left to keep the dataset's memory
+            self._losses.close()
+
+    def _remainder(self) -> list[Any]:
+        """What the things shipped so far call for. It ends with a further round."""
+        steps = self.code.remainder() + self._losses.steps(self.code.names | self.code.strings)
+        offers, self.offers = self.offers, []
+        for change in offers:
+            steps.append(change.step()) if self.code.uses(change) else self.offers.append(change)
+        return [*steps, Later(self._remainder)] if steps else []
 
     def can_ship(self, thing: Any) -> bool:
         return id(thing) in self._trying or size_of(thing, self.cargo.remote, self._trying) is not None
@@ -97,6 +108,7 @@ class Packer(cloudpickle.Pickler):
             typing.ParamSpec: lambda spec: (kind, (spec.__name__,)),
             getattr(typing, "TypeAliasType", None): lambda alias: (kind, (alias.__name__, object)),
             object: self._reduce_sentinel,
+            memoryview: lambda view: (memoryview, (np.asarray(view),)),  # cloudpickle would give bytes
             mmap.mmap: self.buffers.reduce_mmap,
             threading.local: lambda local: instances.reduce_thread_local(local, self.can_ship),
         }
@@ -125,11 +137,13 @@ class Packer(cloudpickle.Pickler):
         handle_reducer = handles.reducer_for(kind)
         if handle_reducer:
             return lambda thing: handle_reducer(thing, self.cargo)
-        return instances.reduce_directly if instances.confuses_pickle(kind) else None
+        if direct.confuses_pickle(kind):
+            return direct.reduce
+        return self._losses.note if lossy.may_lose_attributes(kind) else None
 
     def _reduce_class(self, kind: type) -> Any:
         if instances.is_replaced_builtin(kind):
-            return libraries.original, (kind.__module__, kind.__name__)
+            return changes.original, (kind.__module__, kind.__name__)
         reduced = self.code.reduce_class(kind)
         return super().reducer_override(kind) if reduced is None else reduced
 
@@ -149,7 +163,7 @@ class Packer(cloudpickle.Pickler):
 
     def _reduce_builtin(self, function: Any) -> Any:
         if instances.is_replaced_builtin(function):
-            return libraries.original, (function.__module__, function.__name__)
+            return changes.original, (function.__module__, function.__name__)
         if isinstance(function.__module__, str) and function.__module__ in sys.modules:
             self.code.libraries.add(function.__module__)
         return NotImplemented

@@ -13,7 +13,7 @@ import os
 import pickle
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -23,9 +23,10 @@ from .. import _system
 from .._batches.recipe import Recipe
 from .._wire import memory, references, tensors
 from .._wire.failures import summarize
-from . import blame, libraries, origins, settings
+from . import blame, hashing, libraries, origins, settings
+from .changes import Change
 from .packer import Packer
-from .steps import Unshippable
+from .steps import CannotShip, Unshippable
 
 TAIL = struct.Struct("<Q")
 _ALIGNMENT = 64
@@ -44,16 +45,9 @@ class Label(NamedTuple):
     settings: dict[str, Any] | None = None  # the rest is in a worker's first parcel only
     imports: list[str] = []
     own_modules: list[str] = []
+    aliases: dict[str, str | None] = {}
     undescribed: list[str] = []  # libraries that the training process has and the server has not
     tracker: int | None = None  # the number of the descriptor of multiprocessing's resource tracker
-
-
-class CannotShip(Exception):
-    """The message says which attribute, and why."""
-
-    def __init__(self, text: str, needs_this_process: bool = False) -> None:
-        super().__init__(text)
-        self.needs_this_process = needs_this_process
 
 
 class Importer(Protocol):
@@ -86,11 +80,13 @@ class Parcel:
     ) -> None:
         """Raises CannotShip. `seal` must follow."""
         self.remote = remote
-        patches = [change for change in changes if change.holds_code]
-        self._roots = roots | {".".join(filter(None, change[:3])): change.value for change in patches}
+        patches = [change for change in changes if change.holds_code and change.needs is None]
+        self._offers = [change for change in changes if change.needs is not None]
+        self._roots = roots | _by_path(patches)
         for tries_left in reversed(range(_TRIES)):
             self._dump = io.BytesIO()
             self.packer = Packer(self._dump, remote=remote, known=known)
+            self.packer.offers = self._offers
             # `__main__` is always there, for pickles that the dataset reads to find their classes in.
             main = self.packer.code.namespace(origins.namespace_of(sys.modules["__main__"]))
             parts = [main, *(change.step() for change in patches)], payload
@@ -104,6 +100,10 @@ class Parcel:
         names = self.packer.code.descriptor_names
         if names and (path := blame.raw_descriptor(self._roots, names)):
             raise CannotShip(f"{path} is a raw file descriptor; keep a file object, and use its fileno()")
+        if self.packer.code.calls_id and (path := hashing.keyed_by_id(self._roots)):
+            raise CannotShip(f"{path} is keyed by id(), and a copy of an object has another; key it by position")
+        if function := self.packer.code.nan_tester:
+            raise CannotShip(f"{function} tests for NaN by identity, which a copy of one fails; use isnan or isna")
         self.dump_size = self._dump.tell()
         self.size = self.dump_size + sum(buffer.nbytes for buffer in self.packer.large)
         self.wants_template = self.dump_size >= _TEMPLATE_BYTES and not self.packer.cargo.reopens
@@ -116,13 +116,14 @@ class Parcel:
             )
         tracer = Packer(io.BytesIO(), remote=self.remote)
         trail: list[Any] = []
-        tracer.trail = trail
+        tracer.trail, tracer.offers = trail, self._offers
+        roots = self._roots | _by_path(filter(self.packer.code.uses, self._offers))
         with contextlib.suppress(Exception):
             tracer.pack(*parts)
         if isinstance(error, Unshippable):
-            path = blame.path_of(self._roots, [*trail, error.culprit]) or blame.describe(error.culprit)
+            path = blame.path_of(roots, [*trail, error.culprit]) or blame.describe(error.culprit)
             return CannotShip(f"{path} is {error}", error.needs_this_process)
-        path = blame.path_of(self._roots, trail) or next(iter(self._roots), "it")
+        path = blame.path_of(roots, trail) or next(iter(roots), "it")
         return CannotShip(
             f"{path} can't be pickled ({summarize(error):.300}); create it on first use, or in worker_init_fn"
         )
@@ -147,7 +148,7 @@ class Parcel:
         ]
         return max(sizes)[1] if sizes and max(sizes)[0] > self.size / 10 else "the dataset"
 
-    def seal(self, changes: list[libraries.Change], **surroundings: Any) -> None:
+    def seal(self, changes: list[Change], **surroundings: Any) -> None:
         flags = pickle.dumps([change.step() for change in changes if not change.holds_code])
         places, end = [], self.dump_size
         try:
@@ -176,19 +177,9 @@ class Parcel:
     def contents(self) -> Any:
         return memory.Mapping(self._file.fd, os.fstat(self._file.fd).st_size, shared=False).array()
 
-    def hash_dependence(self) -> str | None:
-        """What, if anything, plainly depends on the secret that strings are hashed with."""
-        code = self.packer.code
-        if code.hash_user:
-            return f"{code.hash_user} calls hash(), which gives other values for strings"
-        dataset = self._roots["dataset"]
-        holders = [dataset, *list(attributes_of(dataset).values())[:100]]
-        for values in (*map(attributes_of, holders), *self._namespaces.values()):
-            for name in code.iterated & values.keys():
-                found = values[name]
-                if type(found) in (set, frozenset) and len(found) > 1 and isinstance(next(iter(found)), (str, bytes)):
-                    return f"The dataset goes through the set {name}, whose strings come in another order"
-        return None
+    def hash_warning(self, shares_secret: bool) -> str | None:
+        """`shares_secret`: workers hash strings as this process does."""
+        return hashing.warning(self._roots, self.packer.code, shares_secret)
 
     def synced_values(self) -> list[bytes]:
         return [tensors.storage_bytes(storage).tobytes() for storage in self.packer.buffers.synced]
@@ -205,7 +196,7 @@ class Parcel:
 
     def supplement(self, kind: str, subject: Any) -> "Parcel":
         """A further parcel, for a worker that needs what this one lacks. Raises CannotShip."""
-        changes: list[libraries.Change] = []
+        changes = self.packer.offers
         code, name = self.packer.code, str(subject)
         payload: Any = None
         if kind == "libraries":
@@ -233,11 +224,8 @@ class Parcel:
         return {token: space.values for token, space in self.packer.code.namespaces.items()}
 
 
-def attributes_of(thing: Any) -> Any:
-    try:
-        return object.__getattribute__(thing, "__dict__")
-    except AttributeError:
-        return {}
+def _by_path(changes: Iterable[Change]) -> dict[str, Any]:
+    return {".".join(filter(None, change[:3])): change.value for change in changes}
 
 
 def _changed_meanwhile(error: Exception) -> bool:
@@ -255,8 +243,9 @@ def _file_name(thing: Any) -> str:
 def pack(recipe: Recipe, importer: Importer, workers: int, remote: bool = False) -> Parcel:
     """The recipe and its surroundings, as they are now. Raises CannotShip."""
 
-    def patched(changes: list[libraries.Change]) -> list[Any]:
-        return [(*change[:3], len(change.value) if change.merge else 0) for change in changes if change.holds_code]
+    def patched(changes: list[Change]) -> list[Any]:
+        wanted = [change for change in changes if change.holds_code and parcel.packer.code.uses(change)]
+        return [(*change[:3], len(change.value) if change.merge else 0) for change in wanted]
 
     changes = importer.baseline.changes()
     while True:  # the dump shows which libraries matter, and their patches must go in the dump
@@ -270,19 +259,21 @@ def pack(recipe: Recipe, importer: Importer, workers: int, remote: bool = False)
         if patched(changes) == patched(dumped):
             break
     code = parcel.packer.code
+    parcel.packer.offers = [change for change in changes if not code.uses(change)]  # for later parcels
     found = settings.capture(code.strings if remote else None)
     tracker = found.get("machine", {}).get("tracker")
     if tracker is not None:  # with its own, a worker would unlink the shared memory that it attaches to
         parcel.packer.cargo.duplicate(tracker, None, "")
         tracker = len(parcel.packer.cargo.descriptors) - 1
-    own, loaded = origins.loaded_modules()
+    loaded = origins.loaded_modules()
     described_names = importer.baseline.descriptions
     parcel.seal(
         changes,
         settings=found,
         imports=sorted(code.libraries & described_names.keys()),
-        own_modules=own,
-        undescribed=[name for name in loaded if name not in described_names],
+        own_modules=loaded.own,
+        aliases=loaded.aliases,
+        undescribed=[name for name in loaded.libraries if name not in described_names],
         tracker=tracker,
     )
     return parcel

@@ -94,6 +94,10 @@ def fill_function(target: Any, attributes: dict[str, Any]) -> None:
             setattr(target, name, value)
 
 
+def set_defaults(target: Any, positional: Any, by_keyword: Any) -> None:
+    target.__defaults__, target.__kwdefaults__ = positional, by_keyword
+
+
 def on_demand(real: Any, module: types.ModuleType, names: list[str]) -> Any:
     """A method that workers seldom call. If one does, the globals that it uses are fetched first."""
 

@@ -31,6 +31,12 @@ _OF_LIBRARIES: dict[str, tuple[str, Callable[[Any], Any], Callable[[Any, Any], A
     "decimal": ("decimal", lambda decimal: decimal.getcontext().copy(), lambda d, c: d.setcontext(c)),
     "dtype": ("torch", lambda t: t.get_default_dtype(), lambda t, dtype: t.set_default_dtype(dtype)),
     "grad": ("torch", lambda t: t.is_grad_enabled(), lambda t, mode: t.set_grad_enabled(mode)),
+    "autocast": (
+        "torch",
+        lambda t: (t.is_autocast_enabled("cpu"), t.get_autocast_dtype("cpu")),
+        lambda _, on: _autocast(*on),
+    ),
+    "tensor printing": ("torch", lambda _: _torch.print_options(), lambda t, options: t.set_printoptions(**options)),
     "mkldnn": ("torch", lambda t: t.backends.mkldnn.enabled, lambda t, on: setattr(t.backends.mkldnn, "enabled", on)),
     "denormals": ("torch", lambda _: sys.float_info.min / 2 == 0, lambda t, flush: t.set_flush_denormal(flush)),
     "matmul": (
@@ -54,9 +60,21 @@ _OF_LIBRARIES: dict[str, tuple[str, Callable[[Any], Any], Callable[[Any, Any], A
         lambda np: {k: v for k, v in np.get_printoptions().items() if k not in ("formatter", "override_repr")},
         lambda np, options: np.set_printoptions(**options),
     ),
+    "bit generator": (
+        "numpy.random",
+        lambda r: type(r.get_bit_generator()),
+        lambda r, kind: r.set_bit_generator(kind()),
+    ),
+    "calendar": ("calendar", lambda c: c.firstweekday(), lambda c, day: c.setfirstweekday(day)),
+    "digits": ("sys", lambda s: s.get_int_max_str_digits(), lambda s, limit: s.set_int_max_str_digits(limit)),
     "socket": ("socket", lambda s: s.getdefaulttimeout(), lambda s, seconds: s.setdefaulttimeout(seconds)),
     "recursion": ("sys", lambda s: s.getrecursionlimit(), lambda s, limit: s.setrecursionlimit(limit)),
 }
+
+
+def _autocast(enabled: bool, dtype: torch.dtype) -> None:
+    torch.set_autocast_enabled("cpu", enabled)
+    torch.set_autocast_dtype("cpu", dtype)
 
 
 def _dialects(csv: Any) -> dict[str, dict[str, Any]]:
@@ -88,7 +106,7 @@ def capture(environment_names: Iterable[str] | None) -> dict[str, Any]:
         "libraries": {},
     }
     for key, (name, read, _) in _OF_LIBRARIES.items():
-        with contextlib.suppress(KeyError, RuntimeError):
+        with contextlib.suppress(KeyError, RuntimeError, AttributeError):  # an older version lacks it
             found["libraries"][key] = read(sys.modules[name])
     with contextlib.suppress(OSError):
         found["folder"] = os.getcwd()

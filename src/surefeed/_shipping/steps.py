@@ -2,10 +2,12 @@
 
 import enum
 import pathlib
+import re
 from collections.abc import Callable
 from typing import Any
 
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
+_PLAIN_TYPES = (pathlib.PosixPath, pathlib.PurePosixPath, re.Pattern)
 _MAX_PLAIN_ITEMS = 2000
 
 
@@ -41,6 +43,14 @@ class Unshippable(Exception):
         self.culprit, self.needs_this_process = culprit, needs_this_process
 
 
+class CannotShip(Exception):
+    """The message says which attribute, and why."""
+
+    def __init__(self, text: str, needs_this_process: bool = False) -> None:
+        super().__init__(text)
+        self.needs_this_process = needs_this_process
+
+
 def is_atom(value: Any) -> bool:
     return type(value) in _ATOMS
 
@@ -57,4 +67,4 @@ def is_plain(value: Any, depth: int = 6) -> bool:
         return all(is_plain(part, depth - 1) for part in parts)
     if issubclass(kind, enum.Enum):
         return kind.__module__ != "__main__" and "<" not in kind.__qualname__
-    return kind in (pathlib.PosixPath, pathlib.PurePosixPath) or (kind.__module__, kind.__name__) == ("torch", "dtype")
+    return kind in _PLAIN_TYPES or (kind.__module__, kind.__name__) == ("torch", "dtype")

@@ -85,7 +85,12 @@ def libc() -> Any:
     library.mmap.argtypes = (pointer, size, integer, integer, integer, ctypes.c_int64)
     library.munmap.argtypes = (pointer, size)
     library.madvise.argtypes = (pointer, size, integer)
+    library.msync.argtypes = (pointer, size, integer)
     return library
+
+
+def is_mapped(address: int) -> bool:
+    return bool(libc().msync(address - address % mmap.PAGESIZE, 1, 1) == 0)  # MS_ASYNC, which only checks
 
 
 def _last_error() -> OSError:

@@ -127,12 +127,12 @@ class _Server:
                     importlib.import_module(name)
                 if _has_threads():
                     return Imported({}, [], 0, name)
-        from .._shipping import libraries
+        from .._shipping import snapshots
 
         new = [name for name in list(sys.modules) if name not in self._described]
         self._described.update(new)
         gc.freeze()
-        return Imported(libraries.describe(new), sorted(read), hash("surefeed"))
+        return Imported(snapshots.describe(new), sorted(read), hash("surefeed"))
 
     def _launch(self, order: _Order) -> None:
         self._orders.append(order)

@@ -1,0 +1,54 @@
+"""What depends on the hashes and addresses of one process, and so is not the same in a copy."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from . import blame
+from .code import CodePacker
+
+# Only the start of each container is looked at, as this runs while the first batch is waited for.
+_ITEMS, _OBJECTS = 16, 3000
+_MAX_REORDERED = 100_000
+_STRING_ADVICE = "Use zlib.crc32 for a hash and sorted() for a set, or start Python with PYTHONHASHSEED=0."
+
+
+def _near(roots: dict[str, Any], kinds: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
+    found = itertools.islice(blame.walk(roots, items=_ITEMS), _OBJECTS)
+    return ((path, thing) for path, thing in found if issubclass(type(thing), kinds))
+
+
+def keyed_by_id(roots: dict[str, Any]) -> str | None:
+    """The path of a table whose keys are the `id` of objects, which their copies don't have."""
+    addresses = {id(thing) for _, thing in _near(roots, (object,))}
+    for path, table in _near(roots, (dict, set, frozenset)):
+        if any(type(key) is int and key in addresses for key in list(itertools.islice(table, _ITEMS))):
+            return path
+    return None
+
+
+def _hashes_strings(item: Any) -> bool:
+    return any(map(_hashes_strings, item)) if type(item) is tuple else isinstance(item, (str, bytes))
+
+
+def warning(roots: dict[str, Any], code: CodePacker, shares_secret: bool) -> str | None:
+    """About code that plainly reads a hash, or the order of a set, that differs in workers."""
+    if code.hash_user and not shares_secret:
+        return (
+            f"{code.hash_user} calls hash(), which gives other values for strings in workers than in this process, "
+            f"and again in the next run. {_STRING_ADVICE}"
+        )
+    for path, found in _near(roots, (set, frozenset)) if code.iterated else ():
+        if len(found) < 2 or re.split(r"[.\[]", path)[-1] not in code.iterated:
+            continue
+        items = list(found)
+        if _hashes_strings(items[0]) and not shares_secret:
+            return (
+                f"The dataset goes through the set {path}, whose strings come in another order in workers than in "
+                f"this process, and again in the next run. {_STRING_ADVICE}"
+            )
+        by_address = type(items[0]).__hash__ is object.__hash__
+        if by_address or len(items) > _MAX_REORDERED or list(set(items)) != items:
+            return f"The dataset goes through the set {path}, whose copy in a worker has another order. Use a list."
+    return None
