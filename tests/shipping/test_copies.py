@@ -9,6 +9,7 @@ import typing
 import cachetools
 import numpy as np
 import pytest
+import torch
 from support import in_worker
 
 from surefeed import FallbackWarning, LoaderWarning
@@ -80,8 +81,31 @@ def test_no_method_of_an_own_class_runs_again():
     values = [doubled(type(value))(value) for value in (1, 0.5, "a", b"a", (1,))]
     things = [*values, bounded, doubling, Shifted([1]), Recent(), counts, Point(1)]
     vocabulary, needy = Vocabulary(3), NeedsArguments(4)
-    assert in_worker(lambda: repr(things)) == repr(things)
+    assert in_worker(lambda: repr(things)) == repr(in_worker(lambda: things)) == repr(things)
     assert in_worker(lambda: (vocabulary["?"], needy.value, guarded.value, counts.unknown)) == (3, 4, 2, 1)
+
+
+class Wrapper:
+    def __init__(self, inner):
+        self.inner, self.guard = inner, threading.Lock()
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+def test_objects_in_a_batch_come_back_as_they_were():
+    from rdkit import Chem
+
+    def make():
+        array, molecule = np.ones(1).view(WithUnit), Chem.MolFromSmiles("C")
+        array._unit = "m"
+        molecule.SetProp("label", "7")
+        return Wrapper(array), molecule
+
+    wrapper, molecule = in_worker(make)
+    assert (wrapper._unit, wrapper.guard.locked(), molecule.GetProp("label")) == ("m", False, "7")
+    inputs, labels = in_worker(lambda: [torch.zeros(2)] * 2)
+    assert inputs is labels
 
 
 class Resets:

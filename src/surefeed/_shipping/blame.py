@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from . import direct, instances, origins
+from .._wire import direct
+from . import instances, origins
 from .bytecode import facts_of
 from .steps import is_atom
 

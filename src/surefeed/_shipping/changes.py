@@ -148,6 +148,8 @@ def judge(place: Place, value: Any, printed: Any, fresh: Any, described: Contain
     public, kind = not name.startswith("_"), type(value)
     if module in PATCHED_ONLY and not issubclass(kind, CODE_TYPES):
         return []
+    if kind is types.FunctionType and "__name__" not in value.__globals__:
+        return []  # compiled code has made it from a string, as Cython does to patch `inspect`
     if type(printed) is dict:
         return _table_changes(place, value, fresh)
     if is_plain(value):

@@ -21,7 +21,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from .._wire import references
+from .._wire import direct, references
 from . import origins, rebuild
 from .bytecode import facts_of, functions_in
 from .changes import Change
@@ -208,7 +208,7 @@ class CodePacker:
         if origins.is_importable(kind):
             self.libraries.add(kind.__module__)
             return NotImplemented
-        if not origins.is_python_class(kind):
+        if not direct.is_python_class(kind):
             return None
         if reference := self._already_there(kind):
             return reference

@@ -5,7 +5,6 @@ import concurrent.futures
 import contextlib
 import contextvars
 import gzip
-import importlib
 import io
 import os
 import re
@@ -15,7 +14,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import databases, files, rebuild
+from . import databases, files
 from .cargo import Cargo
 from .steps import Unshippable
 
@@ -158,19 +157,6 @@ def _tensorstore(store: Any, _: Cargo) -> Any:
     return NotImplemented
 
 
-def _molecule(molecule: Any, _: Cargo) -> Any:
-    """RDKit's own pickle drops properties, and rounds coordinates to single precision."""
-    keep = sys.modules["rdkit.Chem.rdchem"].PropertyPickleOptions
-    content = molecule.ToBinary(keep.AllProps | keep.CoordsAsDouble)
-    return _new_molecule, (type(molecule), content), vars(molecule), None, None, rebuild.fill_missing
-
-
-def _new_molecule(kind: Any, content: bytes) -> Any:
-    chemistry, molecule = importlib.import_module("rdkit.Chem"), kind.__new__(kind)
-    (chemistry.RWMol if issubclass(kind, chemistry.RWMol) else chemistry.Mol).__init__(molecule, content)
-    return molecule
-
-
 def _tokenizer(tokenizer: Any, _: Cargo) -> Any:
     maker, arguments, state = tokenizer.__reduce_ex__(5)[:3]
     return maker, arguments, (state, tokenizer.encode_special_tokens), None, None, _fill_tokenizer
@@ -205,7 +191,6 @@ _TABLE: list[tuple[str, str, Reducer]] = [
     ("duckdb", "DuckDBPyConnection", databases.reduce_duckdb),
     ("tensorstore", "TensorStore", _tensorstore),
     ("tensorstore", "KvStore", _tensorstore),
-    ("rdkit.Chem.rdchem", "Mol", _molecule),
     ("tokenizers", "Tokenizer", _tokenizer),
     ("threading", "Condition", _condition),
     ("threading", "Thread", _refusal("a thread", needs_this_process=True)),
@@ -233,8 +218,6 @@ _TABLE: list[tuple[str, str, Reducer]] = [
     ("weakref", "ref", _weak_reference),
 ]
 _EXACT: dict[type, Reducer] = {
-    type(threading.Lock()): lambda *_: (threading.Lock, ()),
-    type(threading.RLock()): lambda *_: (threading.RLock, ()),
     concurrent.futures.ThreadPoolExecutor: _thread_pool,
     **dict.fromkeys(
         (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper), files.reduce_file

@@ -10,11 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from .._batches.seeds import global_generators
+from .._wire.direct import HOOKS
 from . import origins, rebuild
 from .bytecode import facts_of, functions_in
 from .steps import Unshippable, is_atom
-
-HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
 def singletons() -> dict[int, Any]:

@@ -1,9 +1,8 @@
 """Make good what a library's own pickle leaves out of an object, as far as the user's code reads it.
 
-A DataFrame's pickle has no attribute that the script gave it, and an array's has none of a subclass's.
+A DataFrame's pickle has no attribute that the script gave it, and a picture's has no file name.
 """
 
-import copyreg
 import re
 import sys
 from collections.abc import Callable
@@ -13,8 +12,8 @@ import cloudpickle
 import numpy as np
 import torch
 
+from .._wire.direct import HOOKS
 from . import origins, rebuild
-from .instances import HOOKS
 from .steps import Call, Unshippable, is_plain
 
 _OF_ONE_PROCESS = re.compile(r"(^|_)(pid|fd|fileno|closed)$")
@@ -22,7 +21,9 @@ _READS_FRAMES = frozenset(("seek", "n_frames", "Iterator", "all_frames"))
 
 
 def may_lose_attributes(kind: type) -> bool:
-    if not kind.__dictoffset__ or kind in cloudpickle.Pickler.dispatch_table or kind in copyreg.dispatch_table:  # type: ignore[attr-defined]
+    if not kind.__dictoffset__ or str(kind.__module__).startswith("surefeed."):
+        return False
+    if kind in cloudpickle.Pickler.dispatch_table:  # it has copyreg's entries too
         return False
     return any(name in vars(base) for base in kind.__mro__[:-1] for name in HOOKS)
 

@@ -8,6 +8,8 @@ import sysconfig
 import types
 from typing import Any, NamedTuple
 
+from .._wire.direct import is_python_class
+
 # These are libraries even in an editable install: importing them does more than define names.
 _ALWAYS_LIBRARIES = frozenset(
     "surefeed cloudpickle numpy torch torchvision torchaudio torch_geometric datasets transformers lightning "
@@ -17,7 +19,6 @@ _ALWAYS_LIBRARIES = frozenset(
 _MADE_BY_EXTENSIONS = ("_cython_", "cython_runtime", "swig_runtime_", "pybind11_", "_cffi_", "_openssl", "_cyutility")
 # An editor's debugger lies outside site-packages, and patches the standard library.
 _DEBUGGERS = ("debugpy", "pydevd", "pydev_", "_pydev")
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _MAX_PARTS = 64
 _module_dict = vars(types.ModuleType)["__dict__"].__get__  # asks nothing of a lazy module
 
@@ -32,11 +33,6 @@ def attributes_of(thing: Any) -> Any:
         return object.__getattribute__(thing, "__dict__")
     except AttributeError:
         return {}
-
-
-def is_python_class(kind: type) -> bool:
-    """False for a class that is written in C, and so can't be changed."""
-    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
 @functools.cache

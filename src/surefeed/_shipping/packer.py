@@ -16,7 +16,8 @@ import numpy as np
 import torch
 
 from .._batches import seeds
-from . import changes, databases, direct, handles, instances, lossy, origins, rebuild
+from .._wire import faithful
+from . import changes, databases, handles, instances, lossy, origins, rebuild
 from .buffers import BufferPacker
 from .cargo import Cargo
 from .code import CodePacker
@@ -137,8 +138,8 @@ class Packer(cloudpickle.Pickler):
         handle_reducer = handles.reducer_for(kind)
         if handle_reducer:
             return lambda thing: handle_reducer(thing, self.cargo)
-        if direct.confuses_pickle(kind):
-            return direct.reduce
+        if faithful_reducer := faithful.reducer_for(kind, origins.holds_own_code):
+            return faithful_reducer
         return self._losses.note if lossy.may_lose_attributes(kind) else None
 
     def _reduce_class(self, kind: type) -> Any:

@@ -16,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from .origins import is_python_class, namespace_of
+from .._wire.direct import is_python_class
+from .origins import namespace_of
 from .steps import is_atom, is_plain
 
 # Modules whose globals are the state of one process, or that `settings` carries in its own way.

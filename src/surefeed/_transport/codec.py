@@ -27,6 +27,8 @@ def _flatten(batch: Any) -> tuple[Any, list[Any]] | None:
             return None
     else:
         parts = batch if form else (batch,)
+    if len(set(map(id, parts))) < len(parts):  # one tensor in two places must arrive as one
+        return None
     flat, size = [], 0
     for part in parts:
         if type(part) is not torch.Tensor or part.__dict__:

@@ -2,10 +2,11 @@
 
 import collections
 import copyreg
+import functools
 import io
 import pickle
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -13,7 +14,7 @@ import cloudpickle
 import torch
 
 from .. import _torch
-from . import references, tensors
+from . import faithful, references, tensors
 
 
 class WirePickler(cloudpickle.Pickler):
@@ -54,7 +55,14 @@ class WirePickler(cloudpickle.Pickler):
             return _torch.typed, (_torch.untyped(thing), thing.dtype)
         if isinstance(thing, torch.UntypedStorage) and thing.device.type == "cpu":
             return tensors.storage_over, (tensors.PickleBuffer(tensors.storage_bytes(thing)),)
-        return NotImplemented
+        kind: Any = type(thing)
+        reducer = _reducer_for(kind) if isinstance(kind, Hashable) else None
+        return reducer(thing) if reducer else NotImplemented
+
+
+@functools.lru_cache(maxsize=256)
+def _reducer_for(kind: type) -> Callable[[Any], Any] | None:
+    return faithful.reducer_for(kind, references.token_of)
 
 
 def dumps(thing: Any, *, lend: bool = False) -> bytes:

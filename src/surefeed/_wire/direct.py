@@ -4,11 +4,11 @@ import collections
 import contextlib
 import copyreg
 import types
+from collections.abc import Callable
 from typing import Any
 
-from . import origins
-from .instances import HOOKS
-
+HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _IMMUTABLE: dict[type, Any] = {
     tuple: lambda thing: tuple(tuple.__iter__(thing)),
     frozenset: lambda thing: list(frozenset.__iter__(thing)),
@@ -21,6 +21,11 @@ _NATIVE = (collections.OrderedDict, collections.defaultdict, collections.deque, 
 _NEW_ARGUMENTS = ("__getnewargs__", "__getnewargs_ex__")
 
 
+def is_python_class(kind: type) -> bool:
+    """False for a class that is written in C, and so can't be changed."""
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
 def _native_base(kind: type) -> Any:
     return next(base for base in _NATIVE if base in kind.__mro__)
 
@@ -30,7 +35,7 @@ def slots_of(kind: type) -> dict[str, Any]:
     return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
 
 
-def confuses_pickle(kind: type) -> bool:
+def confuses_pickle(kind: type, is_own: Callable[[Any], Any]) -> bool:
     """Whether pickle would call methods that were not written for it.
 
     A wrapper's `__getattr__` answers its questions, or recurses for ever. A container's `__init__`,
@@ -39,17 +44,17 @@ def confuses_pickle(kind: type) -> bool:
     native = _native_base(kind)
     bases = [base for base in kind.__mro__ if base not in _NATIVE and base is not collections.Counter]
     names = {name for base in bases for name in vars(base).copy()}
-    own = {name for base in bases if origins.is_own_class(base) for name in vars(base).copy()}
+    own = {name for base in bases if is_own(base) for name in vars(base).copy()}
     if "_fields" in names and native is tuple:  # a named tuple's generated methods do suit pickle
         names -= set(_NEW_ARGUMENTS)
-        own = {"__new__"} if origins.holds_own_code(kind.__new__) else set()
+        own = {"__new__"} if any("__new__" in vars(b) and "_fields" not in vars(b) for b in bases) else set()
     if native is object:
         confuses = "__getattr__" in names or "__new__" in own or {"__setattr__", "__slots__"} <= own
     else:
         confuses = bool(own) or "__getattr__" in names or (native is dict and bool(bases))
     return (
         confuses
-        and all(map(origins.is_python_class, bases))
+        and all(map(is_python_class, bases))
         and native.__basicsize__ + 8 * (2 + len(slots_of(kind))) >= kind.__basicsize__  # no C fields of its own
         and not names & {*HOOKS, "__setstate__", *_NEW_ARGUMENTS}
         and kind not in copyreg.dispatch_table  # type: ignore[attr-defined]
