@@ -24,7 +24,7 @@ class FallbackWarning(LoaderWarning):
     __module__ = "surefeed"
 
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+PACKAGE = os.path.dirname(__file__) + os.sep
 
 # A worker sets this, so that the training process's filters judge its warnings.
 forward_warning: Callable[[str], None] | None = None
@@ -37,8 +37,7 @@ def warn(message: str, category: type[Warning] = LoaderWarning) -> None:
         return
     frame, level = sys._getframe(), 1
     while frame.f_back and (
-        frame.f_code.co_filename.startswith(_PACKAGE)
-        or frame.f_globals.get("__name__") == "torch.utils.data.dataloader"
+        frame.f_code.co_filename.startswith(PACKAGE) or frame.f_globals.get("__name__") == "torch.utils.data.dataloader"
     ):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

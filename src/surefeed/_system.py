@@ -42,6 +42,15 @@ def quota_cores() -> float | None:
     return min(quotas, default=None)
 
 
+def usable_cores() -> int:
+    return max(1, int(min(allowed_cores(), quota_cores() or 1 << 20)))
+
+
+def new_hash_seed() -> str:
+    """A value for PYTHONHASHSEED. 0 would turn the secret off."""
+    return str(int.from_bytes(os.urandom(4), "little") or 1)
+
+
 def ranks_on_machine() -> int:
     for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
         if os.environ.get(name, "").isdigit():

@@ -161,7 +161,8 @@ def test_a_stream_is_recovered_only_through_its_state(Loader, tmp_path):
 
 
 def test_a_lost_node_is_one_restart_however_slowly_it_is_noticed():
-    recovery = Recovery(max_restarts=1, window=4)
-    lose = lambda worker, now, node: recovery.died(worker, [], now=now, batches=9, may_skip=False, lost_machine=node)
+    recovery = Recovery(max_restarts=1)
+    same = {"batches": 9, "window": 4, "may_skip": False}
+    lose = lambda worker, now, node: recovery.died(worker, [], now=now, lost_machine=node, **same)
     assert not any(lose(worker, 5.0 * worker, "a").over_budget for worker in range(4))
     assert lose(4, 21.0, "b").over_budget

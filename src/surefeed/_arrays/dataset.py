@@ -85,7 +85,7 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
                 return samples
             batch = collate.collate_samples(samples, indices)
         if self.batch_transform is not None:
-            size = len(positions) * sum(reader.row_bytes for reader in self._table.readers)
+            size = len(positions) * self._table.row_bytes
             with InSlabs() if collate.allocate and size >= WORTH_BYTES else contextlib.nullcontext():
                 batch = self.batch_transform(batch)
         return collate.Collated(batch, len(positions))

@@ -5,7 +5,6 @@ rank's chunks are cut into windows, and the rows of each window are permuted.
 """
 
 import itertools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.utils.data import DistributedSampler
 
 from .. import _torch
 from .._arguments import whole_number
+from .._callers import frames_in
 from .._permutation import Permutation
 from .dataset import ArrayDataset
 
@@ -184,18 +184,15 @@ class ChunkSampler(DistributedSampler[int]):  # as one of these, Lightning leave
             held = held[:, size:]
 
     def _refuse_second_sharding(self) -> None:
-        frame: Any = sys._getframe(1)
-        while frame and self.num_replicas > 1:
-            if frame.f_globals.get("__name__") == "accelerate.data_loader":
-                owner = frame.f_locals.get("self")
-                shards = getattr(owner, "num_processes", 1) if type(owner).__name__ == "BatchSamplerShard" else 1
-                if shards > 1 or type(owner).__name__ == "DataLoaderDispatcher":
-                    raise RuntimeError(
-                        "Accelerate is sharding a ChunkSampler that already gives each rank its own chunks, so "
-                        "most samples would never be seen. Leave this loader out of prepare() and pass it "
-                        "device=accelerator.device, or build the sampler with num_replicas=1."
-                    )
-            frame = frame.f_back
+        for frame in frames_in("accelerate.data_loader") if self.num_replicas > 1 else ():
+            owner = frame.f_locals.get("self")
+            shards = getattr(owner, "num_processes", 1) if type(owner).__name__ == "BatchSamplerShard" else 1
+            if shards > 1 or type(owner).__name__ == "DataLoaderDispatcher":
+                raise RuntimeError(
+                    "Accelerate is sharding a ChunkSampler that already gives each rank its own chunks, so "
+                    "most samples would never be seen. Leave this loader out of prepare() and pass it "
+                    "device=accelerator.device, or build the sampler with num_replicas=1."
+                )
 
 
 def _stretch(first: int, last: int, length: int) -> Iterator[tuple[int, int]]:

@@ -29,6 +29,7 @@ class Table:
             lengths = ", ".join(f"{reader.name} has {reader.length}" for reader in self.readers)
             raise ValueError(f"The arrays must have equal lengths, but {lengths}.")
         self.rows = range(self.readers[0].length) if rows is None else rows
+        self.row_bytes = sum(reader.row_bytes for reader in self.readers)
         self._rising = self.rows if self.rows.step > 0 else self.rows[::-1]
         chunked = {n: reader for n, reader in enumerate(self.readers) if reader.grid and reader.row_bytes}
         lead = max(chunked.values(), key=lambda reader: reader.row_bytes, default=None)

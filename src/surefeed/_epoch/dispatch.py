@@ -14,6 +14,7 @@ from . import hiring, reports
 from .advice import Advisor
 from .crews import LocalCrew, WorkerCrew
 from .history import History
+from .ledger import Ledger
 from .patience import Patience
 from .recovery import Recovery, Sample
 from .schedule import Schedule, Slot
@@ -28,7 +29,6 @@ class Dispatch:
     def __init__(self, setup: Setup, history: History, inherited: WorkerCrew | None) -> None:
         self._setup, self._history = setup, history
         self.patience = Patience(setup.timeout, setup.options.stall_warning_seconds)
-        self.skips_left = setup.options.max_skipped_samples
         self.delivered = 0
         self._early: list[Any] = []
         self._last_arrival = 0.0
@@ -39,9 +39,9 @@ class Dispatch:
         self.crew: WorkerCrew | LocalCrew
         self.crew, self._early = (inherited, []) if inherited else hiring.hire(setup, history, self.patience)
 
-    def start(self, schedule: Schedule, begin: Begin, cursors: tuple[Cursor | None, ...], window: int) -> None:
-        self._schedule, self._begin, self._cursors = schedule, begin, list(cursors)
-        self._recovery = Recovery(self._setup.options.max_restarts, window)
+    def start(self, schedule: Schedule, ledger: Ledger, begin: Begin) -> None:
+        self._schedule, self._ledger, self._begin, self._cursors = schedule, ledger, begin, list(ledger.cursors)
+        self._recovery = Recovery(self._setup.options.max_restarts)
         parcel = self.crew.pool.launcher.parcel if isinstance(self.crew, WorkerCrew) else None
         reseeds = bool(parcel and {"seed", "manual_seed", "set_random_state"} & parcel.packer.code.names)
         self._advisor = Advisor(self._setup, self._history, reseeds)
@@ -143,14 +143,15 @@ class Dispatch:
 
     def _recover(self, worker: int, report: Report) -> None:
         assert isinstance(self.crew, WorkerCrew)
-        noticed, self._recovery.window = perf_counter(), self._schedule.window
+        noticed = perf_counter()
         suspects, in_stream = self._suspects(report), self._setup.recipe.is_stream
-        may_skip = self.skips_left > 0 and not in_stream
+        may_skip = self._ledger.may_skip and not in_stream
         verdict = self._recovery.died(
             worker,
             suspects,
             now=noticed - self._replacing,
             batches=self.delivered,
+            window=self._schedule.window,
             may_skip=may_skip,
             lost_machine=report.machine,
         )

@@ -92,11 +92,10 @@ class Epoch:
                     "again and dropped. That is right only if it gives the same order each time: use seed=, or "
                     "give it state_dict() and load_state_dict()."
                 )
-        self._ledger, self._position = Ledger(mark), mark.batches
+        self._ledger, self._position = Ledger(mark, options.max_skipped_samples), mark.batches
         self.progress = Progress(number, base_seed, order, checkpoint.dataset_epoch(setup, told), mark)
         self.progress.pipe_seed = pipe_seed
         history.progress = self.progress
-        dispatch.skips_left -= mark.skipped
 
         depth = self._depth(crew)
         self._prefetches, self._drawing = depth > 0, True
@@ -113,7 +112,7 @@ class Epoch:
             *(told, pipe_seed, None, history.has_resumed),
         )
         begin = Begin(plan, crew.width, setup.world_size, base_seed, None, setup.in_order, [])
-        dispatch.start(self._schedule, begin, cursors, crew.width * depth)
+        dispatch.start(self._schedule, self._ledger, begin)
         self._paced = isinstance(crew, WorkerCrew) and may_deepen(setup, crew.shares_memory)
         if self._paced:
             self._set_pace()
@@ -216,7 +215,7 @@ class Epoch:
             if not schedule.slots:
                 self._fill()
                 if not schedule.slots:
-                    self._finish(asked)
+                    self._finish()
             slot = schedule.ready() or dispatch.await_slot(asked)
             made = slot.made
             assert made
@@ -302,7 +301,7 @@ class Epoch:
                 stacklevel=5,
             )
 
-    def _finish(self, asked: float) -> None:
+    def _finish(self) -> None:
         self.progress.mark, self.progress.finished = self._ledger.mark(), True
         self._steady = True
         crew = self._dispatch.crew if self._dispatch and not self._dispatch.is_lent else None

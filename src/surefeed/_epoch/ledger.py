@@ -6,12 +6,17 @@ from .schedule import Slot
 
 
 class Ledger:
-    def __init__(self, start: Mark) -> None:
+    def __init__(self, start: Mark, max_skipped: int) -> None:
+        self.max_skipped = max_skipped
         self.batches, self.skipped, self.cursors = start.batches, start.skipped, start.cursors
         self._last: tuple[object, bytes | None, bool] = start.key, start.sampler_state, start.exhausted
         self._ahead: dict[int, tuple[object, bytes | None, bool]] = {}
         self.not_yet_drawn = set(start.ahead)  # handed out before the resume
         self._next_worker = start.next_worker
+
+    @property
+    def may_skip(self) -> bool:
+        return self.skipped < self.max_skipped
 
     def note_cursor(self, worker: int, cursor: Cursor) -> None:
         self.cursors = (*self.cursors[:worker], cursor, *self.cursors[worker + 1 :])

@@ -24,20 +24,30 @@ class Verdict(NamedTuple):
 
 
 class Recovery:
-    def __init__(self, max_restarts: int, window: int) -> None:
-        self._max_restarts, self.window = max_restarts, window
+    def __init__(self, max_restarts: int) -> None:
+        self._max_restarts = max_restarts
         self._incidents: list[_Incident] = []
         self._strikes: collections.Counter[Sample] = collections.Counter()
         self._refilled_at = 0
 
     def died(
-        self, worker: int, suspects: list[Sample], *, now: float, batches: int, may_skip: bool, lost_machine: str = ""
+        self,
+        worker: int,
+        suspects: list[Sample],
+        *,
+        now: float,
+        batches: int,
+        window: int,
+        may_skip: bool,
+        lost_machine: str = "",
     ) -> Verdict:
+        """`batches` have been handed out so far, and `window` more may be in flight."""
         self._refill(batches)
         self._strikes.update(suspects)
         culprit = suspects[0] if len(suspects) == 1 and self._strikes[suspects[0]] >= 2 else None
         incident = next(
-            (i for i in reversed(self._incidents) if self._is_part(i, worker, now, batches, lost_machine)), None
+            (i for i in reversed(self._incidents) if self._is_part(i, worker, now, batches - window, lost_machine)),
+            None,
         )
         if incident is None:
             incident = _Incident(now, batches, lost_machine)
@@ -49,12 +59,12 @@ class Recovery:
             incident.counts = True
         return Verdict(culprit, self.is_over_budget())
 
-    def _is_part(self, incident: _Incident, worker: int, now: float, batches: int, machine: str) -> bool:
+    def _is_part(self, incident: _Incident, worker: int, now: float, since_batch: int, machine: str) -> bool:
         if worker in incident.workers:
             return False
         if machine and machine == incident.machine:
             return now - incident.time < _SAME_NODE_SECONDS
-        return now - incident.time < _SAME_MOMENT_SECONDS and batches - incident.batches <= self.window
+        return now - incident.time < _SAME_MOMENT_SECONDS and incident.batches >= since_batch
 
     def _refill(self, batches: int) -> None:
         counted = [incident for incident in self._incidents if incident.counts]

@@ -19,13 +19,12 @@ def count_skips(slot: Slot, made: Made, dispatch: Dispatch, ledger: Ledger, tall
     """Warn of each. Returns the error to raise, if one sample too many is bad."""
     skips = sorted(slot.skips + made.skips, key=lambda skip: skip.place)
     slot.skips, slot.omit = (), tuple(skip.place for skip in skips)
-    limit = ledger.skipped + dispatch.skips_left
+    limit = ledger.max_skipped
     for skip in skips if slot.stand_ins is None else ():  # another batch's are counted there
-        if dispatch.skips_left <= 0:
+        if not ledger.may_skip:
             error = dispatch.crew.revive(skip.error, slot.worker)
             add_note(error, f"max_skipped_samples={limit} is used up in this epoch. Raise it, or mend the data.")
             return error
-        dispatch.skips_left -= 1
         ledger.skipped += 1
         tally.skipped += 1
         cause = skip.error.summary if isinstance(skip.error, Failure) else summarize(skip.error)

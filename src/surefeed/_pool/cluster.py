@@ -38,11 +38,9 @@ class Bench:
         self.actors: list[Any] = []
 
 
-def connect(cluster: RayCluster) -> Any:
-    """The `ray` module, connected."""
+def connect(cluster: RayCluster) -> None:
     ray = importlib.import_module("ray")
     if not ray.is_initialized():
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         is_client = (cluster.address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://")
         ray.init(cluster.address, **({} if is_client else {"include_dashboard": False}))
-    return ray

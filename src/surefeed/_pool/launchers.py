@@ -48,10 +48,9 @@ class Importer:
             raise CannotShip(str(failure)) from None
 
 
-def pool_sizes(workers: int) -> dict[str, str]:
-    cores = min(_system.allowed_cores(), _system.quota_cores() or 1 << 20)
-    share = max(1, int(cores) // (workers * _system.ranks_on_machine()))
-    return SINGLE_THREADED | dict.fromkeys(settings.SHARED_POOLS, str(share))
+def pool_sizes(cores: float) -> dict[str, str]:
+    """Environment variables for a worker that has this many cores to itself."""
+    return SINGLE_THREADED | dict.fromkeys(settings.SHARED_POOLS, str(max(1, int(cores))))
 
 
 class FreshLauncher:
@@ -59,7 +58,7 @@ class FreshLauncher:
 
     def __init__(self, recipe: Recipe, workers: int, waiting: Waiting | None) -> None:
         self.parcel: Parcel | None = parcel.pack(recipe, Importer(waiting), workers)
-        self._defaults = pool_sizes(workers)
+        self._defaults = pool_sizes(_system.usable_cores() / (workers * _system.ranks_on_machine()))
 
     def start(self, count: int, waiting: Waiting | None) -> list[Worker]:
         packed = self.parcel

@@ -9,12 +9,12 @@ import ray
 
 from .._batches.recipe import Recipe
 from .._errors import warn
-from .._shipping import parcel, settings
+from .._shipping import parcel
 from .cluster import Bench, RayCluster, connect
-from .launchers import Importer
+from .launchers import Importer, pool_sizes
 from .ray_worker import Actor, RayWorker
 from .relay import Relay
-from .server import SINGLE_THREADED, Waiting, server
+from .server import Waiting, server
 from .worker import Worker
 
 _PLACEMENT_SECONDS = 10.0  # with no actor placed and no room, after which the rest share cores
@@ -49,8 +49,7 @@ class RayLauncher:
         self._kind = ray.remote(Relay).options(**self._options)  # Ray checks the options here
         self._refuse_if_too_small(workers)
         _benches.add(bench)
-        share = str(max(1, int(self._options.get("num_cpus") or 1)))
-        defaults = SINGLE_THREADED | dict.fromkeys(settings.SHARED_POOLS, share)
+        defaults = pool_sizes(self._options.get("num_cpus") or 1)
         self._start = ray.put(self.parcel.contents()), defaults, self.parcel.packer.code.libraries
 
     def _refuse_if_too_small(self, workers: int) -> None:

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from .. import _fork
+from .. import _fork, _system
 from .._shipping.libraries import Baseline
 from .._transport import record
 from .._transport.channel import Channel
@@ -96,7 +96,7 @@ class Server:
         _fork.abandon_in_child(self)
         seed = os.environ.get("PYTHONHASHSEED", "")
         # Every worker shares one hash secret, replacements too.
-        self.hash_seed = seed if seed.isdigit() else str(int.from_bytes(os.urandom(4), "little") or 1)
+        self.hash_seed = seed if seed.isdigit() else _system.new_hash_seed()
         self._unsafe: set[str] = set()
 
     def abandon(self) -> None:

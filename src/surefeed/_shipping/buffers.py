@@ -61,7 +61,7 @@ class BufferPacker:
         """The file or descriptor to map again. None if the bytes must be copied instead."""
         live = region.shared and region.writable
         if live:
-            self._cargo.refuse_if_remote(culprit, "shared memory")
+            self._cargo.share(culprit, "shared memory")
         if not region.shared and not regions.is_unchanged(region):
             return None
         if os.path.isfile(region.path):
@@ -103,10 +103,10 @@ class BufferPacker:
         if not storage.nbytes():
             return Call(torch.UntypedStorage)
         if storage.is_shared() and (name := _torch.shared_name(storage)):
-            self._cargo.refuse_if_remote(culprit, "a shared tensor")
+            self._cargo.share(culprit, "a shared tensor")
             return Call(_torch.named_storage, *name)
         if storage.is_shared() and (fd := _torch.shared_descriptor(storage)) is not None:
-            self._cargo.refuse_if_remote(culprit, "a shared tensor")
+            self._cargo.share(culprit, "a shared tensor")
             return Call(_torch.shared_storage, self._cargo.borrow(fd, storage, "a shared tensor"), storage.nbytes())
         on_heap = storage.resizable() and not storage.is_shared()
         return Call(tensors.storage_over, self._block(storage, storage.data_ptr(), storage.nbytes(), on_heap, culprit))

@@ -29,15 +29,18 @@ class Cargo:
         self._numbers: dict[int, int] = {}
         self._owners: list[Any] = []
 
-    def refuse_if_remote(self, culprit: Any, what: str) -> None:
-        """Called for everything that is shared rather than copied."""
-        self.shares = self.shares or bool(what)
+    def share(self, culprit: Any, what: str) -> None:
+        """Called for everything that is shared rather than copied. Raises if that can't be."""
+        self.shares = True
         if self.remote:
             raise Unshippable(culprit, f"{what}, which can't cross machines")
 
     def borrow(self, fd: int, owner: Any, what: str) -> Call:
         """Send a descriptor that stays open for as long as `owner` lives."""
-        self.refuse_if_remote(owner, what)
+        self.share(owner, what)
+        return self._send(fd, owner)
+
+    def _send(self, fd: int, owner: Any) -> Call:
         if fd not in self._numbers:
             self._numbers[fd] = len(self.descriptors)
             self.descriptors.append(fd)
@@ -46,9 +49,13 @@ class Cargo:
 
     def duplicate(self, fd: int, culprit: Any, what: str) -> Call:
         """Send a descriptor that the user may close meanwhile."""
-        self.refuse_if_remote(culprit, what)
+        self.share(culprit, what)
+        return Call(descriptor, self.enclose(fd))
+
+    def enclose(self, fd: int) -> int:
+        """Send a copy of a descriptor, and give its place among the parcel's."""
         if fd not in self._numbers:
             copy = Descriptor(os.dup(fd))
-            self.borrow(copy.fd, copy, what)
+            self._send(copy.fd, copy)
             self._numbers[fd] = self._numbers[copy.fd]
-        return Call(descriptor, self._numbers[fd])
+        return self._numbers[fd]

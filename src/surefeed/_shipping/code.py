@@ -9,7 +9,6 @@ import builtins
 import collections.abc
 import contextlib
 import functools
-import gc
 import importlib
 import importlib.util
 import marshal
@@ -22,7 +21,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._wire import direct, references
-from . import origins, rebuild
+from . import lru, origins, rebuild
 from .bytecode import facts_of, functions_in
 from .changes import Change
 from .origins import namespace_of
@@ -279,7 +278,7 @@ class CodePacker:
         if origins.is_importable(cached) and not origins.holds_own_code(cached):
             self.libraries.add(cached.__module__)
             return NotImplemented
-        entries = _cache_entries(cached)
+        entries = lru.entries_of(cached)
         state = entries if entries and self.can_ship(entries) else []
         arguments = cached.__wrapped__, cached.cache_parameters()
         return rebuild.cached_function, arguments, state, None, None, rebuild.prime_cache
@@ -340,22 +339,3 @@ def _was_added(name: str) -> bool:
     if name in ("Ellipsis", "NotImplemented", "IOError", "EnvironmentError"):
         return False
     return getattr(value, "__module__", None) != "builtins" or getattr(value, "__name__", None) != name
-
-
-def _cache_entries(cached: Any) -> list[tuple[tuple[Any, ...], dict[str, Any], Any]]:
-    """(arguments, keywords, result) of what an `lru_cache` holds, which only the collector can see."""
-    parts, size = gc.get_referents(cached), cached.cache_info().currsize
-    tables = [part for part in parts if type(part) is dict and len(part) == size and part is not vars(cached)]
-    if not size or not tables or cached.cache_parameters()["typed"]:
-        return []
-    table = tables[-1]
-    if cached.cache_parameters()["maxsize"] is not None:  # the table holds links; each key precedes its result
-        pairs = parts[parts[0] is type(cached) :]
-        stride = next(i for i, part in enumerate(pairs) if part is table) // size
-        table = {pairs[i * stride]: pairs[i * stride + 1] for i in range(size)}
-    entries = []
-    for key, result in table.items():
-        items = key if type(key) is tuple else (key,)
-        mark = next((i for i, item in enumerate(items) if type(item) is object), len(items))
-        entries.append((items[:mark], dict(zip(items[mark + 1 :: 2], items[mark + 2 :: 2])), result))
-    return entries

@@ -77,7 +77,7 @@ def _reduce_raw(file: io.FileIO, load: cargo.Cargo) -> Any:
     if stat.S_ISFIFO(os.fstat(fd).st_mode) or not file.seekable():
         raise Unshippable(file, "a pipe or device that only one reader can use", needs_this_process=True)
     if file.writable():
-        load.refuse_if_remote(file, "a file open for writing")
+        load.share(file, "a file open for writing")
     identity = identify(fd, name, load.remote)
     if identity is None and sys.platform != "linux":
         raise Unshippable(file, "an open file that has no path", needs_this_process=True)

@@ -113,7 +113,7 @@ def _reopen_connection(kind: type, fd: int, readable: bool, writable: bool) -> A
 
 def _local_only(what: str) -> Reducer:
     def reduce(thing: Any, load: Cargo) -> Any:
-        load.refuse_if_remote(thing, what)
+        load.share(thing, what)
         load.reopens = True
         return NotImplemented
 

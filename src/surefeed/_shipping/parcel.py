@@ -263,8 +263,7 @@ def pack(recipe: Recipe, importer: Importer, workers: int, remote: bool = False)
     found = settings.capture(code.strings if remote else None)
     tracker = found.get("machine", {}).get("tracker")
     if tracker is not None:  # with its own, a worker would unlink the shared memory that it attaches to
-        parcel.packer.cargo.duplicate(tracker, None, "")
-        tracker = len(parcel.packer.cargo.descriptors) - 1
+        tracker = parcel.packer.cargo.enclose(tracker)
     loaded = origins.loaded_modules()
     described_names = importer.baseline.descriptions
     parcel.seal(

@@ -9,7 +9,8 @@ import warnings
 from typing import Any
 
 from .. import _loader, _system
-from .._errors import LoaderWarning
+from .._errors import PACKAGE, LoaderWarning
+from .._shipping.origins import attributes_of
 from .._shipping.packer import size_of
 from . import install
 from .doctor import Progress, Report
@@ -18,14 +19,13 @@ from .trials import Trials, differing_fields
 _COMPARED_BATCHES = 4
 _MOSTLY_WAITING = 0.5  # of a sample's time, below which it is spent on a core
 _WORTH_MORE = 1.1  # a costlier setting must be this much faster
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
 class Checkup:
     def __init__(self, loader: Any, report: Report, progress: Progress) -> None:
         self._setup = _loader.read(loader) if isinstance(loader, _loader.DataLoader) else install.read(loader)
         self._report, self._progress = report, progress
-        self._cores = max(1, int(min(_system.allowed_cores(), _system.quota_cores() or 1 << 20)))
+        self._cores = _system.usable_cores()
         self._busy_share = 1.0
         self._baseline: list[Any] | None = None
         self._unsteady: set[str] = set()
@@ -54,7 +54,7 @@ class Checkup:
     def _weigh(self) -> None:
         self._progress.show(0.1, "weighing what is shipped")
         recipe = self._setup.recipe
-        parts = {f"dataset.{name}": value for name, value in getattr(recipe.dataset, "__dict__", {}).items()}
+        parts = {f"dataset.{name}": value for name, value in attributes_of(recipe.dataset).items()}
         parts |= {"collate_fn": recipe.collate_fn, "worker_init_fn": recipe.worker_init_fn}
         sizes = {name: size_of(value) for name, value in parts.items() if value is not None}
         largest = sorted(sizes.items(), key=lambda item: -(1 << 62 if item[1] is None else item[1]))[:5]
@@ -111,7 +111,7 @@ class Checkup:
         stats = self._trials.history.stats()
         calls: Any = pstats.Stats(profile).stats  # type: ignore[attr-defined]
         total = sum(entry[2] for entry in calls.values())
-        theirs = [(entry[2], where) for where, entry in calls.items() if not where[0].startswith(_PACKAGE)]
+        theirs = [(entry[2], where) for where, entry in calls.items() if not where[0].startswith(PACKAGE)]
         fetch, collate = (1000 * seconds / stats.samples for seconds in (stats.fetch_seconds, stats.collate_seconds))
         lines = [f"{fetch:.3g} ms to fetch a sample, {collate:.3g} ms to collate it; {self._busy_share:.0%} on a core"]
         for seconds, (path, line, name) in sorted(theirs, reverse=True)[:3]:
@@ -169,5 +169,5 @@ def _size(size: int | None) -> str:
 def _describe(error: BaseException) -> str:
     lines = [f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())[:1]]
     frames = "".join(traceback.format_exception(error.__cause__ or error)).splitlines()
-    places = [line.strip() for line in frames if line.startswith("  File") and _PACKAGE not in line]
+    places = [line.strip() for line in frames if line.startswith("  File") and PACKAGE not in line]
     return "\n".join(lines + places[-1:])

@@ -13,6 +13,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from .. import _system
+
 VARIABLE = "SUREFEED_INSTALL"
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
@@ -23,7 +25,7 @@ before_iterating: Callable[[Any], None] | None = None
 def environment(given: dict[str, Any]) -> dict[str, str]:
     folders = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
     path = os.pathsep.join(dict.fromkeys([_STARTUP, *folders]))
-    secret = {"PYTHONHASHSEED": str(int.from_bytes(os.urandom(4), "little") or 1)}  # one that workers can share
+    secret = {"PYTHONHASHSEED": _system.new_hash_seed()}  # one that workers can share
     return {**secret, **os.environ, "PYTHONPATH": path, VARIABLE: json.dumps(flags() | given)}
 
 

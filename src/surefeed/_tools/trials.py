@@ -73,8 +73,8 @@ class Trials:
         finally:
             epoch.close()
 
-    def first_batches(self, workers: int, count: int, concurrency: int = 1) -> list[Any]:
-        with self._running(workers, concurrency, timed=False) as batches:
+    def first_batches(self, workers: int, count: int) -> list[Any]:
+        with self._running(workers, 1, timed=False) as batches:
             return list(itertools.islice(batches, count))
 
     def rate(self, workers: int, concurrency: int = 1) -> float:

@@ -10,6 +10,7 @@ import sys
 import time
 from typing import Any
 
+from .._errors import PACKAGE
 from .._wire import memory
 from .._wire.board import BOARD_BYTES, Board
 
@@ -67,13 +68,12 @@ def read_stack(fd: int, start: int = BOARD_BYTES) -> str:
     """What was dumped after offset `start`, less the frames that say nothing to a user."""
     text = read_text(fd, start)
     text = text.rpartition("Fatal Python error")[2].partition("\nExtension modules")[0]
-    package = os.path.dirname(os.path.dirname(__file__))
     stacks: list[list[str]] = []
     for block in text.split("(most recent call first):")[1:]:
         frames = [line for line in block.splitlines() if line.startswith("  File")]
-        ours = [i for i, line in enumerate(frames) if package + os.sep in line]
+        ours = [i for i, line in enumerate(frames) if PACKAGE in line]
         shown = (frames[: ours[0]] or frames[:1]) if ours else frames
         if shown and shown not in stacks:
             stacks.append(shown)
-    stacks.sort(key=lambda frames: package in frames[0])
+    stacks.sort(key=lambda frames: PACKAGE in frames[0])
     return "\n\n".join("\n".join(frames[:25]) for frames in stacks[:4])
