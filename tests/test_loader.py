@@ -87,6 +87,11 @@ def test_attributes_are_read_when_an_epoch_starts():
     assert flat(next(iter(loader))) == [77, 3]
     with pytest.raises(ValueError, match="should not be set after"):
         loader.batch_size = 2
+    loader.seed = 5
+    assert loader.state_dict()["seed"] == 5
+    loader.concurrency = True
+    with pytest.raises(TypeError, match="concurrency must be an integer"):
+        iter(loader)
 
 
 def test_worker_info(Loader):

@@ -168,4 +168,4 @@ class DataLoader(_Base[T_co]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None}
+        return {**vars(self), "_iterator": None, "_checked_options": ((), None)}

@@ -1,4 +1,5 @@
 import asyncio
+import decimal
 import random
 import threading
 import time
@@ -96,3 +97,10 @@ def test_racing_draws_warn_only_with_a_seed(workers):
     with pytest.warns(surefeed.LoaderWarning, match="no fixed order"):
         list(DataLoader(dataset, 2, num_workers=workers, concurrency=4, seed=0))
     assert flat(DataLoader(range(16), 2, num_workers=workers, concurrency=4, seed=0)) == list(range(16))
+
+
+@WORKERS
+def test_threads_have_the_callers_decimal_context(workers):
+    thirds = Calling(lambda _: str(decimal.Decimal(1) / 3), 2)
+    with decimal.localcontext(decimal.Context(prec=2)):
+        assert flat(DataLoader(thirds, num_workers=workers, concurrency=2)) == ["0.33"] * 2

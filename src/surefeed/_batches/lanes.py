@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import contextvars
 import inspect
 import queue
 import threading
@@ -98,7 +99,8 @@ class Lanes:
     def call(self, gathering: Gathering, place: int, load: Callable[[Any], Any], index: Any) -> None:
         self._calls.put((gathering, place, load, index))
         if len(self._threads) < self._width:
-            thread = threading.Thread(target=self._serve, args=(len(self._threads),), daemon=True)
+            context = contextvars.copy_context()  # with NumPy's error modes and the decimal context
+            thread = threading.Thread(target=context.run, args=(self._serve, len(self._threads)), daemon=True)
             thread.name = f"surefeed-sample-{len(self._threads)}"
             thread.start()
             self._threads.append(thread)

@@ -1,6 +1,7 @@
 """A loader's arguments, checked, as they stand when an epoch starts."""
 
 import numbers
+import operator
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -45,7 +46,16 @@ class Options:
 
     @classmethod
     def of(cls, loader: Any) -> "Options":
-        return cls(**{field.name: getattr(loader, field.name) for field in fields(cls)})
+        """They are checked again only when one has been set anew, as `state_dict` asks at every step."""
+        given = _options_on(loader)
+        before, options = vars(loader).get("_checked_options", ((), None))
+        if options is None or not all(map(operator.is_, given, before)):
+            options = cls(*given)
+            loader._checked_options = given, options
+        return options
+
+
+_options_on = operator.attrgetter(*(field.name for field in fields(Options)))
 
 
 def _device(given: Any) -> torch.device:
