@@ -272,3 +272,26 @@ def test_hash_gets_a_warning():
     if sys.flags.hash_randomization:
         with pytest.warns(surefeed.LoaderWarning, match=r"calls hash\(\)"):
             assert len(set(flat(DataLoader(Calling(lambda _: hash("a")), num_workers=2)))) == 1
+    assert flat(DataLoader(Calling(lambda i: hash((i, 1.5)), 2), num_workers=1)) == [hash((0, 1.5)), hash((1, 1.5))]
+
+
+@pytest.mark.timeout(60)
+def test_caches_and_hooks_that_lead_to_each_other():
+    """Each part that may stay behind is tried out once, and not again on every path to it."""
+
+    class Lazy:
+        def __getstate__(self):
+            return {}
+
+    things = [Lazy() for _ in range(30)]
+    caches = [functools.lru_cache(lambda n=n: things[n]) for n in range(30)]
+    for number, thing in enumerate(things):
+        thing.number, thing.others = number, [*things, *caches]
+        caches[number]()
+    assert flat(DataLoader(Calling(lambda i: caches[i]().others[i + 1].number, 2), num_workers=1)) == [1, 2]
+
+
+def test_a_read_only_view_of_a_dict_stays_one():
+    table = {}
+    view = types.MappingProxyType(table)
+    assert flat(DataLoader(Calling(lambda i: table.update(n=i) or view["n"], 2), num_workers=1)) == [0, 1]

@@ -52,8 +52,8 @@ def _ship(setup: Setup, history: History, patience: Patience) -> tuple[WorkerCre
         launcher = FreshLauncher(setup.recipe, setup.num_workers, waiting)
     parcel = launcher.parcel
     assert parcel
-    if not history.tally.batches and (text := parcel.hash_warning(server.shares_string_hash)):
-        history.warn_once("hash", text)
+    if not history.tally.batches and (text := parcel.order_warning(server.shares_string_hash)):
+        history.warn_once("order", text)
     crew = WorkerCrew(launcher, setup.num_workers, waiting)
     try:
         return crew, _await_first(crew, patience)

@@ -21,7 +21,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._wire import direct, references
-from . import lru, origins, rebuild
+from . import hashes, lru, origins, rebuild
 from .bytecode import facts_of, functions_in
 from .changes import Change
 from .origins import namespace_of
@@ -87,7 +87,6 @@ class CodePacker:
         self.strings: set[str] = set()
         self.descriptor_names: set[str] = set()
         self.iterated: set[str] = set()
-        self.hash_user: str | None = None
         self.nan_tester: str | None = None
         self.calls_id = False
         self._without_globals: set[int] = set()
@@ -164,7 +163,7 @@ class CodePacker:
 
     def _globals_of(self, functions: list[Any]) -> list[Any]:
         wanted: dict[Namespace, set[str]] = {}
-        steps = []
+        steps: list[Any] = []
         for function in functions:
             if origins.library_name(function.__globals__):
                 continue
@@ -180,7 +179,7 @@ class CodePacker:
             self.descriptor_names |= facts.descriptor_names
             unbound = facts.globals - space.values.keys()
             if "hash" in unbound and function.__name__ != "__hash__":
-                self.hash_user = function.__qualname__
+                steps.append(Call(hashes.watch, space, hash("surefeed")))
             if {"nan", "NaN"} & facts.identified:
                 self.nan_tester = function.__qualname__
             self.calls_id |= "id" in unbound
@@ -192,7 +191,8 @@ class CodePacker:
                 with contextlib.suppress(ImportError, TypeError, AttributeError):
                     name = importlib.util.resolve_name("." * level + name, space.values.get("__package__"))
                     modules.append(sys.modules.get(name))
-                    self._imported.append(modules[-1])
+                    # A hook runs while the dump is read, and can't wait for its end.
+                    (steps if function.__name__ == "__setstate__" else self._imported).append(modules[-1])
             if "modules" in facts.names and "__name__" in facts.globals:
                 space.is_reached = True
                 space.is_searched |= bool(_SEARCHES_MODULE & facts.names)

@@ -56,25 +56,32 @@ def has_own_hooks(kind: type) -> bool:
     return any(map(origins.holds_own_code, hooks))
 
 
-def reduce_with_hooks(thing: Any, can_ship: Callable[[Any], bool]) -> Any:
-    """Run the user's `__getstate__` or `__reduce__`, and put back the attributes that the hooks drop or change.
-
-    They never ran under fork, so the program may well rely on those. But where a handle stays behind,
-    the flags that the hooks set, such as `is_open = False`, stand.
-    """
-    if not hasattr(thing, "__dict__"):
-        return NotImplemented
-    before = dict(vars(thing))
+def run_hooks(thing: Any) -> Any:
+    """All six parts of its own reduction. The object is left as it was, though some hooks edit it."""
+    values = origins.attributes_of(thing)
+    before = dict(values)
     try:
         reduced = thing.__reduce_ex__(5)
         if isinstance(reduced, str):  # a singleton, by its name in a module that is itself being shipped
             return object.__new__, (type(thing),), before, None, None, rebuild.fill_missing
-        maker, arguments, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
-        state = dict(state) if type(state) is dict else state
+        maker, arguments, state, *rest = (*reduced, None, None, None, None)[:6]
+        return maker, arguments, dict(state) if type(state) is dict else state, *rest
     finally:
-        for name in vars(thing).keys() - before.keys():  # some hooks edit the live object
-            del vars(thing)[name]
-        vars(thing).update(before)
+        for name in values.keys() - before.keys():
+            del values[name]
+        values.update(before)
+
+
+def reduce_with_hooks(thing: Any, can_ship: Callable[[Any], bool]) -> Any:
+    """The user's hooks never ran under fork, so the program may rely on the attributes that they drop or change.
+
+    Those are put back. But where a handle stays behind, the flags that the hooks set, such as
+    `is_open = False`, stand.
+    """
+    if not hasattr(thing, "__dict__"):
+        return NotImplemented
+    before = dict(vars(thing))
+    maker, arguments, state, items, pairs, setter = run_hooks(thing)
     kept = state if isinstance(state, dict) else {}
     unchanged = {name: value for name, value in before.items() if name in kept and kept[name] is value}
     extras = {}

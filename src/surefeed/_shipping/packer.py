@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import gc
 import mmap
 import pickle
 import sys
@@ -39,9 +40,7 @@ class Packer(cloudpickle.Pickler):
     A class may take charge with `__surefeed_reduce__(cargo)`.
     """
 
-    def __init__(
-        self, file: Any, *, remote: bool, known: CodePacker | None = None, trying: frozenset[int] = frozenset()
-    ) -> None:
+    def __init__(self, file: Any, *, remote: bool, known: CodePacker | None = None) -> None:
         self.large: list[memoryview] = []
         super().__init__(file, protocol=5, buffer_callback=functools.partial(_keep_inline, self.large))
         self.cargo = Cargo(remote)
@@ -52,7 +51,7 @@ class Packer(cloudpickle.Pickler):
         self.generators: list[Any] = []
         self.lent: dict[int, Any] = {}
         self.trail: list[Any] | None = None  # if set, gets every object that is not a builtin
-        self._known, self._trying = known, trying
+        self._tried: dict[int, tuple[Any, bool]] = {}
         self._losses = lossy.Losses(self.can_ship)
         self._singletons = instances.singletons()
         self._sentinels: dict[int, Any] = {}
@@ -67,6 +66,7 @@ class Packer(cloudpickle.Pickler):
             self._reducers.clear()
             self.code.can_ship = bool  # no cycle is left to keep the dataset's memory
             self._losses.close()
+            self._tried.clear()
 
     def _remainder(self) -> list[Any]:
         """What the things shipped so far call for. It ends with a further round."""
@@ -77,7 +77,16 @@ class Packer(cloudpickle.Pickler):
         return [*steps, Later(self._remainder)] if steps else []
 
     def can_ship(self, thing: Any) -> bool:
-        return id(thing) in self._trying or size_of(thing, self.cargo.remote, self._trying) is not None
+        """For the parts that may stay behind, such as a cache's entries."""
+        if id(thing) not in self._tried:
+            trial = _Trial(self)
+            try:
+                pickle.Pickler.dump(trial, thing)
+                self._tried.update({key: (code, True) for key, code in trial.code.shipped.items()})
+                self._tried[id(thing)] = thing, True
+            except Exception:
+                self._tried[id(thing)] = thing, False
+        return self._tried[id(thing)][1]
 
     def reducer_override(self, thing: Any) -> Any:
         kind = type(thing)
@@ -110,6 +119,7 @@ class Packer(cloudpickle.Pickler):
             getattr(typing, "TypeAliasType", None): lambda alias: (kind, (alias.__name__, object)),
             object: self._reduce_sentinel,
             memoryview: lambda view: (memoryview, (np.asarray(view),)),  # cloudpickle would give bytes
+            types.MappingProxyType: lambda view: (kind, (gc.get_referents(view)[0],)),  # it stays a view
             mmap.mmap: self.buffers.reduce_mmap,
             threading.local: lambda local: instances.reduce_thread_local(local, self.can_ship),
         }
@@ -129,7 +139,7 @@ class Packer(cloudpickle.Pickler):
         if hasattr(kind, "__surefeed_reduce__"):
             return lambda thing: thing.__surefeed_reduce__(self.cargo)
         if instances.has_own_hooks(kind):
-            return lambda thing: instances.reduce_with_hooks(thing, self.can_ship)
+            return self._reduce_with_hooks
         if instances.is_trainer(kind):
             return lambda trainer: instances.reduce_trainer(trainer, self.lent)
         streams = sys.modules.get("datasets.iterable_dataset")
@@ -141,6 +151,9 @@ class Packer(cloudpickle.Pickler):
         if faithful_reducer := faithful.reducer_for(kind, origins.holds_own_code):
             return faithful_reducer
         return self._losses.note if lossy.may_lose_attributes(kind) else None
+
+    def _reduce_with_hooks(self, thing: Any) -> Any:
+        return instances.reduce_with_hooks(thing, self.can_ship)
 
     def _reduce_class(self, kind: type) -> Any:
         if instances.is_replaced_builtin(kind):
@@ -183,6 +196,29 @@ class Packer(cloudpickle.Pickler):
         return NotImplemented
 
 
+class _Trial(Packer):
+    """Finds out whether one part of a dump can travel.
+
+    It goes neither into what is known to travel, nor into other parts that may stay behind. In a large
+    body of code those lead to each other, and trials within trials would never end.
+    """
+
+    def __init__(self, dump: Packer) -> None:
+        super().__init__(_Counter(), remote=dump.cargo.remote, known=dump.code)
+        self._tried = dump._tried
+
+    def can_ship(self, thing: Any) -> bool:
+        return False
+
+    def reducer_override(self, thing: Any) -> Any:
+        if self._tried.get(id(thing), (None, False))[1]:
+            return bool, ()
+        return super().reducer_override(thing)
+
+    def _reduce_with_hooks(self, thing: Any) -> Any:
+        return instances.run_hooks(thing)
+
+
 def _keep_inline(large: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
     raw = buffer.raw()
     if raw.nbytes < _OUT_OF_BAND_BYTES:
@@ -198,10 +234,10 @@ def _reduce_cell(cell: types.CellType) -> Any:
         return rebuild.cell, ()
 
 
-def size_of(thing: Any, remote: bool = False, trying: frozenset[int] = frozenset()) -> int | None:
+def size_of(thing: Any) -> int | None:
     """The bytes that it would add to a parcel, or None if it can't be shipped."""
     counter = _Counter()
-    packer = Packer(counter, remote=remote, trying=trying | {id(thing)})
+    packer = Packer(counter, remote=False)
     try:
         pickle.Pickler.dump(packer, thing)
     except Exception:

@@ -23,7 +23,7 @@ from .. import _system
 from .._batches.recipe import Recipe
 from .._wire import memory, references, tensors
 from .._wire.failures import summarize
-from . import blame, hashing, libraries, origins, settings
+from . import blame, libraries, origins, settings, unordered
 from .changes import Change
 from .packer import Packer
 from .steps import CannotShip, Unshippable
@@ -100,7 +100,7 @@ class Parcel:
         names = self.packer.code.descriptor_names
         if names and (path := blame.raw_descriptor(self._roots, names)):
             raise CannotShip(f"{path} is a raw file descriptor; keep a file object, and use its fileno()")
-        if self.packer.code.calls_id and (path := hashing.keyed_by_id(self._roots)):
+        if self.packer.code.calls_id and (path := unordered.keyed_by_id(self._roots)):
             raise CannotShip(f"{path} is keyed by id(), and a copy of an object has another; key it by position")
         if function := self.packer.code.nan_tester:
             raise CannotShip(f"{function} tests for NaN by identity, which a copy of one fails; use isnan or isna")
@@ -177,9 +177,9 @@ class Parcel:
     def contents(self) -> Any:
         return memory.Mapping(self._file.fd, os.fstat(self._file.fd).st_size, shared=False).array()
 
-    def hash_warning(self, shares_secret: bool) -> str | None:
+    def order_warning(self, shares_secret: bool) -> str | None:
         """`shares_secret`: workers hash strings as this process does."""
-        return hashing.warning(self._roots, self.packer.code, shares_secret)
+        return unordered.order_warning(self._roots, self.packer.code, shares_secret)
 
     def synced_values(self) -> list[bytes]:
         return [tensors.storage_bytes(storage).tobytes() for storage in self.packer.buffers.synced]

@@ -8,7 +8,9 @@ from typing import Any
 
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _PLAIN_TYPES = (pathlib.PosixPath, pathlib.PurePosixPath, re.Pattern)
-_MAX_PLAIN_ITEMS = 2000
+_CONTAINERS = (tuple, list, set, frozenset, dict)
+_MAX_PLAIN_ITEMS = 2000  # in one container
+_MAX_PLAIN_PARTS, _MAX_PLAIN_DEPTH = 50_000, 6  # in all
 
 
 class Call:
@@ -55,16 +57,26 @@ def is_atom(value: Any) -> bool:
     return type(value) in _ATOMS
 
 
-def is_plain(value: Any, depth: int = 6) -> bool:
+def is_plain(value: Any) -> bool:
     """Whether it is a number, string, path or the like, or a smallish container of those."""
-    kind = type(value)
-    if kind in _ATOMS:
+    if type(value) in _ATOMS:
         return True
-    if kind in (tuple, list, set, frozenset, dict):
-        if not depth or len(value) > _MAX_PLAIN_ITEMS:
-            return False
-        parts = [*value, *value.values()] if kind is dict else [*value]  # a copy, as threads may change it
-        return all(is_plain(part, depth - 1) for part in parts)
+    level, room = [value], _MAX_PLAIN_PARTS
+    for _ in range(_MAX_PLAIN_DEPTH + 1):
+        parts: list[Any] = []
+        for part in level:
+            kind = type(part)
+            if kind in _CONTAINERS and len(part) <= _MAX_PLAIN_ITEMS and len(parts) < room:
+                parts += [*part, *part.values()] if kind is dict else [*part]  # a copy, as threads may change it
+            elif kind not in _ATOMS and not _is_plain_type(kind):
+                return False
+        if not parts:
+            return True
+        level, room = parts, room - len(parts)
+    return False
+
+
+def _is_plain_type(kind: type) -> bool:
     if issubclass(kind, enum.Enum):
         return kind.__module__ != "__main__" and "<" not in kind.__qualname__
     return kind in _PLAIN_TYPES or (kind.__module__, kind.__name__) == ("torch", "dtype")

@@ -1,4 +1,4 @@
-"""What depends on the hashes and addresses of one process, and so is not the same in a copy."""
+"""Sets and tables that depend on the hashes and addresses of one process, and so differ in a copy."""
 
 import itertools
 import re
@@ -7,11 +7,11 @@ from typing import Any
 
 from . import blame
 from .code import CodePacker
+from .hashes import ADVICE
 
 # Only the start of each container is looked at, as this runs while the first batch is waited for.
 _ITEMS, _OBJECTS = 16, 3000
 _MAX_REORDERED = 100_000
-_STRING_ADVICE = "Use zlib.crc32 for a hash and sorted() for a set, or start Python with PYTHONHASHSEED=0."
 
 
 def _near(roots: dict[str, Any], kinds: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
@@ -32,13 +32,8 @@ def _hashes_strings(item: Any) -> bool:
     return any(map(_hashes_strings, item)) if type(item) is tuple else isinstance(item, (str, bytes))
 
 
-def warning(roots: dict[str, Any], code: CodePacker, shares_secret: bool) -> str | None:
-    """About code that plainly reads a hash, or the order of a set, that differs in workers."""
-    if code.hash_user and not shares_secret:
-        return (
-            f"{code.hash_user} calls hash(), which gives other values for strings in workers than in this process, "
-            f"and again in the next run. {_STRING_ADVICE}"
-        )
+def order_warning(roots: dict[str, Any], code: CodePacker, shares_secret: bool) -> str | None:
+    """About code that plainly reads the order of a set that differs in workers."""
     for path, found in _near(roots, (set, frozenset)) if code.iterated else ():
         if len(found) < 2 or re.split(r"[.\[]", path)[-1] not in code.iterated:
             continue
@@ -46,7 +41,7 @@ def warning(roots: dict[str, Any], code: CodePacker, shares_secret: bool) -> str
         if _hashes_strings(items[0]) and not shares_secret:
             return (
                 f"The dataset goes through the set {path}, whose strings come in another order in workers than in "
-                f"this process, and again in the next run. {_STRING_ADVICE}"
+                f"this process, and again in the next run. {ADVICE}"
             )
         by_address = type(items[0]).__hash__ is object.__hash__
         if by_address or len(items) > _MAX_REORDERED or list(set(items)) != items:
