@@ -1,8 +1,10 @@
 """A script sets libraries up in ways that no public flag shows. Workers must see each as it does."""
 
+import builtins
 import calendar
 import collections.abc
 import fractions
+import functools
 import importlib.abc
 import importlib.machinery
 import inspect
@@ -10,7 +12,9 @@ import logging
 import pickle
 import pkgutil
 import re
+import signal
 import sys
+import time
 import types
 import warnings
 
@@ -81,6 +85,9 @@ inspect.getargspec = inspect.getfullargspec
 logging.Logger.shout = lambda logger: logger.name.upper()
 torch.cuda.device_count = lambda: 9
 sys.modules.update(old_name=fractions, wave=None, absent_library=types.SimpleNamespace(version=4))
+builtins.print = functools.partial(print, flush=True)
+signal.signal(signal.SIGALRM, lambda *_: alarms.append(1))
+alarms = []
 sys.meta_path.append(Virtual())
 old_pickle = pickle.dumps(fractions.Fraction(1, 3), 0).replace(b"fractions", b"old_name")
 
@@ -90,6 +97,13 @@ def can_import(name):
         return bool(__import__(name))
     except ImportError:
         return False
+
+
+def rings():
+    signal.setitimer(signal.ITIMER_REAL, 0.001)
+    while not alarms:
+        time.sleep(0.001)
+    return True
 
 
 def look():
@@ -114,6 +128,8 @@ def look():
         "added names": ((np.int.__name__, np.MEAN.sum(), torch.settings["size"].item()), ("int32", 2, 1)),
         "patches": ((inspect.getargspec(can_import).args, logging.getLogger("a").shout()), (["name"], "A")),
         "torch.cuda": (torch.cuda.device_count(), 9),
+        "builtin": (print.keywords, {"flush": True}),
+        "alarm": (rings(), True),
         "alias": (pickle.loads(old_pickle) * 3, 1),
         "blocked import": (can_import("wave"), False),
         "stand-in": (__import__("absent_library").version, 4),

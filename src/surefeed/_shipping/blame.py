@@ -103,7 +103,8 @@ def describe(thing: Any) -> str:
 def path_of(roots: dict[str, Any], trail: list[Any]) -> str | None:
     """The path of the last object in `trail` that has one."""
     paths = {id(thing): path for path, thing in walk(roots)}
-    return next((paths[id(thing)] for thing in reversed(trail) if id(thing) in paths), None)
+    path = next((paths[id(thing)] for thing in reversed(trail) if id(thing) in paths), "")
+    return f"{path[:100]}...{path[-60:]}" if len(path) > 200 else path or None
 
 
 def first(roots: dict[str, Any], matches: Callable[[Any], Any]) -> tuple[str, Any] | None:

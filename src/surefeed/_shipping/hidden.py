@@ -59,6 +59,13 @@ def _import_hooks(system: Any) -> Found:
             yield "", name, own, True, True
 
 
+def _alarm_handler(signal: Any) -> Found:
+    """For a dataset that puts a time limit on its samples."""
+    handler = signal.getsignal(signal.SIGALRM)
+    for name in ("alarm", "setitimer") if origins.holds_own_code(handler) else ():
+        yield "", "signal()", {"signalnum": int(signal.SIGALRM), "handler": handler}, True, True, name
+
+
 def _mpmath(mpmath: Any) -> Found:
     yield "mp", "prec=", mpmath.mp.prec
 
@@ -70,6 +77,7 @@ def _scikit_learn(sklearn: Any) -> Found:
 READERS: dict[str, Callable[[Any], Found]] = {
     "cv2": _opencv,
     "mpmath": _mpmath,
+    "signal": _alarm_handler,
     "sklearn": _scikit_learn,
     "sys": _import_hooks,
     "matplotlib": _matplotlib,

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import os
 import sys
@@ -175,10 +176,10 @@ class _Remote:
 
 
 def is_replaced_builtin(thing: Any) -> bool:
-    """Whether a library's class or C function has given way to the user's, which may wrap it."""
+    """Whether a library's class or C function has given way to the user's or to a `partial`, which may wrap it."""
     if isinstance(thing, types.BuiltinFunctionType) and not isinstance(thing.__self__, (types.ModuleType, type(None))):
         return False
     if origins.is_own_name(thing.__module__) or origins.holds_own_code(thing):
         return False
     successor = origins.lookup(thing.__module__, thing.__name__)
-    return successor is not None and successor is not thing and origins.holds_own_code(successor)
+    return successor is not thing and (type(successor) is functools.partial or origins.holds_own_code(successor))

@@ -22,7 +22,7 @@ from . import changes, databases, handles, instances, lossy, origins, rebuild
 from .buffers import BufferPacker
 from .cargo import Cargo
 from .code import CodePacker
-from .steps import Call, Later, ignore
+from .steps import Call, Later, ignore, is_plain
 
 _OUT_OF_BAND_BYTES = 4096
 
@@ -78,6 +78,8 @@ class Packer(cloudpickle.Pickler):
 
     def can_ship(self, thing: Any) -> bool:
         """For the parts that may stay behind, such as a cache's entries."""
+        if is_plain(thing):
+            return True
         if id(thing) not in self._tried:
             trial = _Trial(self)
             try:
