@@ -64,6 +64,7 @@ class Packer(cloudpickle.Pickler):
         finally:
             self.clear_memo()
             self._reducers.clear()
+            self.buffers.forget_blocks()  # before the collector is back, which would visit them all
             self.code.can_ship = bool  # no cycle is left to keep the dataset's memory
             self._losses.close()
             self._tried.clear()

@@ -167,7 +167,6 @@ class Parcel:
             raise CannotShip(f"there is no shared memory for a copy of the dataset ({error.strerror})") from None
         finally:
             self.packer.large.clear()
-            self.packer.buffers.forget_blocks()
             self._dump = io.BytesIO()
 
     @property
