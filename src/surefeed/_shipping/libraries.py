@@ -29,9 +29,10 @@ class _Watch:
         self._copies = [part for snapshot in self._owners.values() for part in snapshot.copies]
 
     def changes(self, described: dict[str, bytes]) -> list[Change]:
+        owners = self._owners  # first, as another thread that gets here drops them when it is done
         if self._changes is None:
             fresh, found = pickle.loads(described[self._name]), []
-            for owner, snapshot in self._owners.items():
+            for owner, snapshot in owners.items():
                 now = snapshot.prints
                 then = fresh.get(owner, now)
                 for key in [key for key in now if now[key] != then.get(key, ABSENT)] if now != then else ():
