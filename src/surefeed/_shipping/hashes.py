@@ -17,20 +17,31 @@ def _is_numeric(value: Any) -> bool:
     return all(map(_is_numeric, value)) if isinstance(value, (tuple, frozenset)) else isinstance(value, numbers.Number)
 
 
-def watch(module: Any, reference: int) -> None:
-    """Stand in for `hash` in this module. `reference` is the training process's hash of "surefeed"."""
-    values = namespace_of(module)
+def _builtin() -> Any:
+    return hash
 
-    def watched(value: Any) -> int:
-        caller = sys._getframe(1)
-        callers = itertools.islice(traceback.walk_stack(caller), _CALLERS_SEARCHED)
-        if not _is_numeric(value) and all(frame.f_code.co_name != "__hash__" for frame, _ in callers):
-            values["hash"] = hash
-            warn(
-                f"{caller.f_code.co_name} calls hash() on a {type(value).__name__}, which gives another value in "
-                f"workers than in the training process, and again in the next run. {ADVICE}"
-            )
+
+class _Watched:
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = values
+
+    def __call__(self, value: Any) -> int:
+        if not _is_numeric(value):
+            frames = itertools.islice(traceback.walk_stack(sys._getframe(1)), _CALLERS_SEARCHED)
+            callers = [frame.f_code.co_name for frame, _ in frames]
+            if "__hash__" not in callers:
+                self._values["hash"] = hash
+                warn(
+                    f"{callers[0]} calls hash() on a {type(value).__name__}, which gives another value in workers "
+                    f"than in the training process, and again in the next run. {ADVICE}"
+                )
         return hash(value)
 
+    def __reduce__(self) -> Any:
+        return _builtin, ()
+
+
+def watch(module: Any, reference: int) -> None:
+    """Stand in for `hash` in this module. `reference` is the training process's hash of "surefeed"."""
     if hash("surefeed") != reference:
-        values.setdefault("hash", watched)
+        namespace_of(module).setdefault("hash", _Watched(namespace_of(module)))

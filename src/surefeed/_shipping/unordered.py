@@ -11,7 +11,6 @@ from .hashes import ADVICE
 
 # Only the start of each container is looked at, as this runs while the first batch is waited for.
 _ITEMS, _OBJECTS = 16, 3000
-_MAX_REORDERED = 100_000
 
 
 def _near(roots: dict[str, Any], kinds: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
@@ -44,6 +43,6 @@ def order_warning(roots: dict[str, Any], code: CodePacker, shares_secret: bool) 
                 f"this process, and again in the next run. {ADVICE}"
             )
         by_address = type(items[0]).__hash__ is object.__hash__
-        if by_address or len(items) > _MAX_REORDERED or list(set(items)) != items:
+        if by_address or list(set(items)) != items:
             return f"The dataset goes through the set {path}, whose copy in a worker has another order. Use a list."
     return None
