@@ -25,6 +25,7 @@ def _speed(root: str) -> Iterator[str]:
     with servers.serving(0.02, root) as port:
         ours = {
             "8,192 clips": lambda: clips.epochs(small, 3),
+            "8,192 clips, with persistent workers": lambda: clips.epochs(small, 3, persistent_workers=True),
             "81,920 clips": lambda: clips.epochs(large, 1),
             "8,192 clips over HTTP with 20 ms of delay": lambda: clips.epochs(f"http://127.0.0.1:{port}/small", 3),
             "8,192 clips, cast in place: `x.float().div_(255)`": lambda: clips.epochs(

@@ -89,12 +89,12 @@ def limit(library: str, folder: str, count: int) -> float:
         return float(file.read())
 
 
-def epochs(address: str, count: int, transform: Any = cast) -> tuple[float, float, float, float]:
+def epochs(address: str, count: int, transform: Any = cast, **options: Any) -> tuple[float, float, float, float]:
     """(clips/s, decodes for each chunk and epoch, different chunks in a batch, megabytes), over whole epochs."""
     clips = surefeed.ArrayDataset(address, batch_transform=transform, cache_bytes=CACHE_BYTES)
     sampler = surefeed.ChunkSampler(clips, seed=0)
     shelf, seconds, marks = clips._table.caches[0].shelf, 0.0, []
-    with surefeed.DataLoader(clips, batch_size=32, sampler=sampler, num_workers=2) as loader:
+    with surefeed.DataLoader(clips, batch_size=32, sampler=sampler, num_workers=2, **options) as loader:
         for number, _ in enumerate(loader):  # a part of an epoch, to start the server and to weigh
             if number == 200:
                 megabytes = measure.tree_megabytes()
