@@ -32,10 +32,10 @@ def wanted(title: str) -> bool:
     return ONLY in title
 
 
-def interleaved(trials: dict[str, Callable[[], Any]], repeats: int | None = None) -> dict[str, Any]:
+def interleaved(trials: dict[str, Callable[[], Any]], repeats: int | None = None, times: int = 1) -> dict[str, Any]:
     """A Figure for each trial, or a list of them where the trial gives a tuple."""
     found: dict[str, list[Any]] = {name: [] for name in trials}
-    for _ in range(min(repeats or REPEATS, REPEATS)):
+    for _ in range(times * min(repeats or REPEATS, REPEATS)):
         for name, trial in trials.items():
             signal.alarm(_HANG_SECONDS)  # ends the run if a loader hangs
             found[name].append(trial())

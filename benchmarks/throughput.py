@@ -24,7 +24,8 @@ def run() -> Iterator[str]:
                 {
                     label: lambda make=make, dataset=dataset: measure.steady_rate(make(dataset), dataset.check)
                     for label, make in LOADERS.items()
-                }
+                },
+                times=5 if name == "jpeg" else 1,  # there the loaders differ by less than the machine's drift
             )
     rows = [[label, *(rates[label] for rates in found.values())] for label in LOADERS]
     groups = {"torch": ["torch"], "best peer with processes": PROCESSES, "best peer with threads": THREADS}
