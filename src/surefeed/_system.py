@@ -51,6 +51,11 @@ def new_hash_seed() -> str:
     return str(int.from_bytes(os.urandom(4), "little") or 1)
 
 
+def string_hash() -> int:
+    """Equal in two processes that hash strings with the same secret."""
+    return hash("surefeed")
+
+
 def ranks_on_machine() -> int:
     for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
         if os.environ.get(name, "").isdigit():

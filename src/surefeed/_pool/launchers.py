@@ -14,7 +14,7 @@ from .._shipping import blame, origins, parcel, settings
 from .._shipping.arrival import Arrived
 from .._shipping.parcel import Parcel
 from .._shipping.steps import CannotShip
-from .._wire import references
+from .._wire import direct, references
 from .._worker import loop, process
 from .server import SINGLE_THREADED, ServerFailed, Waiting, server
 from .worker import LocalWorker, Worker, start_fresh
@@ -154,7 +154,7 @@ def warm_up(dataset: Any) -> None:
     """Start the server in the background, on the libraries that the dataset plainly holds."""
     if _system.platform() == "windows":
         return
-    things = [dataset, *list(origins.attributes_of(dataset).values())[:100]]
+    things = [dataset, *list(direct.attributes_of(dataset).values())[:100]]
     names = {type(thing).__module__ for thing in things}
     with contextlib.suppress(OSError):  # the first epoch will say what is wrong
         server.prepare(sorted(name for name in names if name in sys.modules and not origins.is_own_name(name)))

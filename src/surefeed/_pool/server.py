@@ -142,7 +142,7 @@ class Server:
 
     @property
     def shares_string_hash(self) -> bool:
-        return self._current is not None and self._current.string_hash == hash("surefeed")
+        return self._current is not None and self._current.string_hash == _system.string_hash()
 
     def load(self, modules: Iterable[str], waiting: Waiting | None = None) -> None:
         """Returns once the server has these modules, but for those that start threads or crash it."""

@@ -61,7 +61,7 @@ def _parts(thing: Any, path: str, items: int) -> Iterator[tuple[str, Any]]:
         with contextlib.suppress(AttributeError):
             yield f"{path}.{name}", object.__getattribute__(thing, name)
     with contextlib.suppress(AttributeError, TypeError):
-        yield from ((f"{path}.{name}", v) for name, v in dict(object.__getattribute__(thing, "__dict__")).items())
+        yield from ((f"{path}.{name}", v) for name, v in dict(direct.attributes_of(thing)).items())
     if kind.__module__ != "builtins":
         yield kind.__name__, kind
 

@@ -22,7 +22,7 @@ from . import origins
 from .bytecode import facts_of
 from .origins import namespace_of
 from .snapshots import CODE_TYPES, PATCHED_ONLY, print_of
-from .steps import Call, is_plain
+from .steps import CONTAINERS, Call, is_plain
 
 _STATE_WORDS = re.compile(r"init(ed|ialized)|pid$|started|running|loaded|counter|_count$|^last_|^next_|_?cache$", re.I)
 _THREAD_COUNT = re.compile(r"threads$", re.I)
@@ -55,7 +55,7 @@ class Change(NamedTuple):
 
 def _holds_address(value: Any) -> bool:
     """For a plain value. In another process, an address would point at nothing, or at something else."""
-    if type(value) in (dict, list, tuple, set, frozenset):
+    if type(value) in CONTAINERS:
         return any(map(_holds_address, [*value, *value.values()] if type(value) is dict else [*value]))
     return type(value) is int and 1 << 32 <= value < 1 << 57 and memory.is_mapped(value)
 

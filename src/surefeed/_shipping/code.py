@@ -20,6 +20,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from .. import _system
 from .._wire import direct, references
 from . import hashes, lru, origins, rebuild
 from .bytecode import facts_of, functions_in
@@ -179,7 +180,7 @@ class CodePacker:
             self.descriptor_names |= facts.descriptor_names
             unbound = facts.globals - space.values.keys()
             if "hash" in unbound and function.__name__ != "__hash__":
-                steps.append(Call(hashes.watch, space, hash("surefeed")))
+                steps.append(Call(hashes.watch, space, _system.string_hash()))
             if {"nan", "NaN"} & facts.identified:
                 self.nan_tester = function.__qualname__
             self.calls_id |= "id" in unbound

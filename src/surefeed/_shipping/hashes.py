@@ -6,6 +6,7 @@ import sys
 import traceback
 from typing import Any
 
+from .. import _system
 from .._errors import warn
 from .origins import namespace_of
 
@@ -42,6 +43,6 @@ class _Watched:
 
 
 def watch(module: Any, reference: int) -> None:
-    """Stand in for `hash` in this module. `reference` is the training process's hash of "surefeed"."""
-    if hash("surefeed") != reference:
+    """Stand in for `hash` in this module. `reference` is the training process's `string_hash()`."""
+    if _system.string_hash() != reference:
         namespace_of(module).setdefault("hash", _Watched(namespace_of(module)))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._batches.seeds import global_generators
-from .._wire.direct import HOOKS
+from .._wire.direct import HOOKS, attributes_of
 from . import origins, rebuild
 from .bytecode import facts_of, functions_in
 from .steps import Unshippable, is_atom
@@ -59,7 +59,7 @@ def has_own_hooks(kind: type) -> bool:
 
 def run_hooks(thing: Any) -> Any:
     """All six parts of its own reduction. The object is left as it was, though some hooks edit it."""
-    values = origins.attributes_of(thing)
+    values = attributes_of(thing)
     before = dict(values)
     try:
         reduced = thing.__reduce_ex__(5)

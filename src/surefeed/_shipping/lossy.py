@@ -12,7 +12,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from .._wire.direct import HOOKS
+from .._wire.direct import HOOKS, attributes_of, put_attributes
 from . import origins, rebuild
 from .steps import Call, Unshippable, is_plain
 
@@ -40,7 +40,7 @@ class Losses:
 
     def note(self, thing: Any) -> Any:
         """A reducer that leaves the work to the object, unless it only gives its name in the user's module."""
-        values = origins.attributes_of(thing)
+        values = attributes_of(thing)
         if not values:
             return NotImplemented
         wraps_own = "__wrapped__" in values and origins.is_own_name(values.get("__module__"))
@@ -56,10 +56,10 @@ class Losses:
             thing, wanted = self._things[at], new_names if at < self._seen else names
             if not wanted.isdisjoint(_READS_FRAMES):
                 _refuse_if_animated(thing)
-            values = origins.attributes_of(thing)
+            values = attributes_of(thing)
             for name in values.keys() & wanted:
                 if self._is_lost(thing, name, values[name]):
-                    put = _overwrite if _is_data(values[name]) else rebuild.fill_missing
+                    put = put_attributes if _is_data(values[name]) else rebuild.fill_missing
                     steps.append(Call(put, thing, {name: values[name]}))
         self._seen, self._seen_names = len(self._things), frozenset(names)
         return steps
@@ -88,10 +88,6 @@ def _is_in_state(thing: Any, name: str) -> bool:
 
 def _is_data(value: Any) -> bool:
     return is_plain(value) or type(value) in (np.ndarray, torch.Tensor)
-
-
-def _overwrite(thing: Any, attributes: dict[str, Any]) -> None:
-    origins.attributes_of(thing).update(attributes)
 
 
 def _refuse_if_animated(thing: Any) -> None:

@@ -8,7 +8,7 @@ import sysconfig
 import types
 from typing import Any, NamedTuple
 
-from .._wire.direct import is_python_class
+from .._wire.direct import attributes_of, is_python_class
 
 # These are libraries even in an editable install: importing them does more than define names.
 _ALWAYS_LIBRARIES = frozenset(
@@ -25,14 +25,6 @@ _module_dict = vars(types.ModuleType)["__dict__"].__get__  # asks nothing of a l
 
 def namespace_of(module: Any) -> dict[str, Any]:
     return _module_dict(module) if issubclass(type(module), types.ModuleType) else {}  # type: ignore[no-any-return]
-
-
-def attributes_of(thing: Any) -> Any:
-    """Asks nothing of the object's own `__getattr__`."""
-    try:
-        return object.__getattribute__(thing, "__dict__")
-    except AttributeError:
-        return {}
 
 
 @functools.cache

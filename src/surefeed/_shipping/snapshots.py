@@ -18,7 +18,7 @@ import numpy as np
 
 from .._wire.direct import is_python_class
 from .origins import namespace_of
-from .steps import is_atom, is_plain
+from .steps import MAX_PLAIN_DEPTH, is_atom, is_plain
 
 # Modules whose globals are the state of one process, or that `settings` carries in its own way.
 _UNWATCHED = re.compile(
@@ -99,7 +99,7 @@ class Snapshot:
         values = live.copy() if type(live) is types.MappingProxyType else dict(live)
         named = {k: v for k, v in values.items() if type(k) is str and (k[:2] != "__" or callable(v))}
         tables = {
-            name: _copy(value, 6 if is_plain(value) else 2)
+            name: _copy(value, MAX_PLAIN_DEPTH if is_plain(value) else 2)
             for name, value in named.items()
             if type(value) in _TABLE_TYPES and _is_table(name, value, values, filled)
         }

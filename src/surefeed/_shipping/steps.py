@@ -8,9 +8,9 @@ from typing import Any
 
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _PLAIN_TYPES = (pathlib.PosixPath, pathlib.PurePosixPath, re.Pattern)
-_CONTAINERS = (tuple, list, set, frozenset, dict)
+CONTAINERS = (tuple, list, set, frozenset, dict)
 _MAX_PLAIN_ITEMS = 2000  # in one container
-_MAX_PLAIN_PARTS, _MAX_PLAIN_DEPTH = 50_000, 6  # in all
+_MAX_PLAIN_PARTS, MAX_PLAIN_DEPTH = 50_000, 6  # in all
 
 
 class Call:
@@ -62,11 +62,11 @@ def is_plain(value: Any) -> bool:
     if type(value) in _ATOMS:
         return True
     level, room = [value], _MAX_PLAIN_PARTS
-    for _ in range(_MAX_PLAIN_DEPTH + 1):
+    for _ in range(MAX_PLAIN_DEPTH + 1):
         parts: list[Any] = []
         for part in level:
             kind = type(part)
-            if kind in _CONTAINERS and len(part) <= _MAX_PLAIN_ITEMS and len(parts) < room:
+            if kind in CONTAINERS and len(part) <= _MAX_PLAIN_ITEMS and len(parts) < room:
                 parts += [*part, *part.values()] if kind is dict else [*part]  # a copy, as threads may change it
             elif kind not in _ATOMS and not _is_plain_type(kind):
                 return False

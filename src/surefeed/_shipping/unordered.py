@@ -13,15 +13,19 @@ from .hashes import ADVICE
 _ITEMS, _OBJECTS = 16, 3000
 
 
-def _near(roots: dict[str, Any], kinds: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
-    found = itertools.islice(blame.walk(roots, items=_ITEMS), _OBJECTS)
+def _near(roots: dict[str, Any]) -> list[tuple[str, Any]]:
+    return list(itertools.islice(blame.walk(roots, items=_ITEMS), _OBJECTS))
+
+
+def _only(found: list[tuple[str, Any]], *kinds: type) -> Iterator[tuple[str, Any]]:
     return ((path, thing) for path, thing in found if issubclass(type(thing), kinds))
 
 
 def keyed_by_id(roots: dict[str, Any]) -> str | None:
     """The path of a table whose keys are the `id` of objects, which their copies don't have."""
-    addresses = {id(thing) for _, thing in _near(roots, (object,))}
-    for path, table in _near(roots, (dict, set, frozenset)):
+    near = _near(roots)
+    addresses = {id(thing) for _, thing in near}
+    for path, table in _only(near, dict, set, frozenset):
         if any(type(key) is int and key in addresses for key in list(itertools.islice(table, _ITEMS))):
             return path
     return None
@@ -33,7 +37,7 @@ def _hashes_strings(item: Any) -> bool:
 
 def order_warning(roots: dict[str, Any], code: CodePacker, shares_secret: bool) -> str | None:
     """About code that plainly reads the order of a set that differs in workers."""
-    for path, found in _near(roots, (set, frozenset)) if code.iterated else ():
+    for path, found in _only(_near(roots), set, frozenset) if code.iterated else ():
         if len(found) < 2 or re.split(r"[.\[]", path)[-1] not in code.iterated:
             continue
         items = list(found)

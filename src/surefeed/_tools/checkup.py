@@ -10,8 +10,8 @@ from typing import Any
 
 from .. import _loader, _system
 from .._errors import PACKAGE, LoaderWarning
-from .._shipping.origins import attributes_of
 from .._shipping.packer import size_of
+from .._wire.direct import attributes_of
 from . import install
 from .doctor import Progress, Report
 from .trials import Trials, differing_fields

@@ -30,6 +30,18 @@ def _native_base(kind: type) -> Any:
     return next(base for base in _NATIVE if base in kind.__mro__)
 
 
+def attributes_of(thing: Any) -> Any:
+    """Asks nothing of the object's own `__getattr__`."""
+    try:
+        return object.__getattribute__(thing, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def put_attributes(thing: Any, attributes: dict[str, Any]) -> None:
+    attributes_of(thing).update(attributes)
+
+
 def slots_of(kind: type) -> dict[str, Any]:
     members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).copy().items())
     return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
@@ -98,5 +110,6 @@ def _fill(thing: Any, state: tuple[Any, dict[str, Any], Any, Any]) -> None:
         vars(native)["default_factory"].__set__(thing, option)
     if attributes is not None:
         object.__setattr__(thing, "__dict__", attributes)  # it may be the object itself
+    members = slots_of(type(thing)) if slots else {}
     for name, value in slots.items():
-        slots_of(type(thing))[name].__set__(thing, value)
+        members[name].__set__(thing, value)

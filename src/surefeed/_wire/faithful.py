@@ -26,21 +26,17 @@ def reducer_for(kind: type, is_own: Callable[[Any], Any]) -> Callable[[Any], Any
 
 def _reduce_array(array: np.ndarray) -> Any:
     """NumPy's pickle has none of a subclass's attributes."""
-    return np.ndarray.view, (np.asarray(array), type(array)), vars(array), None, None, _put_attributes
+    return np.ndarray.view, (np.asarray(array), type(array)), vars(array), None, None, direct.put_attributes
 
 
 def _reduce_molecule(molecule: Any) -> Any:
     """RDKit's pickle drops properties, and rounds coordinates to single precision."""
     keep = sys.modules["rdkit.Chem.rdchem"].PropertyPickleOptions
     content = molecule.ToBinary(keep.AllProps | keep.CoordsAsDouble)
-    return _molecule, (type(molecule), content), vars(molecule), None, None, _put_attributes
+    return _molecule, (type(molecule), content), vars(molecule), None, None, direct.put_attributes
 
 
 def _molecule(kind: Any, content: bytes) -> Any:
     chemistry, molecule = importlib.import_module("rdkit.Chem"), kind.__new__(kind)
     (chemistry.RWMol if issubclass(kind, chemistry.RWMol) else chemistry.Mol).__init__(molecule, content)
     return molecule
-
-
-def _put_attributes(thing: Any, attributes: dict[str, Any]) -> None:
-    vars(thing).update(attributes)

@@ -132,7 +132,7 @@ class _Server:
         new = [name for name in list(sys.modules) if name not in self._described]
         self._described.update(new)
         gc.freeze()
-        return Imported(snapshots.describe(new), sorted(read), hash("surefeed"))
+        return Imported(snapshots.describe(new), sorted(read), _system.string_hash())
 
     def _launch(self, order: _Order) -> None:
         self._orders.append(order)
