@@ -98,7 +98,8 @@ for _ in surefeed.DataLoader(Calling(lambda i: time.sleep(600 * i) or i), num_wo
 """
     with started("-c", program) as process:
         process.stdout.readline()
-        for each in process.family():
+        # The trainer comes last, or it might end its workers before they are signalled.
+        for each in sorted(process.family(), key=lambda each: each.pid == process.pid):
             each.send_signal(signal.SIGINT)
         assert process.communicate(timeout=30)[1].count("KeyboardInterrupt") == 1
 
