@@ -49,12 +49,12 @@ def Loader(cluster):
 
     yield make
     for loader in made:
-        for epoch in list(loader._history.epochs):
+        for epoch in list(loader._loader_state.epochs):
             epoch.close()
-        _spare_benches.append(loader._history.bench)
+        _idle_actors.append(loader._loader_state.start.idle_actors)
 
 
-_spare_benches = []
+_idle_actors = []
 
 
 def pytest_collection_modifyitems(items):
@@ -65,13 +65,25 @@ def pytest_collection_modifyitems(items):
 
 
 def _leftovers():
-    servers = [child for child in psutil.Process().children() if '["serve"' in " ".join(_command(child))]
+    me = psutil.Process()
+    servers = [child for child in me.children() if '["serve"' in " ".join(_command(child))]
     workers = [worker for server in servers for worker in server.children(recursive=True)]
-    workers += [child for child in psutil.Process().children() if _command(child) == psutil.Process().cmdline()]
+    workers += [child for child in me.children() if _command(child) == me.cmdline()]
+    actors = [child for child in me.children(recursive=True) if "ray::Relay" in " ".join(_command(child))]
+    workers += [worker for actor in actors for server in _children(actor) for worker in _children(server)]
     files = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
-    files = [name for name in files if "surefeed-parcel" in name or "surefeed-record" in name]
-    threads = [t.name for t in threading.enumerate() if t.name.startswith(("surefeed-sample", "surefeed-async"))]
-    return workers, files[len(servers) + 1 :], threads
+    files = [name for name in files if "surefeed-payload" in name or "surefeed-record" in name]
+    for _ in servers:  # each has a record of its own
+        files.remove(next(name for name in files if "surefeed-record" in name))
+    threads = [t.name for t in threading.enumerate() if t.name.startswith("surefeed-") and "chunks" not in t.name]
+    return workers, files, threads
+
+
+def _children(process):
+    try:
+        return process.children()
+    except psutil.Error:
+        return []
 
 
 def _command(process):
@@ -85,7 +97,7 @@ def _command(process):
 def nothing_is_left():
     yield
     deadline = time.monotonic() + 5
-    while any(left := _leftovers()) and time.monotonic() < deadline and not loopback.is_inside():
+    while any(left := _leftovers()) and time.monotonic() < deadline:
         gc.collect()
         time.sleep(0.02)
-    assert not any(left) or loopback.is_inside()
+    assert not any(left), left

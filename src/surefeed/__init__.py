@@ -3,16 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import _fork
-from ._errors import FallbackWarning, LoaderWarning, WorkerDiedError
+from surefeed._base import forking
+from surefeed._base.errors import FallbackWarning, LoaderWarning, WorkerDiedError
 
 if TYPE_CHECKING:
-    from ._arrays.dataset import ArrayDataset
-    from ._arrays.sampler import ChunkSampler
-    from ._batches.collate import default_collate
-    from ._loader import DataLoader
-    from ._pool.cluster import RayCluster
-    from ._tools.install import install
+    from surefeed._batches.collate import default_collate
+    from surefeed._data.arrays.dataset import ArrayDataset
+    from surefeed._data.arrays.sampler import ChunkSampler
+    from surefeed._epoch.stats import Stats
+    from surefeed._executors.ray.cluster import RayCluster
+    from surefeed._loader import DataLoader
+    from surefeed._tools.install import install
 
 __all__ = [
     "ArrayDataset",
@@ -21,6 +22,7 @@ __all__ = [
     "FallbackWarning",
     "LoaderWarning",
     "RayCluster",
+    "Stats",
     "WorkerDiedError",
     "default_collate",
     "install",
@@ -28,10 +30,11 @@ __all__ = [
 
 # These load on first use, so that the command line and Ray's actors never import torch.
 _HOMES = {
-    "ArrayDataset": "._arrays.dataset",
-    "ChunkSampler": "._arrays.sampler",
+    "ArrayDataset": "._data.arrays.dataset",
+    "ChunkSampler": "._data.arrays.sampler",
     "DataLoader": "._loader",
-    "RayCluster": "._pool.cluster",
+    "RayCluster": "._executors.ray.cluster",
+    "Stats": "._epoch.stats",
     "default_collate": "._batches.collate",
     "install": "._tools.install",
 }
@@ -48,4 +51,4 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-_fork.register_handlers()
+forking.register_handlers()

@@ -1,6 +1,6 @@
 """`python -m surefeed`."""
 
-from ._tools.command import main
+from surefeed._tools.command import main
 
 if __name__ == "__main__":
     main()

@@ -9,16 +9,16 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import Dataset, Sampler
 
-from . import _torch
-from ._arguments import whole_number
-from ._batches.collate import default_collate
-from ._epoch.history import History
-from ._epoch.iterator import start_iterator
-from ._epoch.order import Shuffle
-from ._epoch.setup import Options, Setup, clash
-from ._epoch.stats import Stats
-from ._pool.cluster import RayCluster
-from ._pool.launchers import warm_up
+from surefeed._base import integrations, torch_internals
+from surefeed._base.arguments import whole_number
+from surefeed._batches.collate import default_collate
+from surefeed._config import LoaderConfig, Options, clash
+from surefeed._epoch.iterator import start_iterator
+from surefeed._epoch.loader_state import LoaderState
+from surefeed._epoch.stats import Stats
+from surefeed._executors.local.launchers import warm_up
+from surefeed._executors.ray.cluster import RayCluster
+from surefeed._order.shuffle import Shuffle
 
 T_co = TypeVar("T_co", covariant=True)
 _Base = torch.utils.data.DataLoader
@@ -30,8 +30,8 @@ def _plain(value: Any) -> Any:
     return int(value) if isinstance(value, numbers.Integral) and not isinstance(value, int) else value
 
 
-def read(loader: "DataLoader[Any]") -> Setup:
-    return Setup(loader, Options.of(loader), loader._shuffled)
+def read(loader: "DataLoader[Any]") -> LoaderConfig:
+    return LoaderConfig(loader, Options.of(loader), loader._shuffled)
 
 
 class DataLoader(_Base[T_co]):
@@ -92,24 +92,35 @@ class DataLoader(_Base[T_co]):
             shuffle, sampler = None, Shuffle(dataset, options.seed)
         newer: dict[str, Any] = {"in_order": in_order} if _TORCH_HAS_IN_ORDER else {}
         super().__init__(
-            *(dataset, _plain(batch_size), shuffle, sampler, batch_sampler, _plain(num_workers), collate_fn),
-            *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
+            dataset,
+            batch_size=_plain(batch_size),
+            shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            num_workers=_plain(num_workers),
+            collate_fn=collate_fn,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
             prefetch_factor=_plain(prefetch_factor),
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
             **newer,
         )
         self.in_order = in_order
-        if collate_fn is None and self.collate_fn is _torch.stock_collate:
+        if collate_fn is None and self.collate_fn is torch_internals.stock_collate():
             self.collate_fn = default_collate
         self._chose_prefetch = prefetch_factor is not None
         self._shuffled = own_shuffle or isinstance(sampler, Shuffle)
-        self._history = History(sampler.clock if isinstance(sampler, Shuffle) else None)
-        if self.num_workers and not read(self).asks_for_fork:
+        self._loader_state = LoaderState(sampler.clock if isinstance(sampler, Shuffle) else None)
+        if self.num_workers and read(self).context != "fork":
             warm_up(dataset)
 
     def _get_iterator(self) -> Any:
-        return start_iterator(self, read, self._history)
+        return start_iterator(self, read, self._loader_state)
 
     def check_worker_number_rationality(self) -> None:
         if self.cluster is None:
@@ -117,48 +128,47 @@ class DataLoader(_Base[T_co]):
 
     @property
     def multiprocessing_context(self) -> Any:
-        if sys._getframe(1).f_globals.get("__name__") == "accelerate.data_loader":
-            self._warn_of_rebuilding()
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        for framework in integrations.loaded():
+            if call := framework.rebuilds_loader(caller):
+                self._warn_of_rebuilding(call)
         return _Base.multiprocessing_context.fget(self)  # type: ignore[attr-defined]
 
     @multiprocessing_context.setter
     def multiprocessing_context(self, context: Any) -> None:
         _Base.multiprocessing_context.fset(self, context)  # type: ignore[attr-defined]
 
-    def _warn_of_rebuilding(self) -> None:
-        """Accelerate reads torch's arguments off this loader only to build one of torch's from them."""
-        if _Base._get_iterator is _torch.stock_get_iterator and self.num_workers:
+    def _warn_of_rebuilding(self, call: str) -> None:
+        if not torch_internals.iterators_are_replaced() and self.num_workers:
             text = "so its workers are torch's forked ones. Call surefeed.install() first to keep surefeed's."
         elif lost := [name for name, value in vars(Options.of(self)).items() if value != getattr(Options, name)]:
             text = f"which does not have {', '.join(lost)}. Pass what surefeed.install() takes to it instead."
         else:
             return
-        self._history.warn_once("accelerate", f"Accelerate's prepare() replaces this loader by a torch loader, {text}")
+        self._loader_state.notices.warn_once("rebuilt", f"{call} replaces this loader by a torch loader, {text}")
 
     def set_epoch(self, epoch: int) -> None:
         """Say which epoch the next `iter()` is, also to a sampler or dataset that has `set_epoch`."""
-        self._history.set_epoch(read(self), whole_number("epoch", epoch))
+        self._loader_state.set_epoch(read(self), whole_number("epoch", epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out. Safe to call from a signal handler."""
-        return self._history.save(read(self))
+        return self._loader_state.save(read(self))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a saved position at the next `iter()`. `{}` starts afresh.
 
         Raises ValueError, and changes nothing, if the state does not fit this loader.
         """
-        self._history.load(read(self), state_dict)
+        self._loader_state.load(read(self), state_dict)
 
     def stats(self) -> Stats:
         """Speed, waiting, slow samples and faults, over all epochs so far. It prints as a table."""
-        return self._history.stats()
+        return self._loader_state.stats()
 
     def close(self) -> None:
         """Stop all workers. Batches stay readable, and a later `iter()` starts new workers."""
-        for epoch in list(self._history.epochs):
-            epoch.close()
-        self._history.bench.actors.clear()
+        self._loader_state.close()
         self._iterator = None
 
     def __enter__(self) -> "DataLoader[T_co]":

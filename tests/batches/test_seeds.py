@@ -1,4 +1,3 @@
-import itertools
 import random
 
 import numpy as np
@@ -7,7 +6,6 @@ import torch
 from support import Calling, Sharded, flat, noise
 
 from surefeed import DataLoader
-from surefeed._permutation import Permutation
 
 
 def test_any_number_of_workers_gives_the_same_epochs(Loader):
@@ -35,20 +33,6 @@ def test_the_training_processs_generators_are_left_alone():
         return [noise(0).tolist() for _ in (DataLoader(Calling(noise, 3), seed=1) if use_loader else range(3))]
 
     assert draws(True) == draws(False)
-
-
-@pytest.mark.timeout(20)
-def test_a_billion_indices():
-    loader = DataLoader(range(10**9), batch_size=1000, shuffle=True, seed=0)
-    values = flat(itertools.islice(loader, 5))
-    assert len(set(values)) == 5000 and np.histogram(values, 10, (0, 10**9))[0].min() > 400
-
-
-def test_permutations_are_whole_and_even():
-    for size in [*range(40), 4097, 10_001]:
-        assert sorted(Permutation(size, 1, 2).take(0, size)) == list(range(size))
-    firsts = np.bincount([Permutation(5, 0, epoch).take(0, 1)[0] for epoch in range(1000)])
-    assert firsts.min() > 150
 
 
 def test_set_epoch_picks_the_epoch():

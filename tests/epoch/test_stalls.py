@@ -52,9 +52,8 @@ def test_threads_without_workers_report_too():
 
 
 def test_the_loops_own_time_is_no_stall(warm):
-    for index, batch in enumerate(DataLoader(range(2), num_workers=1, stall_warning_seconds=1, timeout=1)):
-        time.sleep(1.2)
-        assert batch == index
+    loader = DataLoader(range(2), num_workers=1, stall_warning_seconds=1, timeout=1)
+    assert [time.sleep(1.2) or int(batch) for batch in loader] == [0, 1]
 
 
 @pytest.mark.timeout(30)

@@ -41,7 +41,7 @@ def losses(kind):
 
 
 assert type(iter(DataLoader(range(1)))).__module__.startswith("surefeed")
-Stock._get_iterator = surefeed._torch.stock_get_iterator
+Stock._get_iterator = surefeed._base.torch_internals.stock_iterator
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "Stock starts workers")
     assert losses(DataLoader) == losses(Stock)

@@ -27,7 +27,7 @@ def test_kept_batches_views_and_arrays_are_never_overwritten(Loader):
             for number, (pictures, _) in enumerate(loader):
                 if number % 7 < 3:
                     kept.append((2 * number + 1, [pictures[1], pictures[1, 2, 5:], pictures.numpy()[1]][number % 7]))
-    assert all((part == index).all() for index, part in kept)
+    assert len(kept) == 88 and all((part == index).all() for index, part in kept)
 
 
 def test_slabs_are_reused_and_a_label_pins_none():

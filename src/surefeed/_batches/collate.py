@@ -1,20 +1,17 @@
 """Default collation: torch's results, sooner, and for sparse samples too."""
 
-import sys
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from .. import _torch
-from .._wire import tensors
-from .sparse import from_scipy, stack_sparse
+from surefeed._base import integrations, torch_internals, worker_context
+from surefeed._batches.sparse import stack_sparse
+from surefeed._pickling import tensors
 
 LARGE_BYTES = 32 * 1024
-
-# A worker sets this. It gives shared bytes for a large result, or None.
-allocate: Callable[[int], np.ndarray | None] | None = None
 
 
 class Collated(Sequence[Any]):
@@ -51,13 +48,14 @@ class Placed:
 
 def empty_batch(count: int, like: torch.Tensor) -> torch.Tensor:
     shape = (count, *like.shape)
+    allocate = worker_context.allocator()
     memory = allocate(count * like.nbytes) if allocate else None
     if memory is None:
         return torch.empty(shape, dtype=like.dtype, device="cpu")
     return tensors.from_bytes(memory, like.dtype, shape)
 
 
-def is_plain(tensor: Any) -> bool:
+def is_ordinary(tensor: Any) -> bool:
     """Whether stacking it is no more than copying its values."""
     return (
         type(tensor) is torch.Tensor
@@ -70,14 +68,14 @@ def is_plain(tensor: Any) -> bool:
 def stack_tensors(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
     first = samples[0]
     if first.is_nested:
-        return _torch.stock_tensor_collate(samples)  # for torch's own refusal
+        return torch_internals.stock_collate_of("tensor")(samples)  # for torch's own refusal
     if first.layout is not torch.strided:
         return stack_sparse(samples) if first.layout in tensors.SPARSE_LAYOUTS else torch.stack(list(samples))
     try:
-        if allocate is None:
+        if worker_context.current() is None:
             return torch.stack(samples)  # type: ignore[arg-type]
         if first.nbytes * len(samples) >= LARGE_BYTES and all(
-            is_plain(sample) and sample.dtype == first.dtype and sample.shape == first.shape for sample in samples
+            is_ordinary(sample) and sample.dtype == first.dtype and sample.shape == first.shape for sample in samples
         ):
             return torch.stack(samples, out=empty_batch(len(samples), first))  # type: ignore[arg-type]
         return torch.stack(samples).contiguous()  # type: ignore[arg-type]  # as torch's workers give it
@@ -95,7 +93,7 @@ def _stack_arrays(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torc
     first = samples[0]
     dtype = first.dtype
     if dtype.kind in "SUO":
-        return _torch.stock_array_collate(samples)  # for torch's own refusal
+        return torch_internals.stock_collate_of("numpy_array")(samples)  # for torch's own refusal
     if first.nbytes * len(samples) < LARGE_BYTES and all(
         type(sample) is np.ndarray and sample.dtype is dtype for sample in samples
     ):
@@ -121,34 +119,35 @@ def _join_placed(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch
     return stack_tensors([_as_tensor(sample) for sample in samples])
 
 
-def _stack_scipy(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
-    return stack_sparse([from_scipy(s) if hasattr(s, "tocoo") else torch.as_tensor(s) for s in samples])
+@functools.cache
+def _stock_entries() -> dict[type, tuple[object, ...]]:
+    """What torch's table may hold for each type that has a short cut here."""
+    stock = torch_internals.stock_collate_of
+    return {
+        torch.Tensor: (stock("tensor"), stack_tensors),
+        np.ndarray: (stock("numpy_array"),),
+        int: (stock("int"),),
+        float: (stock("float"),),
+        **dict.fromkeys((dict, tuple, list), (None,)),
+    }
 
 
-_FASTER: dict[Any, Any] = {_torch.stock_tensor_collate: stack_tensors, _torch.stock_array_collate: _stack_arrays}
-_STOCK: dict[Any, Any] = {
-    torch.Tensor: (_torch.stock_tensor_collate, stack_tensors),
-    np.ndarray: (_torch.stock_array_collate,),
-    int: (_torch.stock_int_collate,),
-    float: (_torch.stock_float_collate,),
-    **dict.fromkeys((dict, tuple, list), (None,)),
-}
 _seen_table: dict[Any, Any] = {}
 _seen_as_stock = False
 
 
 def teach_torch_sparse() -> None:
     """Let torch's own `default_collate` stack sparse tensors, where it would refuse."""
-    if _torch.collate_table.get(torch.Tensor) is _torch.stock_tensor_collate:
-        _torch.collate_table[torch.Tensor] = stack_tensors
+    if torch_internals.collate_table().get(torch.Tensor) is torch_internals.stock_collate_of("tensor"):
+        torch_internals.collate_table()[torch.Tensor] = stack_tensors
 
 
 def table_is_stock() -> bool:
     """Whether the user has left torch's collate table alone for the types that have short cuts here."""
     global _seen_table, _seen_as_stock
-    if _seen_table != _torch.collate_table:
-        table = dict(_torch.collate_table)
-        _seen_as_stock = all(table.get(kind) in stock for kind, stock in _STOCK.items()) and not any(
+    if _seen_table != torch_internals.collate_table():
+        table = dict(torch_internals.collate_table())
+        _seen_as_stock = all(table.get(kind) in stock for kind, stock in _stock_entries().items()) and not any(
             issubclass(container, kinds) for container in (dict, tuple, list) for kinds in table
         )
         _seen_table = table
@@ -156,11 +155,14 @@ def table_is_stock() -> bool:
 
 
 def _collate_by_table(samples: Sequence[Any]) -> Any:
-    table: dict[Any, Any] = {kind: _FASTER.get(fn, fn) for kind, fn in _torch.collate_table.items()}
+    stock = torch_internals.stock_collate_of
+    faster = {stock("tensor"): stack_tensors, stock("numpy_array"): _stack_arrays}
+    table: dict[Any, Any] = {kind: faster.get(fn, fn) for kind, fn in torch_internals.collate_table().items()}
     table[Placed] = _join_placed
-    if scipy := sys.modules.get("scipy.sparse"):
-        table.setdefault((scipy.spmatrix, getattr(scipy, "sparray", scipy.spmatrix)), _stack_scipy)
-    return _torch.collate_with(samples, collate_fn_map=table)
+    for library in integrations.loaded():
+        for kinds, function in library.collate_functions().items():
+            table.setdefault(kinds, function)
+    return torch_internals.collate_with(samples, collate_fn_map=table)
 
 
 def _collate(samples: Sequence[Any]) -> Any:

@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import collate
-from .collate import LARGE_BYTES, Placed
+from surefeed._base import worker_context
+from surefeed._batches import collate
+from surefeed._batches.collate import LARGE_BYTES, Placed
+from surefeed._pickling import tensors
 
-_TORCH_TYPES = {np.dtype(code): dtype for dtype, code in collate.tensors.NUMPY_CODES.items()}
+_TORCH_TYPES = {np.dtype(code): dtype for dtype, code in tensors.NUMPY_CODES.items()}
 
 
 def has_large_part(sample: Any) -> bool:
     kind = type(sample)
     if kind is tuple or kind is list or kind is dict:
         return any(map(has_large_part, sample.values() if kind is dict else sample))
-    return (kind is np.ndarray or collate.is_plain(sample)) and sample.nbytes >= LARGE_BYTES
+    return (kind is np.ndarray or collate.is_ordinary(sample)) and sample.nbytes >= LARGE_BYTES
 
 
 class Placer:
@@ -43,7 +45,7 @@ class Placer:
         ):
             return part
         contiguous = part.flags.c_contiguous if kind is np.ndarray else part.is_contiguous()
-        if not contiguous and collate.allocate is None:
+        if not contiguous and worker_context.current() is None:
             return part  # without workers, torch keeps a channels-last order
         if self._count == 0:
             like = part if kind is torch.Tensor else torch.from_numpy(np.empty(part.shape, part.dtype))

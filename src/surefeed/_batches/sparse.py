@@ -5,13 +5,11 @@ values. Every other batch is COO.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import torch
 
-from .. import _torch
-from .._wire.tensors import COMPRESSED_LAYOUTS, compressed_parts, sparse_from_parts
+from surefeed._base import torch_internals
+from surefeed._pickling.tensors import COMPRESSED_LAYOUTS, compressed_parts, sparse_from_parts
 
 
 def stack_sparse(samples: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -28,7 +26,7 @@ def stack_sparse(samples: Sequence[torch.Tensor]) -> torch.Tensor:
     coos = [_as_coo(sample) for sample in samples]
     if len({coo.sparse_dim() for coo in coos}) > 1:
         coos = [coo.to_dense().to_sparse() for coo in coos]
-    indices, values = zip(*map(_torch.coo_parts, coos))
+    indices, values = zip(*map(torch_internals.coo_parts, coos))
     owners = torch.repeat_interleave(torch.tensor([len(part) for part in values], device=first.device))
     parts = torch.cat([owners[None], torch.cat(indices, dim=1)]), torch.cat(values)
     return sparse_from_parts(torch.sparse_coo, shape, parts, all(coo.is_coalesced() for coo in coos))
@@ -42,20 +40,3 @@ def _as_coo(sample: torch.Tensor) -> torch.Tensor:
     if sample.dim() - sample.dense_dim() == 2:
         return sample.to_sparse(layout=torch.sparse_coo)
     return sample.to_dense().to_sparse(sample.dim() - sample.dense_dim())  # torch can't convert batched ones
-
-
-def from_scipy(matrix: Any) -> torch.Tensor:
-    """CSR and CSC matrices keep their layout; other formats become COO."""
-    if matrix.format in ("csr", "csc") and matrix.ndim == 2:
-        if not matrix.has_canonical_format:
-            matrix = matrix.copy()
-            matrix.sum_duplicates()
-        stored = matrix.indptr[-1]
-        layout = f"sparse_{matrix.format}"
-        parts = [matrix.indptr.astype(np.int64), matrix.indices[:stored].astype(np.int64)]
-        parts.append(matrix.data[:stored].copy())
-    else:
-        matrix, layout = matrix.tocoo(), "sparse_coo"
-        coordinates = matrix.coords if hasattr(matrix, "coords") else (matrix.row, matrix.col)
-        parts = [np.array(coordinates, np.int64), matrix.data.copy()]
-    return sparse_from_parts(layout, matrix.shape, [torch.from_numpy(part) for part in parts])

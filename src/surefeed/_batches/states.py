@@ -1,13 +1,11 @@
 """The states of datasets and their iterators, under the contract of torchdata's StatefulDataLoader."""
 
 import pickle
-import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from .._wire.pickler import dumps
+from surefeed._pickling.pickler import dumps
 
 
 def is_stateful(thing: Any) -> bool:
@@ -41,34 +39,3 @@ def resume(outer: Any, state: bytes, start: Any) -> Any:
     if iterator_state is not None:
         iterator.load_state_dict(iterator_state)
     return iterator
-
-
-def hugging_face_streams(dataset: Any, depth: int = 3) -> Iterator[Any]:
-    """The Hugging Face streams that a dataset is or wraps."""
-    library = sys.modules.get("datasets.iterable_dataset")
-    if library is None:
-        return
-    if isinstance(dataset, library.IterableDataset):
-        yield dataset
-    elif depth:
-        parts = dataset if isinstance(dataset, (list, tuple)) else getattr(dataset, "__dict__", {}).values()
-        for part in list(parts)[:100]:
-            yield from hugging_face_streams(part, depth - 1)
-
-
-def _has_buffer(step: Any) -> bool:
-    if isinstance(step, (list, tuple)):
-        return any(map(_has_buffer, step))
-    inner = (getattr(step, name, None) for name in ("ex_iterable", "ex_iterables"))
-    return "BufferShuffled" in type(step).__name__ or any(_has_buffer(s) for s in inner if s is not None)
-
-
-def state_loses_rows(dataset: Any) -> bool:
-    """Hugging Face's state leaves out the rows that wait in a shuffle buffer."""
-    return any(_has_buffer(getattr(stream, "_ex_iterable", None)) for stream in hugging_face_streams(dataset))
-
-
-def forget_loaded_state(dataset: Any) -> None:
-    """A Hugging Face stream would start every later pass from the state that it was once given."""
-    for stream in hugging_face_streams(dataset):
-        stream._starting_state_dict = None

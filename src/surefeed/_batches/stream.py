@@ -5,10 +5,11 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from .._wire.board import MAX_STAMPS
-from . import states
-from .lanes import Raised
-from .recipe import Cursor, Plan
+from surefeed._base import integrations
+from surefeed._batches import states
+from surefeed._batches.sample_runner import Raised
+from surefeed._batches.spec import Cursor, EpochConfig
+from surefeed._batches.status import MAX_STAMPS
 
 
 def is_awaitable(sample: Any) -> bool:
@@ -16,21 +17,24 @@ def is_awaitable(sample: Any) -> bool:
 
 
 class Stream:
-    def __init__(self, dataset: Any, plan: Plan, wait_for: Callable[[Awaitable[Any]], Any]) -> None:
-        self._dataset, self._wait_for, self._may_skip = dataset, wait_for, plan.may_skip
-        self._may_be_spent = plan.may_be_spent and not (plan.cursor and plan.cursor.batches)
+    def __init__(self, dataset: Any, config: EpochConfig, wait_for: Callable[[Awaitable[Any]], Any]) -> None:
+        self._dataset, self._wait_for, self._may_skip = dataset, wait_for, config.may_skip
+        self._may_be_spent = config.may_be_spent and not (config.cursor and config.cursor.batches)
         self.batches = self.samples = 0
         self.ended = False
-        cursor = plan.cursor
+        cursor = config.cursor
         if cursor and cursor.state is not None:
             self._iterator = states.resume(dataset, cursor.state, self._start)
-            self.batches, self.samples, self.ended, _ = cursor
+            self.move_to(cursor)
         else:
-            if plan.may_be_spent:
-                states.forget_loaded_state(dataset)
+            for library in integrations.loaded() if config.may_be_spent else ():
+                library.forget_loaded_state(dataset)
             self._iterator = self._start(dataset)
         stateful = states.is_stateful(dataset) or states.is_stateful(self._iterator)
-        self._exact = stateful and not states.state_loses_rows(dataset)
+        self._exact = stateful and not any(library.state_loses_rows(dataset) for library in integrations.loaded())
+
+    def move_to(self, cursor: Cursor) -> None:
+        self.batches, self.samples, self.ended = cursor.batches, cursor.samples, cursor.ended
 
     def _start(self, dataset: Any) -> Any:
         if inspect.isasyncgenfunction(getattr(type(dataset), "__iter__", None)):
@@ -62,7 +66,7 @@ class Stream:
                     self._iterator = self._start(self._dataset)
                     return self.take(count, stamps, finish)
                 self.ended = True
-            except Exception as error:
+            except Exception as error:  # the fetcher raises it or counts it as skipped
                 items.append(Raised(error))
                 if not self._may_skip:
                     break

@@ -1,1 +1,1 @@
-"""One pass: hand out work, order results, recover, checkpoint, count, deliver."""
+"""One pass: schedule batches, take them in order, recover, count, deliver."""

@@ -6,38 +6,39 @@ from typing import Any
 
 import torch
 
-from .. import _system, _torch
-from .._errors import FallbackWarning
-from .._pool.launchers import Method
-from . import lightning
-from .epoch import Epoch
-from .history import History
-from .setup import Options, Setup
+from surefeed._base import integrations, system, torch_internals
+from surefeed._base.errors import FallbackWarning
+from surefeed._config import LoaderConfig, Options
+from surefeed._epoch.epoch import Epoch
+from surefeed._epoch.loader_state import LoaderState
+from surefeed._executors.protocol import StartMethod
 
 
-def start_iterator(loader: Any, read: Callable[[Any], Setup], history: History) -> Any:
+def start_iterator(loader: Any, read: Callable[[Any], LoaderConfig], state: LoaderState) -> Any:
     """`read(loader)` gives its arguments as they are at the time."""
-    setup = read(loader)
-    setup.check()
-    if setup.num_workers and not setup.options.cluster:
+    config = read(loader)
+    config.check()
+    if config.num_workers and not config.options.cluster:
         loader.check_worker_number_rationality()
-        if _system.platform() == "windows":
-            needs_engine = setup.options != Options(max_restarts=setup.options.max_restarts) or history.resume
+        if system.platform() == "windows":
+            needs_engine = config.options != Options(max_restarts=config.options.max_restarts) or state.resume
             instead = "loads in the training process" if needs_engine else "uses torch's own workers"
             text = f"On Windows, descriptors can't be passed between processes, so surefeed {instead}."
-            history.warn_once("windows", text, FallbackWarning)
-            history.method = history.fallback = Method("none" if needs_engine else "torch", "this is Windows")
+            state.notices.warn_once("windows", text, FallbackWarning)
+            state.start.method = state.start.learnt = StartMethod(
+                "none" if needs_engine else "torch", "this is Windows"
+            )
             if not needs_engine:
-                return _torch.stock_get_iterator(loader)
-    return LoaderIterator(Epoch(setup, history), read, history)
+                return torch_internals.stock_iterator(loader)
+    return LoaderIterator(Epoch(config, state), read, state)
 
 
 class LoaderIterator:
     """A thin handle: when the last reference to it goes, so do the epoch's workers."""
 
-    def __init__(self, epoch: Epoch, read: Callable[[Any], Setup], history: History) -> None:
-        self._epoch, self._read, self._history = epoch, read, history
-        self._is_new = True
+    def __init__(self, epoch: Epoch, read: Callable[[Any], LoaderConfig], state: LoaderState) -> None:
+        self._epoch, self._read, self._state = epoch, read, state
+        self._is_new, self._is_profiled = True, torch_internals.profiler_check()
 
     def __iter__(self) -> "LoaderIterator":
         return self
@@ -45,37 +46,41 @@ class LoaderIterator:
     def __next__(self) -> Any:
         try:
             if self._is_new:
-                self._follow_lightning()
-            if _torch.profiler_enabled():
+                self._follow_framework()
+            if self._is_profiled():
                 with torch.autograd.profiler.record_function("enumerate(DataLoader)#surefeed.__next__"):
                     return self._epoch.next()
             return self._epoch.next()
-        except BaseException:
+        except BaseException:  # passed on
             del self  # a traceback that someone keeps must not keep the workers
             raise
 
-    def _follow_lightning(self) -> None:
-        self._is_new, old = False, self._epoch
-        number = lightning.epoch_being_started()
-        if number is not None and old.is_other_than_start_of(number):
-            self._history.set_epoch(old.setup, number)
-            self._epoch = Epoch(old.setup, self._history, old.lend_workers(old.setup) if old.setup.persistent else None)
-            old.close()
-        self._epoch.progress.prefetcher = lightning.prefetcher()
+    def _follow_framework(self) -> None:
+        """A framework may call `iter()` before it knows which epoch comes."""
+        self._is_new = False
+        for framework in integrations.loaded():
+            old, number = self._epoch, framework.epoch_being_started()
+            if number is not None and old.is_other_than_start_of(number):
+                self._state.set_epoch(old.config, number)
+                kept = old.lend_workers(old.config) if old.config.persistent else None
+                self._epoch = Epoch(old.config, self._state, kept)
+                old.close()
+            if holds_one_back := framework.read_ahead():
+                self._epoch.progress.holds_one_back = holds_one_back
 
     def __len__(self) -> int:
-        return len(self._epoch.setup.index_sampler)
+        return len(self._epoch.config.index_sampler)
 
     def __getstate__(self) -> Any:
         raise NotImplementedError("A loader's iterator cannot be pickled. Save loader.state_dict() instead.")
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """torch calls this for each later epoch of persistent workers, and returns `loader._iterator`."""
-        setup = self._read(loader)
-        setup.check()
-        epoch = Epoch(setup, self._history, self._epoch.lend_workers(setup))
+        config = self._read(loader)
+        config.check()
+        epoch = Epoch(config, self._state, self._epoch.lend_workers(config))
         if loader._iterator is self:  # whoever still holds this iterator can go on with it
-            loader._iterator = LoaderIterator(epoch, self._read, self._history)
+            loader._iterator = LoaderIterator(epoch, self._read, self._state)
         else:
             self._epoch.close()
             self._epoch, self._is_new = epoch, True

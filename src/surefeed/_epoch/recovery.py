@@ -7,7 +7,7 @@ REFILL_BATCHES = 100  # this many batches win back one restart
 _SAME_MOMENT_SECONDS = 0.5
 _SAME_NODE_SECONDS = 60.0
 
-Sample = tuple[int, int]  # a slot's number, and a place in its batch
+Sample = tuple[int, int]  # a batch's number, and a place in its batch
 
 
 class _Incident:
@@ -26,6 +26,8 @@ class Verdict(NamedTuple):
 class Recovery:
     def __init__(self, max_restarts: int) -> None:
         self._max_restarts = max_restarts
+        self.last_death = ""
+        self.seconds_replacing = 0.0  # in which other deaths could not be noticed
         self._incidents: list[_Incident] = []
         self._strikes: collections.Counter[Sample] = collections.Counter()
         self._refilled_at = 0
@@ -77,7 +79,7 @@ class Recovery:
         self._incidents = [i for i in self._incidents if i.counts or sample not in i.suspects]
 
     def cleared(self, number: int) -> None:
-        """A slot was made after all, so its samples were not the cause."""
+        """A batch was made after all, so its samples were not the cause."""
         for sample in [sample for sample in self._strikes if sample[0] == number]:
             del self._strikes[sample]
         for incident in self._incidents:

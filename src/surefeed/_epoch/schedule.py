@@ -2,42 +2,50 @@
 
 import collections
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
-from .._batches.recipe import Made, Skip
+from surefeed._batches.spec import BatchRequest, BatchResult, Key, Skip
 
 _numbers = itertools.count(1)
+_new: Any = tuple.__new__  # a NamedTuple's own constructor takes three times as long
 
 
-class Slot:
+class PendingBatch:
     """One batch, from the moment its key is drawn until it is handed out."""
 
-    made: Made | None = None
+    result: BatchResult | None = None
     sampler_state: bytes | None = None
     exhausted = False  # the sampler had ended when this key was drawn
     omit: tuple[int, ...] = ()
     alone = False
     skips: tuple[Skip, ...] = ()  # samples that killed their worker
-    stand_ins: Any = None  # keys still to try, once every sample of its own is lost
+    stand_ins: Iterator[tuple[Key, tuple[int, ...]]] | None = None  # keys to try, once all its own samples are lost
     moving: Any = None  # its copy to the device, if that has begun
 
-    def __init__(self, position: int, key: Any, worker: int) -> None:
+    def __init__(self, position: int, key: Key, worker: int) -> None:
         self.number = next(_numbers)
         self.position, self.key, self.worker = position, key, worker
         self.sent_key = key
 
+    def request(self) -> BatchRequest:
+        request: BatchRequest = _new(BatchRequest, (self.number, self.position, self.sent_key, self.omit, self.alone))
+        return request
+
 
 class Schedule:
     def __init__(self, workers: int, depth: int, in_order: bool, first_worker: int = 0) -> None:
-        self.slots: dict[int, Slot] = {}  # by number, oldest first
+        """Each worker holds `depth` batches. With 0, a key is drawn only when its batch is asked for."""
+        self.pending: dict[int, PendingBatch] = {}  # by number, oldest first
         self._workers, self._in_order = workers, in_order
-        self.window = self.refill_at = workers * depth  # keys are drawn when no more slots than this are open
+        self.prefetches = depth > 0
+        self.window = self.refill_at = workers * max(depth, 1)  # keys are drawn when no more than this are pending
         self._turn = first_worker % workers
         self._loads = [0] * workers
         self._active = [True] * workers
-        self._arrived: collections.deque[Slot] = collections.deque()
+        self._arrived: collections.deque[PendingBatch] = collections.deque()
 
-    def add(self, position: int, key: Any) -> Slot:
+    def add(self, position: int, key: Key) -> PendingBatch:
         """Give a key to the next worker in turn; without `in_order`, to the one that holds fewest."""
         worker, count = self._turn, self._workers
         if self._in_order:
@@ -48,46 +56,46 @@ class Schedule:
             worker = min(candidates, key=self._loads.__getitem__)
         self._turn = (worker + 1) % count
         self._loads[worker] += 1
-        slot = Slot(position, key, worker)
-        self.slots[slot.number] = slot
-        return slot
+        batch = PendingBatch(position, key, worker)
+        self.pending[batch.number] = batch
+        return batch
 
     def has_room(self) -> bool:
-        return len(self.slots) < self.window and True in self._active
+        return len(self.pending) < self.window and True in self._active
 
-    def arrive(self, number: int, made: Made) -> Slot | None:
+    def arrive(self, result: BatchResult) -> PendingBatch | None:
         """None if the batch is no longer wanted."""
-        slot = self.slots.get(number)
-        if slot is not None:
-            slot.made = made
+        batch = self.pending.get(result.number)
+        if batch is not None:
+            batch.result = result
             if not self._in_order:
-                self._arrived.append(slot)
-        return slot
+                self._arrived.append(batch)
+        return batch
 
-    def ready(self) -> Slot | None:
+    def ready(self) -> PendingBatch | None:
         if not self._in_order:
             return self._arrived[0] if self._arrived else None
-        for slot in self.slots.values():
-            return slot if slot.made else None
+        for batch in self.pending.values():
+            return batch if batch.result else None
         return None
 
-    def remove(self, slot: Slot) -> None:
-        del self.slots[slot.number]
-        self._loads[slot.worker] -= 1
-        if not self._in_order and slot.made:
-            self._arrived.remove(slot)
+    def remove(self, batch: PendingBatch) -> None:
+        del self.pending[batch.number]
+        self._loads[batch.worker] -= 1
+        if not self._in_order and batch.result:
+            self._arrived.remove(batch)
 
-    def reopen(self, slot: Slot) -> None:
-        """The slot is to be made again."""
+    def reopen(self, batch: PendingBatch) -> None:
+        """The batch is to be made again."""
         if not self._in_order:
-            self._arrived.remove(slot)
-        slot.made = None
+            self._arrived.remove(batch)
+        batch.result = None
 
     def retire(self, worker: int) -> None:
         """The worker's stream has ended."""
         self._active[worker] = False
-        for slot in [slot for slot in self.slots.values() if slot.worker == worker]:
-            self.remove(slot)
+        for batch in [batch for batch in self.pending.values() if batch.worker == worker]:
+            self.remove(batch)
 
     def set_depth(self, depth: int) -> None:
         """A deep schedule is refilled by halves, so that many keys go in one message."""
@@ -95,11 +103,11 @@ class Schedule:
         self.refill_at = self.window if depth <= 2 else self.window // 2
 
     def widen(self) -> None:
-        self.window = max(self.window, len(self.slots)) + 1
+        self.window = max(self.window, len(self.pending)) + 1
 
     def clear(self) -> None:
-        self.slots.clear()
+        self.pending.clear()
         self._arrived.clear()
 
-    def unfinished(self, worker: int) -> list[Slot]:
-        return [slot for slot in self.slots.values() if slot.worker == worker and not slot.made]
+    def unfinished(self, worker: int) -> list[PendingBatch]:
+        return [batch for batch in self.pending.values() if batch.worker == worker and not batch.result]

@@ -1,55 +1,71 @@
 """Bad samples: count those that are left out, and find other samples for a batch that lost all of its own."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from .._batches.recipe import Made
-from .._errors import add_note, warn
-from .._wire.failures import Failure, summarize
-from .dispatch import Dispatch
-from .ledger import Ledger
-from .schedule import Schedule, Slot
-from .setup import Setup
-from .stats import Tally
+from surefeed._base.errors import add_note, warn
+from surefeed._batches.spec import BatchResult, Key
+from surefeed._checkpoint.position import PositionTracker
+from surefeed._config import LoaderConfig
+from surefeed._epoch.schedule import PendingBatch, Schedule
+from surefeed._epoch.stats import Counters
+from surefeed._pickling import failures
+from surefeed._pickling.failures import Failure, summarize
 
 _LAST_RESORTS = 16
 
 
-def count_skips(slot: Slot, made: Made, dispatch: Dispatch, ledger: Ledger, tally: Tally) -> BaseException | None:
-    """Warn of each. Returns the error to raise, if one sample too many is bad."""
-    skips = sorted(slot.skips + made.skips, key=lambda skip: skip.place)
-    slot.skips, slot.omit = (), tuple(skip.place for skip in skips)
-    limit = ledger.max_skipped
-    for skip in skips if slot.stand_ins is None else ():  # another batch's are counted there
-        if not ledger.may_skip:
-            error = dispatch.crew.revive(skip.error, slot.worker)
-            add_note(error, f"max_skipped_samples={limit} is used up in this epoch. Raise it, or mend the data.")
-            return error
-        ledger.skipped += 1
-        tally.skipped += 1
-        cause = skip.error.summary if isinstance(skip.error, Failure) else summarize(skip.error)
-        warn(f"Skipped sample {skip.sample} ({ledger.skipped} of at most {limit}). {cause}")
-    return None
+class SkipBudget:
+    """An epoch's `max_skipped_samples`."""
+
+    def __init__(self, limit: int, tracker: PositionTracker, counters: Counters) -> None:
+        self._limit, self._tracker, self._counters = limit, tracker, counters
+
+    @property
+    def has_room(self) -> bool:
+        return self._tracker.skipped < self._limit
+
+    def spend(self, batch: PendingBatch, result: BatchResult) -> BaseException | None:
+        """Warn of each of a batch's bad samples. Returns the error to raise, if there is one too many."""
+        skips = sorted(batch.skips + result.skips, key=lambda skip: skip.place)
+        batch.skips, batch.omit = (), tuple(skip.place for skip in skips)
+        for skip in skips if batch.stand_ins is None else ():  # another batch's are counted there
+            if not self.has_room:
+                error = failures.revive(skip.error, batch.worker)
+                add_note(
+                    error, f"max_skipped_samples={self._limit} is used up in this epoch. Raise it, or mend the data."
+                )
+                return error
+            self._tracker.skipped += 1
+            self._counters.skipped += 1
+            cause = skip.error.summary if isinstance(skip.error, Failure) else summarize(skip.error)
+            warn(f"Skipped sample {skip.sample} ({self._tracker.skipped} of at most {self._limit}). {cause}")
+        return None
 
 
 def stand_ins(
-    slot: Slot, last_good: Slot | None, schedule: Schedule, draw_more: Callable[[], None], setup: Setup
-) -> Iterator[tuple[Any, tuple[int, ...]]]:
+    batch: PendingBatch,
+    last_good: PendingBatch | None,
+    schedule: Schedule,
+    draw_more: Callable[[], None],
+    config: LoaderConfig,
+) -> Iterator[tuple[Key, tuple[int, ...]]]:
     """Other batches' keys, each with the places to leave out: the last one's, later ones', then the first indices."""
     if last_good:
         yield last_good.sent_key, last_good.omit
-    tried = {slot.number}
+    tried = {batch.number}
     while True:
-        if not schedule.slots.keys() - tried:
+        if not schedule.pending.keys() - tried:
             schedule.widen()
             draw_more()
-        other = next((each for each in schedule.slots.values() if each.number not in tried), None)
+        other = next((each for each in schedule.pending.values() if each.number not in tried), None)
         if other is None:
             break
         tried.add(other.number)
         yield other.key, other.omit
-    if type(slot.key) is list and all(type(index) is int for index in slot.key):  # as after a resume at the last batch
-        size, length = len(slot.key), len(setup.recipe.dataset)
+    if type(batch.key) is list and all(
+        type(index) is int for index in batch.key
+    ):  # as after a resume at the last batch
+        size, length = len(batch.key), len(config.spec.dataset)
         for start in range(0, min(length - size + 1, _LAST_RESORTS * size), size):
             yield list(range(start, start + size)), ()
     raise RuntimeError("Every sample of this rank's epoch is bad, so there is none to fill a batch with.")

@@ -1,1 +1,1 @@
-"""The way out of a dataset: the parcel, handles, the surroundings, blame."""
+"""The dataset's way to a fresh worker. `payload.pack` sends, and `arrival` receives."""

@@ -1,4 +1,4 @@
-"""In a worker: open parcels, and stand between its imports and the training process's modules."""
+"""In a worker: open payloads, and stand between its imports and the training process's modules."""
 
 import contextlib
 import importlib
@@ -11,18 +11,41 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .._batches.recipe import Recipe
-from .._wire import references
-from .._wire.memory import Mapping
-from . import cargo, rebuild, settings, snapshots
-from .parcel import TAIL, Label, collector_paused
+from surefeed._base import integrations, worker_context
+from surefeed._base.memory import Mapping
+from surefeed._batches.spec import DatasetSpec
+from surefeed._shipping.descriptors import Received, received
+from surefeed._shipping.payload import TAIL, Manifest, collector_paused
+from surefeed._shipping.process import settings, snapshots
 
 _unpacking = threading.RLock()
 
 
 class Arrived(NamedTuple):
-    recipe: Recipe
+    spec: DatasetSpec
     generators: list[Any]  # random generators of the dataset's own
+
+
+class _Unpickler(pickle.Unpickler):
+    received: Received
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return (lambda: self.received) if found is received else found
+
+
+class _Reader:
+    """A file over bytes that copies no more than is asked for."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._rest = data
+
+    def read(self, size: int) -> bytes:
+        part, self._rest = self._rest[:size], self._rest[size:]
+        return part.tobytes()
+
+    def readline(self) -> bytes:
+        return self.read(self._rest[:4096].tobytes().index(b"\n") + 1)
 
 
 class Contents:
@@ -32,60 +55,63 @@ class Contents:
         self._bytes = Mapping(file, os.fstat(file).st_size, shared=False).array().data
         os.close(file)
         (size,) = TAIL.unpack(self._bytes[-TAIL.size :])
-        self.label: Label = pickle.loads(self._bytes[-TAIL.size - size : -TAIL.size])
+        self.manifest: Manifest = pickle.loads(self._bytes[-TAIL.size - size : -TAIL.size])
 
-    def load(self) -> list[Any]:
-        buffers = [self._bytes[start : start + size] for start, size in self.label.buffers]
+    def load(self, received: Received) -> list[Any]:
+        buffers = [self._bytes[start : start + size] for start, size in self.manifest.buffers]
+        unpickler = _Unpickler(_Reader(self._bytes[: self.manifest.dump_size]), buffers=buffers)
+        unpickler.received = received
         with _unpacking, collector_paused():
-            outer, cargo.arrived = cargo.arrived, self._descriptors
+            outer, received.descriptors = received.descriptors, self._descriptors
             try:
-                pickle.loads(self.label.flags)
-                return pickle.loads(self._bytes[: self.label.dump_size], buffers=buffers)  # type: ignore[no-any-return]
+                pickle.loads(self.manifest.flags)
+                return list(unpickler.load())
             finally:
-                cargo.arrived = outer
+                received.descriptors = outer
 
-    def settle(self, defaults: dict[str, str], forward_log: Callable[[str, Any], None]) -> Arrived:
+    def settle(self, defaults: dict[str, str], received: Received, forward_log: Callable[[str, Any], None]) -> Arrived:
         """Take on the surroundings of the training process, and unpack the dataset in them."""
-        label = self.label
-        assert label.settings
-        for name in label.own_modules:
+        manifest = self.manifest
+        assert manifest.settings
+        for name in manifest.own_modules:
             if name not in ("__main__", "sitecustomize", "usercustomize"):
                 sys.modules.pop(name, None)
-        for name, real in label.aliases.items():
+        for name, real in manifest.aliases.items():
             if real is None:
                 sys.modules[name] = None  # type: ignore[assignment]
             elif "." not in name and sys.modules.get(name) is not sys.modules.get(real):
                 sys.modules.pop(name, None)
-        if label.settings.get("machine"):
-            sys.path[:] = label.settings["path"]
-        for name in label.imports:  # nothing to do in a fork of the server
+        if manifest.settings.get("machine"):
+            sys.path[:] = manifest.settings["path"]
+        for name in manifest.imports:  # nothing to do in a fork of the server
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
-        settings.apply(label.settings, defaults, forward_log)
-        if label.tracker is not None:
+        settings.apply(manifest.settings, defaults, forward_log)
+        if manifest.tracker is not None:
             importlib.import_module("multiprocessing.resource_tracker")._resource_tracker._fd = self._descriptors[
-                label.tracker
+                manifest.tracker
             ]
-        references.on_missing = lambda token: rebuild.ask("token", token)
-        sys.meta_path.insert(0, _Finder(label))  # type: ignore[arg-type]
-        _, recipe, _, generators = self.load()
-        settings.limit_dask()
-        return Arrived(recipe, generators)
+
+        sys.meta_path.insert(0, _Finder(manifest))  # type: ignore[arg-type]
+        _, spec, _, generators = self.load(received)
+        for library in integrations.loaded():
+            library.after_arrival()
+        return Arrived(spec, generators)
 
 
 class _Finder:
     """The user's modules come from the training process, not from disk. A library that only this
     worker has imported gets the changes that the script made to it."""
 
-    def __init__(self, label: Label) -> None:
-        self._own = set(label.own_modules)
-        self._aliases = label.aliases
-        self._undescribed = set(label.undescribed)
+    def __init__(self, manifest: Manifest) -> None:
+        self._own = set(manifest.own_modules)
+        self._aliases = manifest.aliases
+        self._undescribed = set(manifest.undescribed)
         self._inside = threading.local()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name in self._own:
-            return _spec_for(name, lambda: rebuild.ask("module", name))
+            return _spec_for(name, lambda: worker_context.ask("module", name))
         if real := self._aliases.get(name):  # within a package, the library's own file may make the alias
             usual = "." in name and _usual_spec(name, path, target)
             return usual or _spec_for(name, lambda: importlib.import_module(real))
@@ -105,7 +131,7 @@ class _Finder:
         new = self._undescribed & sys.modules.keys()
         self._undescribed -= new
         if any(map(snapshots.is_watched, new)):
-            rebuild.ask("libraries", snapshots.describe(sorted(new, key=lambda each: each != name)))
+            worker_context.ask("libraries", snapshots.describe(sorted(new, key=lambda each: each != name)))
 
 
 def _usual_spec(name: str, path: Any, target: Any) -> Any:

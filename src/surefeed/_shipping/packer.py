@@ -16,13 +16,19 @@ import cloudpickle
 import numpy as np
 import torch
 
-from .._batches import seeds
-from .._wire import faithful
-from . import changes, databases, handles, instances, lossy, origins, rebuild
-from .buffers import BufferPacker
-from .cargo import Cargo
-from .code import CodePacker
-from .steps import Call, Later, ignore, is_plain
+from surefeed._base import integrations
+from surefeed._batches import seeds
+from surefeed._introspection import origins
+from surefeed._introspection.objects import is_plain
+from surefeed._pickling import faithful
+from surefeed._shipping.code import rebuild
+from surefeed._shipping.code.reducers import CodePacker
+from surefeed._shipping.data import handles, instances, lossy
+from surefeed._shipping.data.buffers import BufferPacker
+from surefeed._shipping.descriptors import SentDescriptors
+from surefeed._shipping.process import changes
+from surefeed._shipping.process.changes import step_of
+from surefeed._shipping.steps import Call, Later, ignore
 
 _OUT_OF_BAND_BYTES = 4096
 
@@ -37,17 +43,17 @@ class _Counter:
 class Packer(cloudpickle.Pickler):
     """Serves one dump. After it, the attributes say what was found on the way.
 
-    A class may take charge with `__surefeed_reduce__(cargo)`.
+    A class may take charge with `__surefeed_reduce__(sent)`.
     """
 
     def __init__(self, file: Any, *, remote: bool, known: CodePacker | None = None) -> None:
         self.large: list[memoryview] = []
         super().__init__(file, protocol=5, buffer_callback=functools.partial(_keep_inline, self.large))
-        self.cargo = Cargo(remote)
+        self.sent = SentDescriptors(remote)
         self.code = CodePacker(self.can_ship, known)
-        self.cargo.imports = self.code.libraries
-        self.buffers = BufferPacker(self.cargo)
-        self.offers: list[changes.Change] = []  # each travels once the code is seen to use it
+        self.sent.imports = self.code.libraries
+        self.buffers = BufferPacker(self.sent)
+        self.offers: list[changes.Setting] = []  # each travels once the code is seen to use it
         self.generators: list[Any] = []
         self.lent: dict[int, Any] = {}
         self.trail: list[Any] | None = None  # if set, gets every object that is not a builtin
@@ -74,7 +80,7 @@ class Packer(cloudpickle.Pickler):
         steps = self.code.remainder() + self._losses.steps(self.code.names | self.code.strings)
         offers, self.offers = self.offers, []
         for change in offers:
-            steps.append(change.step()) if self.code.uses(change) else self.offers.append(change)
+            steps.append(step_of(change)) if self.code.uses(change) else self.offers.append(change)
         return [*steps, Later(self._remainder)] if steps else []
 
     def can_ship(self, thing: Any) -> bool:
@@ -87,7 +93,7 @@ class Packer(cloudpickle.Pickler):
                 pickle.Pickler.dump(trial, thing)
                 self._tried.update({key: (code, True) for key, code in trial.code.shipped.items()})
                 self._tried[id(thing)] = thing, True
-            except Exception:
+            except Exception:  # that is the answer
                 self._tried[id(thing)] = thing, False
         return self._tried[id(thing)][1]
 
@@ -140,17 +146,11 @@ class Packer(cloudpickle.Pickler):
             if issubclass(kind, bases):
                 return reducer
         if hasattr(kind, "__surefeed_reduce__"):
-            return lambda thing: thing.__surefeed_reduce__(self.cargo)
+            return lambda thing: thing.__surefeed_reduce__(self.sent)
         if instances.has_own_hooks(kind):
             return self._reduce_with_hooks
-        if instances.is_trainer(kind):
-            return lambda trainer: instances.reduce_trainer(trainer, self.lent)
-        streams = sys.modules.get("datasets.iterable_dataset")
-        if self.cargo.remote and streams and issubclass(kind, streams.IterableDataset):
-            return self._sync_epoch
-        handle_reducer = handles.reducer_for(kind)
-        if handle_reducer:
-            return lambda thing: handle_reducer(thing, self.cargo)
+        if handle_reducer := handles.reducer_for(kind):
+            return lambda thing: handle_reducer(thing, self)
         if faithful_reducer := faithful.reducer_for(kind, origins.holds_own_code):
             return faithful_reducer
         return self._losses.note if lossy.may_lose_attributes(kind) else None
@@ -165,12 +165,9 @@ class Packer(cloudpickle.Pickler):
         return super().reducer_override(kind) if reduced is None else reduced
 
     def _reduce_module(self, module: types.ModuleType) -> Any:
-        if module is sys.modules.get("duckdb"):
-            databases.check_default_duckdb(module)
+        companions = [thing for library in integrations.loaded() for thing in library.travels_with(module)]
         reduced = self.code.reduce_module(module)
-        if module is sys.modules.get("absl.flags"):
-            return *reduced, [module.FLAGS], None, None, ignore
-        return reduced
+        return (*reduced, companions, None, None, ignore) if companions else reduced
 
     def _reduce_sentinel(self, sentinel: object) -> Any:
         """A library tells its own `object()` by identity, which a copy would not have."""
@@ -193,11 +190,6 @@ class Packer(cloudpickle.Pickler):
             return (torch.Generator, (), seeds.generator_state(generator), None, None, seeds.set_generator_state)
         return NotImplemented
 
-    def _sync_epoch(self, stream: Any) -> Any:
-        if isinstance(stream._epoch, torch.Tensor):
-            self.buffers.sync_each_epoch(stream._epoch)
-        return NotImplemented
-
 
 class _Trial(Packer):
     """Finds out whether one part of a dump can travel.
@@ -207,7 +199,7 @@ class _Trial(Packer):
     """
 
     def __init__(self, dump: Packer) -> None:
-        super().__init__(_Counter(), remote=dump.cargo.remote, known=dump.code)
+        super().__init__(_Counter(), remote=dump.sent.remote, known=dump.code)
         self._tried = dump._tried
 
     def can_ship(self, thing: Any) -> bool:
@@ -238,11 +230,11 @@ def _reduce_cell(cell: types.CellType) -> Any:
 
 
 def size_of(thing: Any) -> int | None:
-    """The bytes that it would add to a parcel, or None if it can't be shipped."""
+    """The bytes that it would add to a payload, or None if it can't be shipped."""
     counter = _Counter()
     packer = Packer(counter, remote=False)
     try:
         pickle.Pickler.dump(packer, thing)
-    except Exception:
+    except Exception:  # that is the answer
         return None
     return counter.size + sum(buffer.nbytes for buffer in packer.large)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from . import inherit
+from surefeed._tools.environment import with_flags
 
 
 def _at_least(minimum: int) -> Callable[[str], int]:
@@ -70,10 +70,10 @@ def main() -> NoReturn:
     if given.command == "doctor":
         if given.trace and not os.path.isdir(os.path.dirname(os.path.abspath(given.trace))):
             parser.error(f"the folder of {given.trace!r} does not exist")
-        from .doctor import examine_script
+        from surefeed._tools.doctor.script import examine_script
 
         sys.exit(examine_script(words, given.module is not None, given.trace and os.path.abspath(given.trace)))
-    environment = inherit.environment({name: getattr(given, name) for name, *_ in _FLAGS if name in given})
+    environment = with_flags({name: getattr(given, name) for name, *_ in _FLAGS if name in given})
     line = [sys.executable, *_interpreter_flags(), *(["-m"] if given.module else []), *words]
     if sys.platform == "win32":
         sys.exit(subprocess.call(line, env=environment))

@@ -7,45 +7,28 @@ Nothing here imports torch: the script may yet set the variables that torch read
 import functools
 import importlib
 import importlib.util
-import json
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from .. import _system
 
-VARIABLE = "SUREFEED_INSTALL"
-_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
-
-# The doctor sets this. It gets each loader that is about to be iterated.
-before_iterating: Callable[[Any], None] | None = None
-
-
-def environment(given: dict[str, Any]) -> dict[str, str]:
-    folders = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
-    path = os.pathsep.join(dict.fromkeys([_STARTUP, *folders]))
-    secret = {"PYTHONHASHSEED": _system.new_hash_seed()}  # one that workers can share
-    return {**secret, **os.environ, "PYTHONPATH": path, VARIABLE: json.dumps(flags() | given)}
-
-
-def flags() -> dict[str, Any]:
-    return dict(json.loads(os.environ.get(VARIABLE) or "{}"))
-
-
-def arm() -> None:
-    sys.meta_path.insert(0, _Watcher())
+def arm(before_iterating: Callable[[Any], None] | None = None) -> None:
+    """`before_iterating` gets each loader that is about to be iterated."""
+    sys.meta_path.insert(0, _Watcher(before_iterating))
 
 
 class _Watcher:
     """Waits for the import of torch's loader."""
+
+    def __init__(self, before_iterating: Callable[[Any], None] | None) -> None:
+        self._before_iterating = before_iterating
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != "torch.utils.data.dataloader":
             return None
         sys.meta_path.remove(self)
         spec: Any = importlib.util.find_spec(name)
-        loader = spec.loader
+        loader, before_iterating = spec.loader, self._before_iterating
 
         class Loader:
             def create_module(self, _: Any) -> None:
@@ -54,24 +37,26 @@ class _Watcher:
             def exec_module(self, module: Any) -> None:
                 spec.loader = module.__loader__ = loader
                 loader.exec_module(module)
-                for method in ("__iter__", "check_worker_number_rationality"):
-                    setattr(module.DataLoader, method, _installing(getattr(module.DataLoader, method)))
+                kind = module.DataLoader
+                kind.__iter__ = _installing(kind.__iter__, before_iterating)
+                kind.check_worker_number_rationality = _installing(kind.check_worker_number_rationality, None)
 
         spec.loader = Loader()
         return spec
 
 
-def _installing(method: Any) -> Any:
+def _installing(method: Any, before: Callable[[Any], None] | None) -> Any:
     """torch is only half imported now, so the engine is installed when a loader is first built or used."""
 
     @functools.wraps(method)
     def wrapper(loader: Any) -> Any:
-        installer = importlib.import_module("surefeed._tools.install")
-        if installer.options is None:
-            installer.install()
+        from surefeed._tools import install
+
+        if not install.is_installed():
+            install.install()
             return getattr(sys.modules[method.__module__].DataLoader, method.__name__)(loader)
-        if before_iterating and method.__name__ == "__iter__":
-            before_iterating(loader)
+        if before:
+            before(loader)
         return method(loader)
 
     return wrapper

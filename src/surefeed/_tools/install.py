@@ -2,21 +2,29 @@
 
 import functools
 import weakref
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
-from .. import _system, _torch
-from .._batches import collate
-from .._epoch.history import History
-from .._epoch.iterator import start_iterator
-from .._epoch.setup import Options, Setup
-from .._errors import FallbackWarning, warn
-from .._pool.launchers import warm_up
-from . import inherit
+from surefeed._base import system, torch_internals
+from surefeed._base.errors import FallbackWarning, warn
+from surefeed._batches import collate
+from surefeed._config import LoaderConfig, Options
+from surefeed._epoch.iterator import start_iterator
+from surefeed._epoch.loader_state import LoaderState
+from surefeed._executors.local.launchers import warm_up
+from surefeed._tools import environment
 
-options: Options | None = None
-_histories: dict[int, History] = {}  # by the loader's id: a subclass need not be hashable
+
+class _Installed:
+    """What `install` has changed is process-wide, and so is this."""
+
+    options: Options | None = None
+    states: ClassVar[dict[int, LoaderState]] = {}  # by the loader's id: a subclass need not be hashable
+
+
+def is_installed() -> bool:
+    return _Installed.options is not None
 
 
 def install(
@@ -31,33 +39,33 @@ def install(
     The options mean what they do on `surefeed.DataLoader`, which keeps its own. A later call
     replaces them, and a flag of `surefeed run` overrides them.
     """
-    global options
+
     given: dict[str, Any] = {
         "concurrency": concurrency,
         "max_skipped_samples": max_skipped_samples,
         "max_restarts": max_restarts,
         "stall_warning_seconds": stall_warning_seconds,
     }
-    first, options = options is None, Options(**given | inherit.flags())
+    first, _Installed.options = not is_installed(), Options(**given | environment.flags())
     if first:
         _patch(torch.utils.data.DataLoader)
         collate.teach_torch_sparse()
 
 
-def read(loader: Any) -> Setup:
+def read(loader: Any) -> LoaderConfig:
     """Our options never come from the loader: another class's `device` or `seed` means something else."""
-    return Setup(loader, options or Options())
+    return LoaderConfig(loader, _Installed.options or Options())
 
 
-def _history_of(loader: Any) -> History:
-    if id(loader) not in _histories:
-        _histories[id(loader)] = History()
-        weakref.finalize(loader, _histories.pop, id(loader), None).atexit = False
-    return _histories[id(loader)]
+def _state_of(loader: Any) -> LoaderState:
+    if id(loader) not in _Installed.states:
+        _Installed.states[id(loader)] = LoaderState()
+        weakref.finalize(loader, _Installed.states.pop, id(loader), None).atexit = False
+    return _Installed.states[id(loader)]
 
 
 def _get_iterator(loader: Any) -> Any:
-    return start_iterator(loader, read, _history_of(loader))
+    return start_iterator(loader, read, _state_of(loader))
 
 
 def _patch(base: Any) -> None:
@@ -65,8 +73,8 @@ def _patch(base: Any) -> None:
 
     @functools.wraps(stock_iter)
     def iterate(loader: Any) -> Any:
-        if _system.platform() != "windows":
-            _torch.drop_stock_iterator(loader)
+        if system.platform() != "windows":
+            torch_internals.drop_stock_iterator(loader)
         return stock_iter(loader)
 
     @functools.wraps(stock_check)
@@ -77,11 +85,11 @@ def _patch(base: Any) -> None:
             warm_up(loader.dataset)
 
     base.__iter__, base.check_worker_number_rationality = iterate, check
-    _torch.replace_iterators(_get_iterator, _on_foreign_iterator)
+    torch_internals.replace_iterators(_get_iterator, _on_foreign_iterator)
 
 
 def _on_foreign_iterator(loader: Any) -> None:
-    if loader.num_workers and _system.platform() != "windows":
+    if loader.num_workers and system.platform() != "windows":
         warn(
             f"{type(loader).__name__} starts workers in a way of its own, which surefeed.install() can't "
             "reach. Use surefeed.DataLoader in its place.",

@@ -18,9 +18,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from .. import _fork
-from .._errors import out_of_descriptors
-from .messages import KINDS
+from surefeed._base import forking
+from surefeed._base.errors import out_of_descriptors
+from surefeed._transport.messages import KINDS
 
 _HEADER = struct.Struct("<QH")
 _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
@@ -50,7 +50,7 @@ class Channel:
         self.unsent = bytearray()
         self.descriptors: collections.deque[int] = collections.deque()  # the receiver takes and owns them
         self.closed = False
-        _fork.abandon_in_child(self)
+        forking.abandon_in_child(self)
 
     @classmethod
     def pair(cls) -> tuple["Channel", "Channel"]:

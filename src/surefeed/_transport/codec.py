@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._batches.collate import LARGE_BYTES
-from .._wire.pickler import WirePickler
-from .._wire.tensors import PickleBuffer
-from .slabs import Slabs
+from surefeed._batches.collate import LARGE_BYTES
+from surefeed._pickling.pickler import WirePickler
+from surefeed._pickling.tensors import PickleBuffer
+from surefeed._transport.slabs import Slabs
 
 # A longer message could fill the socket, and hold the worker up while the model computes.
 _MAX_PAYLOAD_BYTES = 64 * 1024

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import _fork
-from .._wire.memory import Mapping, View
+from surefeed._base import forking
+from surefeed._base.memory import Mapping, View
 
 # Linux allows a process 65,530 maps. Past this many, batches are copied to ordinary memory.
 _MAX_LEASES = 16_384
@@ -27,7 +27,7 @@ class _Lease(View):
     number: int
     on_end: Callable[[int, Mapping], None]
 
-    def __del__(self, held: Any = _held, fork: Any = _fork) -> None:
+    def __del__(self, held: Any = _held, fork: Any = forking) -> None:
         held.discard(id(self))
         self.on_end(self.number if self.forks == fork.forks else -self.number, self.mapping)
 
@@ -68,7 +68,7 @@ class Leases:
             if number not in wholes:
                 mapping = self._mappings[number]
                 lease = _Lease(mapping, 0, mapping.size)
-                lease.number, lease.forks, lease.on_end = number, _fork.forks, self._on_end
+                lease.number, lease.forks, lease.on_end = number, forking.forks, self._on_end
                 _held.add(id(lease))
                 self._lent.add(number)
                 wholes[number] = np.asarray(lease)

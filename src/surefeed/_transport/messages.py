@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from surefeed._batches.spec import EpochConfig
+from surefeed._pickling.failures import Failure
+
 # From the training process to the server, and its replies.
 
 
@@ -19,10 +22,10 @@ class Imported(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """Comes with descriptors: stdout, stderr, each worker's `Ends`, and then those of the parcel."""
+    """Comes with descriptors: stdout, stderr, each worker's `Ends`, and then those of the payload."""
 
     workers: int
-    parcel_descriptors: int
+    payload_descriptors: int
     template: bool  # unpack once, and fork the workers from there
     defaults: dict[str, str]  # environment variables that size thread pools
 
@@ -44,17 +47,14 @@ class Exited(NamedTuple):
 class Begin(NamedTuple):
     """An epoch starts. The first one also seeds the worker and runs worker_init_fn."""
 
-    plan: Any
-    num_workers: int
-    world_size: int
-    base_seed: int
-    fresh_seed: int | None  # for a replacement, which must not replay its predecessor's draws
-    in_order: bool
+    config: EpochConfig
     synced: list[bytes]  # today's values of tensors that can't be shared between machines
 
 
-class Task(NamedTuple):
-    jobs: list[tuple[Any, ...]]  # the fields of each `Job`. A key is pickled, unless it is an int or a list of ints
+class Requests(NamedTuple):
+    requests: list[
+        tuple[Any, ...]
+    ]  # the fields of each `BatchRequest`. A key is pickled, unless it is an int or a list of ints
     released: list[int]  # slabs to use again; a negated number means: forget it
 
 
@@ -69,7 +69,7 @@ class Stop(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """Comes with the descriptors of a parcel, unless there is a refusal."""
+    """Comes with the descriptors of a payload, unless there is a refusal."""
 
     refusal: str | None = None
 
@@ -78,7 +78,7 @@ class Answer(NamedTuple):
 
 
 class Unpacked(NamedTuple):
-    failure: Any = None
+    failure: Failure | None = None
     suspects: tuple[str, ...] = ()  # names of the classes whose code was running when it failed
 
 
@@ -93,7 +93,7 @@ class SlabsDropped(NamedTuple):
     slabs: list[int]
 
 
-class Result(NamedTuple):
+class BatchReady(NamedTuple):
     number: int
     payload: Any  # see `codec`; None if there is no batch
     buffers: Any  # (slab, offset, size) for each; on arrival, the views themselves
@@ -102,7 +102,7 @@ class Result(NamedTuple):
     fetch_seconds: float
     collate_seconds: float
     send_seconds: float
-    rare: dict[str, Any] | None  # other fields of `Made`, if any are set
+    rare: dict[str, Any] | None  # other fields of `BatchResult`, if any are set
 
 
 class Need(NamedTuple):
@@ -124,6 +124,6 @@ class Advice(NamedTuple):
 
 
 KINDS: tuple[Any, ...] = (
-    *(Task, Result, Import, Imported, Launch, Started, Exited, Begin, Rest, Stop, Answer),
+    *(Requests, BatchReady, Import, Imported, Launch, Started, Exited, Begin, Rest, Stop, Answer),
     *(Unpacked, NewSlab, SlabsDropped, Need, Log, Advice),
 )

@@ -1,4 +1,4 @@
-"""The file in which a process leaves its board and, on a crash or on request, its Python stack."""
+"""The file in which a process leaves its status and, on a crash or on request, its Python stack."""
 
 import contextlib
 import ctypes
@@ -10,9 +10,9 @@ import sys
 import time
 from typing import Any
 
-from .._errors import PACKAGE
-from .._wire import memory
-from .._wire.board import BOARD_BYTES, Board
+from surefeed._base import memory
+from surefeed._base.errors import PACKAGE
+from surefeed._batches.status import STATUS_BYTES, WorkerStatus
 
 # Ignored by default, so that it is safe to send before the handler is in place.
 STACK_SIGNAL = getattr(signal, "SIGURG", 0)
@@ -21,13 +21,13 @@ _MAX_STACK_BYTES = 1 << 20
 
 
 def new_record() -> memory.Descriptor:
-    file = memory.shared_file("surefeed-record", BOARD_BYTES)
-    os.lseek(file.fd, BOARD_BYTES, os.SEEK_SET)
+    file = memory.shared_file("surefeed-record", STATUS_BYTES)
+    os.lseek(file.fd, STATUS_BYTES, os.SEEK_SET)
     return file
 
 
-def board_of(fd: int) -> Board:
-    return Board(memory.Mapping(fd, BOARD_BYTES).array())
+def status_of(fd: int) -> WorkerStatus:
+    return WorkerStatus(memory.Mapping(fd, STATUS_BYTES).array())
 
 
 def write_stacks_to(fd: int) -> None:
@@ -47,7 +47,7 @@ def _signal_stack() -> Any:
     return ctypes.create_string_buffer(_SIGNAL_STACK_BYTES)
 
 
-def read_text(fd: int, start: int = BOARD_BYTES) -> str:
+def read_text(fd: int, start: int = STATUS_BYTES) -> str:
     return os.pread(fd, _MAX_STACK_BYTES, start).decode(errors="replace")
 
 
@@ -64,7 +64,7 @@ def request_stack(pid: int, fd: int) -> str:
     return read_stack(fd, start)
 
 
-def read_stack(fd: int, start: int = BOARD_BYTES) -> str:
+def read_stack(fd: int, start: int = STATUS_BYTES) -> str:
     """What was dumped after offset `start`, less the frames that say nothing to a user."""
     text = read_text(fd, start)
     text = text.rpartition("Fatal Python error")[2].partition("\nExtension modules")[0]

@@ -15,10 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import _fork
-from .._wire import memory
-from .._wire.memory import Mapping, View
-from .messages import NewSlab, SlabsDropped
+from surefeed._base import forking, memory
+from surefeed._base.memory import Mapping, View
+from surefeed._transport.messages import NewSlab, SlabsDropped
 
 _MAX_PER_BATCH = 16
 _IDLE_BATCHES = 32
@@ -52,7 +51,7 @@ class Slabs:
         self._current: list[_Slab] = []  # allocated for the batch in the making
         self._unviewed: collections.deque[_Slab] = collections.deque()
         self._numbers = self._batches = 0
-        _fork.abandon_in_child(self)
+        forking.abandon_in_child(self)
 
     def abandon(self) -> None:
         self._thread = None

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import gc
-import hashlib
 import multiprocessing
 import os
 import pickle
@@ -15,92 +14,90 @@ from typing import Any, NoReturn
 
 import torch
 
-from .. import _errors, _torch
-from .._batches import collate, seeds
-from .._batches.fetch import Fetcher
-from .._batches.overlap import Overlap
-from .._batches.recipe import Job, Made, name_index
-from .._shipping import arrival, cargo, rebuild
-from .._transport import record
-from .._transport.codec import Encoder
-from .._transport.messages import Begin, Rest, Result, Task, Unpacked
-from .._transport.slabs import Slabs
-from .._wire import failures, memory, tensors
-from .._wire.board import STAGE, STOP, Board, Stage
-from .._wire.pickler import dumps
-from . import link, process
+from surefeed._base import errors, memory, torch_internals
+from surefeed._batches import collate, seeds
+from surefeed._batches.concurrent_fetch import ConcurrentFetcher
+from surefeed._batches.kinds import concurrent_for, fetcher_for
+from surefeed._batches.spec import BatchRequest, BatchResult, EpochConfig
+from surefeed._batches.status import STAGE, STOP, Stage, WorkerStatus
+from surefeed._pickling import failures, tensors
+from surefeed._pickling.pickler import dumps
+from surefeed._shipping import arrival
+from surefeed._shipping.arrival import Arrived
+from surefeed._transport import record
+from surefeed._transport.codec import Encoder
+from surefeed._transport.messages import BatchReady, Begin, Requests, Rest, Unpacked
+from surefeed._worker import process
+from surefeed._worker.link import Link
+from surefeed._worker.observations import Observations
 
 _REST_SECONDS = 2.0  # between epochs, after which free slabs are given back
-_DIGESTED_BATCHES = 2
-_WATCHED_BATCHES = 8
+
 _new: Any = tuple.__new__  # a NamedTuple's own constructor takes three times as long
 _IDLE, _SENDING = float(Stage.IDLE), float(Stage.SENDING)
 
 
-def work(ends: process.Ends, obtain: Callable[[], arrival.Arrived]) -> NoReturn:
+def work(ends: process.Ends, link: Link, obtain: Callable[[], Arrived]) -> NoReturn:
     """Serve the training process until it says stop, and exit."""
     code = 1
     try:
         process.become_worker()
         record.write_stacks_to(ends.record)
-        board = record.board_of(ends.record)
-        link.current = own = link.Link(ends)
-        rebuild.ask, _errors.forward_warning = link.ask, link.forward_warning
+        status = record.status_of(ends.record)
+        link.connect(ends)
         torch.set_num_threads(1)
-        board.enter(Stage.UNPACKING)
+        status.enter(Stage.UNPACKING)
         try:
             arrived = obtain()
-        except Exception as error:
-            own.send(Unpacked(failures.capture(error, dumps), arrival.suspects_of(error)))
+        except Exception as error:  # the training process explains it
+            link.send(Unpacked(failures.capture(error, dumps), arrival.suspects_of(error)))
         else:
             gc.freeze()  # the collector need not visit, and so copy, the dataset's pages
             gc.enable()
-            own.send(Unpacked())
-            loop = _Loop(own, board, arrived)
+            link.send(Unpacked())
+            loop = _Loop(link, status, arrived)
             loop.run()
-            board.enter(Stage.STOPPING)
+            status.enter(Stage.STOPPING)
             loop.close()
         code = 0
     except SystemExit as request:
         code = request.code if isinstance(request.code, int) else int(request.code is not None)
-    except BaseException:
+    except BaseException:  # the top of a process: it is shown, and the exit code reports it
         traceback.print_exc()
     finally:
-        process.finish(code, *reversed(cargo.open_for_writing))
+        process.finish(code, link.flush_files)
 
 
 class _Loop:
-    def __init__(self, own: link.Link, board: Board, arrived: arrival.Arrived) -> None:
-        self._link, self._board, self._recipe = own, board, arrived.recipe
-        self._slabs = Slabs(own.send)
+    def __init__(self, link: Link, status: WorkerStatus, arrived: Arrived) -> None:
+        self._link, self._status, self._spec = link, status, arrived.spec
+        self._slabs = link.slabs
         self._encoder = Encoder(self._slabs)
-        self._fetcher = Fetcher(arrived.recipe, board)
-        self._overlap: Overlap | None = None
-        self._generators = [(each, seeds.generator_state(each)) for each in arrived.generators[:100]]
+        self._fetcher = fetcher_for(arrived.spec, status)
+        self._concurrent: ConcurrentFetcher | None = None
+        self._observations = Observations(arrived.generators)
         self._init_error: Exception | None = None
         self._begin_error: Exception | None = None
         self._begun = self._resting = False
-        self._to_digest = self._to_watch = 0
         self._woken, self._wake = memory.pipe()
         os.set_blocking(self._wake.fd, False)
         self._poller = select.poll()
-        self._poller.register(own.channel.fileno(), select.POLLIN)
+        self._poller.register(link.channel.fileno(), select.POLLIN)
         self._poller.register(self._woken.fd, select.POLLIN)
-        collate.allocate = self._slabs.allocate
-        _torch.redirect_shared_storages(self._storage)
+        torch_internals.redirect_shared_storages(self._storage)
 
     def _storage(self, size: int) -> torch.UntypedStorage:
         shared = self._slabs.allocate(size) if size >= collate.LARGE_BYTES else None
         return torch.UntypedStorage(size) if shared is None else tensors.storage_over(shared)
 
     def run(self) -> None:
-        channel, cells = self._link.channel, self._board.cells
+        channel, cells = self._link.channel, self._status.cells
         inbox: collections.deque[Any] = collections.deque()
         while not cells[STOP]:
-            if self._overlap:
+            if self._concurrent:
                 self._send_finished()
             if not inbox:
-                if (self._overlap or self._resting) and not self._await_message():
+                if (self._concurrent or self._resting) and not self._await_message():
                     continue
                 inbox.extend(channel.receive())
                 if channel.closed:
@@ -108,18 +105,18 @@ class _Loop:
                 continue
             message = inbox.popleft()
             if type(message) is tuple:
-                self._do(*message)
-            elif type(message) is Task:
+                self._do(_new(BatchRequest, message))
+            elif type(message) is Requests:
                 if message.released:
                     self._slabs.release(message.released)
-                inbox.extendleft(reversed(message.jobs))
+                inbox.extendleft(reversed(message.requests))
             elif type(message) is Begin:
                 self._begin(message)
             elif type(message) is Rest:
                 self._slabs.release(message.released)
                 self._slabs.forget_lent()
                 self._resting = True
-                process.flush_output(*reversed(cargo.open_for_writing))
+                self._link.flush_files()
             else:
                 return
 
@@ -138,115 +135,104 @@ class _Loop:
             os.write(self._wake.fd, b"\0")
 
     def _send_finished(self) -> None:
-        while self._overlap and (finished := self._overlap.finish(self._in_order)):
+        while self._concurrent and (finished := self._concurrent.finish()):
             self._send(*finished)
 
     def _begin(self, begin: Begin) -> None:
-        self._board.enter(Stage.INITIALIZING)
-        self._close_overlap()
-        self._in_order, plan, recipe = begin.in_order, begin.plan, self._recipe
-        for number, storage in cargo.synced_storages:
+        self._status.enter(Stage.INITIALIZING)
+        self._close_concurrent()
+        config, fetcher = begin.config, self._fetcher
+        for number, storage in self._link.received.synced_storages:
             tensors.storage_bytes(storage).data[:] = begin.synced[number]
-        if not self._begun or plan.seed is not None:
-            # Streams shuffle their shards by this seed, so a replacement must see the same one.
-            seen = begin.base_seed if recipe.is_stream or begin.fresh_seed is None else begin.fresh_seed
-            _torch.set_worker_info(plan.worker_id, begin.num_workers, seen + plan.worker_id, recipe.dataset)
-            seeds.seed_worker(seen, plan.worker_id)
+        if not self._begun or config.seed is not None:
+            seed = fetcher.worker_seed(config)
+            torch_internals.set_worker_info(
+                config.worker_id, config.num_workers, seed + config.worker_id, self._spec.dataset
+            )
+            seeds.seed_worker(seed, config.worker_id)
         if not self._begun:
             self._begun = True
-            self._initialize(begin)
+            self._initialize(config)
         self._begin_error = self._init_error
-        self._to_digest = _DIGESTED_BATCHES if recipe.is_stream and begin.num_workers > 1 and not plan.cursor else 0
+        self._observations.begin(fetcher.must_shard_itself and config.num_workers > 1 and not config.cursor)
         try:
             if not self._begin_error:
-                self._fetcher.begin(plan)
-                if plan.concurrency > 1:
-                    self._overlap = Overlap(self._fetcher, self._on_samples_done, in_worker=True)
-        except Exception as error:
-            _errors.add_note(error, "Raised at the start of the epoch, before any sample.")
+                fetcher.begin(config)
+                self._concurrent = concurrent_for(fetcher, self._on_samples_done, in_worker=True)
+        except Exception as error:  # it stands in for each of this epoch's batches
+            errors.add_note(error, "Raised at the start of the epoch, before any sample.")
             self._begin_error = error
-        if begin.fresh_seed is not None:
-            seeds.seed_worker(begin.fresh_seed, plan.worker_id)  # worker_init_fn may have set a fixed seed
-        self._board.enter(Stage.IDLE)
+        if config.fresh_seed is not None:
+            seeds.seed_worker(config.fresh_seed, config.worker_id)  # worker_init_fn may have set a fixed seed
+        self._status.enter(Stage.IDLE)
 
-    def _initialize(self, begin: Begin) -> None:
-        plan, recipe = begin.plan, self._recipe
+    def _initialize(self, config: EpochConfig) -> None:
         identity: Any = multiprocessing.current_process()
-        identity.name, identity._identity = f"Process-{plan.worker_id + 1}", (plan.worker_id + 1,)
+        identity.name, identity._identity = f"Process-{config.worker_id + 1}", (config.worker_id + 1,)
         try:
-            shards, shard = (begin.num_workers * begin.world_size, plan.worker_id * begin.world_size + plan.rank)
-            _torch.shard_pipe(recipe.dataset, shards, shard)
-            if recipe.worker_init_fn is not None:
-                recipe.worker_init_fn(plan.worker_id)
-        except Exception as error:
-            _errors.add_note(error, "Raised in worker_init_fn.")
+            shard = config.worker_id * config.world_size + config.rank
+            torch_internals.shard_pipe(self._spec.dataset, config.num_workers * config.world_size, shard)
+            if self._spec.worker_init_fn is not None:
+                self._spec.worker_init_fn(config.worker_id)
+        except Exception as error:  # it stands in for each of this worker's batches
+            errors.add_note(error, "Raised in worker_init_fn.")
             self._init_error = error
-        kept = [(g, state) for g, state in self._generators if seeds.generator_state(g) == state]
-        self._to_watch, self._undrawn = _WATCHED_BATCHES * (len(kept) == len(self._generators)), seeds.fingerprint()
-        self._generators = kept
+        self._observations.after_init()
 
-    def _do(self, number: int, position: int, key: Any, omit: tuple[int, ...], alone: bool) -> None:
+    def _do(self, request: BatchRequest) -> None:
         try:
             if self._begin_error:
                 raise self._begin_error
-            job = _new(Job, (number, position, pickle.loads(key) if type(key) is bytes else key, omit, alone))
-        except Exception as error:
-            made = Made()
-            made.error, made.end = error, self._recipe.is_stream
-            self._send(Job(number, position, None), made)
+            if type(request.key) is bytes:
+                request = request._replace(key=pickle.loads(request.key))
+        except Exception as error:  # it is raised in the training process, in the batch's turn
+            self._send(request, self._fetcher.failed(error))
             return
-        if self._overlap is not None and not alone:
-            self._overlap.start(job)
+        if self._concurrent is not None and not request.alone:
+            self._concurrent.start(request)
             return
-        while self._overlap:
+        while self._concurrent:
             os.read(self._woken.fd, 1 << 16)
             self._send_finished()
-        self._send(job, self._fetcher.make(job))
+        self._send(request, self._fetcher.make(request))
 
-    def _send(self, job: Job, made: Made) -> None:
-        cells, began = self._board.cells, perf_counter()
+    def _send(self, request: BatchRequest, result: BatchResult) -> None:
+        cells, began = self._status.cells, perf_counter()
         cells[STAGE] = _SENDING
         payload, places = None, ()
-        rare: dict[str, Any] = {}
-        if made.count:
-            digest = hashlib.blake2b(digest_size=16) if self._to_digest else None
+        rare: dict[str, object] = {}
+        if result.count:
+            observations = None if self._observations.is_over else self._observations
+            digest = observations.new_digest() if observations else None
             try:
-                payload, places = self._encoder.encode(made.batch, digest)
-            except Exception as error:
-                what = "a stream's samples" if self._recipe.is_stream else f"samples {name_index(job.key)}"
-                _errors.add_note(error, f"Raised while pickling the batch of {what}. Return data, not handles.")
-                made.error = error
-            made.batch = None
-            if digest:
-                self._to_digest -= 1
-                rare["digest"] = digest.digest()
-            if self._generators:
-                drawn = [g for g, state in self._generators if seeds.generator_state(g) != state]
-                rare["drew_from"], self._generators = tuple(type(g).__name__ for g in drawn), []
-            if self._to_watch:
-                self._to_watch = 0 if rare.get("drew_from") else self._to_watch - 1
-                if self._to_watch == 1:
-                    rare["undrawn"] = seeds.fingerprint() == self._undrawn
-        if made.error is not None:
-            rare["error"] = failures.capture(made.error, dumps)
-        if made.skips:
-            rare["skips"] = tuple(skip._replace(error=failures.capture(skip.error, dumps)) for skip in made.skips)
-        if made.end:
+                payload, places = self._encoder.encode(result.batch, digest)
+            except Exception as error:  # it is raised in the training process, in the batch's turn
+                what = self._fetcher.name_batch(request.key)
+                errors.add_note(error, f"Raised while pickling the batch of {what}. Return data, not handles.")
+                result.error = error
+            result.batch = None
+            if observations:
+                rare = observations.after_batch(digest)
+        if result.error is not None:
+            rare["error"] = failures.capture(result.error, dumps)
+        if result.skips:
+            rare["skips"] = tuple(skip._replace(error=failures.capture(skip.error, dumps)) for skip in result.skips)
+        if result.end:
             rare["end"] = True
-        if made.cursor:
-            rare["cursor"] = made.cursor
-        if made.slow:
-            rare["slow"] = made.slow
+        if result.cursor:
+            rare["cursor"] = result.cursor
+        if result.slow:
+            rare["slow"] = result.slow
         self._slabs.end_batch()
-        timings = made.started, made.fetch_seconds, made.collate_seconds, perf_counter() - began
-        self._link.send(_new(Result, (job.number, payload, places, made.count, *timings, rare or None)))
+        timings = result.started, result.fetch_seconds, result.collate_seconds, perf_counter() - began
+        self._link.send(_new(BatchReady, (request.number, payload, places, result.count, *timings, rare or None)))
         cells[STAGE] = _IDLE
 
-    def _close_overlap(self) -> None:
-        if self._overlap is not None:
-            self._overlap.close()
-            self._overlap = None
+    def _close_concurrent(self) -> None:
+        if self._concurrent is not None:
+            self._concurrent.close()
+            self._concurrent = None
 
     def close(self) -> None:
-        self._close_overlap()
+        self._close_concurrent()
         self._fetcher.close()

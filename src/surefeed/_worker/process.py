@@ -8,11 +8,10 @@ import signal
 import stat
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
-from .. import _system
-from .._wire import memory
+from surefeed._base import memory, system
 
 # The training process decides what these mean, so that it can save a checkpoint first.
 _LEFT_TO_TRAINING = [
@@ -98,7 +97,7 @@ def hold_lifeline(fd: int) -> None:
         if poller.poll(timeout):
             os.killpg(os.getpid(), signal.SIGKILL)
 
-    if _system.platform() == "linux":
+    if system.platform() == "linux":
         fcntl.fcntl(fd, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_ASYNC)
@@ -135,7 +134,7 @@ def read_offsets() -> dict[int, int]:
     import fcntl
 
     offsets = {}
-    for fd in _system.open_descriptors() if sys.platform == "linux" else ():
+    for fd in system.open_descriptors() if sys.platform == "linux" else ():
         with contextlib.suppress(OSError):
             if stat.S_ISREG(os.fstat(fd).st_mode) and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
                 offsets[fd] = os.lseek(fd, 0, os.SEEK_CUR)
@@ -164,14 +163,14 @@ def leave_training_process(offsets: dict[int, int]) -> None:
 
 def flush_output(*files: Any) -> None:
     for file in (*files, sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # it is closed, or is no file
             file.flush()
 
 
-def finish(code: int, *files: Any) -> NoReturn:
+def finish(code: int, flush: Callable[[], None]) -> NoReturn:
     """Exit as a child of multiprocessing does: queues are flushed, and `atexit` does not run."""
     try:
-        flush_output(*files)
+        flush()
         if util := sys.modules.get("multiprocessing.util"):
             util._run_finalizers()
         memory.libc().fflush(None)

@@ -19,14 +19,13 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from .. import _system
-from .._transport import record
-from .._transport.channel import Channel
-from .._transport.messages import Exited, Import, Imported, Launch, Started
-from .._wire import memory
-from .._wire.memory import Descriptor
-from . import process
-from .process import Ends
+from surefeed._base import memory, system
+from surefeed._base.memory import Descriptor
+from surefeed._transport import record
+from surefeed._transport.channel import Channel
+from surefeed._transport.messages import Exited, Import, Imported, Launch, Started
+from surefeed._worker import process
+from surefeed._worker.process import Ends
 
 _UNPACK_ALONE = 75  # a template's exit code
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)
@@ -49,7 +48,7 @@ class _Parent:
                 os.setpgid(0, 0)
                 signal.set_wakeup_fd(-1)
                 run()
-            except BaseException:
+            except BaseException:  # the top of a process: it is shown, and the exit code reports it
                 traceback.print_exc()
             finally:
                 os._exit(1)
@@ -73,7 +72,7 @@ class _Parent:
                 self.children.pop(pid)(os.waitstatus_to_exitcode(status))
 
 
-class _Order:
+class _Launch:
     """One Launch, and its descriptors. A forked child keeps only those that it takes."""
 
     def __init__(self, launch: Launch, control: Channel) -> None:
@@ -83,10 +82,10 @@ class _Order:
         self.launch = launch
         self.output = take(2)
         self.ends = [take(len(Ends._fields)) for _ in range(launch.workers)]
-        self.parcel = take(launch.parcel_descriptors)
+        self.payload = take(launch.payload_descriptors)
 
     def close(self) -> None:
-        for owner in (*self.output, *self.parcel, *(end for ends in self.ends for end in ends)):
+        for owner in (*self.output, *self.payload, *(end for ends in self.ends for end in ends)):
             owner.close()
 
 
@@ -95,7 +94,7 @@ class _Server:
         self._control = Channel(control)
         self._parent = _Parent()
         self._described: set[str] = set()
-        self._orders: list[_Order] = []
+        self._launches: list[_Launch] = []
         self._environment = dict(os.environ)
 
     def run(self) -> None:
@@ -111,7 +110,7 @@ class _Server:
                     if isinstance(message, Import):
                         self._control.send(self._import(message))
                     else:
-                        self._launch(_Order(message, self._control))
+                        self._launch(_Launch(message, self._control))
                 if self._control.closed:
                     poller.unregister(fd)
 
@@ -127,26 +126,26 @@ class _Server:
                     importlib.import_module(name)
                 if _has_threads():
                     return Imported({}, [], 0, name)
-        from .._shipping import snapshots
+        from surefeed._shipping.process import snapshots
 
         new = [name for name in list(sys.modules) if name not in self._described]
         self._described.update(new)
         gc.freeze()
-        return Imported(snapshots.describe(new), sorted(read), _system.string_hash())
+        return Imported(snapshots.describe(new), sorted(read), system.string_hash())
 
-    def _launch(self, order: _Order) -> None:
-        self._orders.append(order)
-        if order.launch.template and order.launch.workers > 1 and _system.platform() == "linux":
+    def _launch(self, order: _Launch) -> None:
+        self._launches.append(order)
+        if order.launch.template and order.launch.workers > 1 and system.platform() == "linux":
             pid = self._parent.fork(lambda: self._be_template(order))
             self._parent.children[pid] = functools.partial(self._after_template, order)
         else:
             self._after_template(order, _UNPACK_ALONE)
 
-    def _after_template(self, order: _Order, code: int) -> None:
+    def _after_template(self, order: _Launch, code: int) -> None:
         for ends in order.ends if code == _UNPACK_ALONE else ():
             notices = Channel(ends[-1].detach())
             try:
-                if _system.platform() == "linux":
+                if system.platform() == "linux":
                     pid = self._parent.fork(functools.partial(self._be_worker, order, ends))
                 else:
                     pid = _execute_worker(order, ends)
@@ -157,20 +156,21 @@ class _Server:
             for end in ends:
                 end.close()
         order.close()
-        self._orders.remove(order)
+        self._launches.remove(order)
 
-    def _be_worker(self, order: _Order, own: list[Descriptor]) -> None:
-        ends, output, parcel = ([owner.detach() for owner in part] for part in (own, order.output, order.parcel))
-        for each in self._orders:
+    def _be_worker(self, order: _Launch, own: list[Descriptor]) -> None:
+        ends, output, payload = ([owner.detach() for owner in part] for part in (own, order.output, order.payload))
+        for each in self._launches:
             each.close()
-        work(ends, output, parcel, order.launch.defaults)
+        work(ends, output, payload, order.launch.defaults)
 
-    def _be_template(self, order: _Order) -> None:
+    def _be_template(self, order: _Launch) -> None:
         """Unpack once, fork the workers, and stay as their parent."""
-        from .._shipping import arrival, rebuild
-        from . import link, loop
+        from surefeed._shipping import arrival
+        from surefeed._worker import loop
+        from surefeed._worker.link import Link, NeedsChannel
 
-        for other in self._orders:
+        for other in self._launches:
             if other is not order:
                 other.close()
         first = Ends(*(end.fd for end in order.ends[0]))
@@ -178,14 +178,14 @@ class _Server:
         record.write_stacks_to(first.record)
         Channel(os.dup(first.notices)).send(Started(os.getpid()))
         process.write_to(*(end.detach() for end in order.output))
-        rebuild.ask = link.ask
+        link = Link()
         try:
-            contents = arrival.Contents([end.detach() for end in order.parcel])
-            before = len(_system.open_descriptors())
-            arrived = contents.settle(order.launch.defaults, link.forward_log)
-            if _has_threads() or len(_system.open_descriptors()) > before:
-                raise link.NeedsChannel
-        except BaseException:
+            contents = arrival.Contents([end.detach() for end in order.payload])
+            before = len(system.open_descriptors())
+            arrived = contents.settle(order.launch.defaults, link.received, link.log)
+            if _has_threads() or len(system.open_descriptors()) > before:
+                raise NeedsChannel
+        except BaseException:  # each worker then unpacks for itself, and reports what is wrong
             os._exit(_UNPACK_ALONE)
         gc.freeze()
 
@@ -193,7 +193,7 @@ class _Server:
             ends = Ends(*(end.detach() for end in own))
             order.close()
             process.hold_lifeline(ends.lifeline)
-            loop.work(ends, lambda: arrived)
+            loop.work(ends, link, lambda: arrived)
 
         parent = _Parent()
         for ends in order.ends:
@@ -205,8 +205,8 @@ class _Server:
         os._exit(0)
 
 
-def _execute_worker(order: _Order, own: list[Descriptor]) -> int:
-    groups = [[owner.fd for owner in part] for part in (own, order.output, order.parcel)]
+def _execute_worker(order: _Launch, own: list[Descriptor]) -> int:
+    groups = [[owner.fd for owner in part] for part in (own, order.output, order.payload)]
     passed = [fd for group in groups for fd in group if fd >= 0]
     with process.signals_held():
         child = subprocess.Popen(process.command("work", *groups, order.launch.defaults), pass_fds=passed)
@@ -218,9 +218,9 @@ def _has_threads() -> bool:
     """A pool that survives a fork either says so by its name or shuts itself down for one."""
 
     def others() -> bool:
-        return any(name not in _FORK_SAFE_THREADS for name in _system.thread_names())
+        return any(name not in _FORK_SAFE_THREADS for name in system.thread_names())
 
-    if _system.platform() != "linux" or not others():
+    if system.platform() != "linux" or not others():
         return False
     if (pid := os.fork()) == 0:
         os._exit(0)
@@ -256,13 +256,15 @@ def serve(control: int, lifeline: int, record_fd: int) -> None:
         os._exit(0)
 
 
-def work(descriptors: list[int], output: list[int], parcel: list[int], defaults: dict[str, str]) -> NoReturn:
+def work(descriptors: list[int], output: list[int], payload: list[int], defaults: dict[str, str]) -> NoReturn:
     ends = Ends(*descriptors)
     process.leave_signals()
     process.hold_lifeline(ends.lifeline)
     record.write_stacks_to(ends.record)
-    from .._shipping import arrival
-    from . import link, loop
+    from surefeed._shipping import arrival
+    from surefeed._worker import loop
+    from surefeed._worker.link import Link
 
     process.write_to(*output)
-    loop.work(ends, lambda: arrival.Contents(parcel).settle(defaults, link.forward_log))
+    link = Link()
+    loop.work(ends, link, lambda: arrival.Contents(payload).settle(defaults, link.received, link.log))

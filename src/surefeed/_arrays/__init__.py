@@ -1,1 +1,0 @@
-"""Chunked arrays: a plain dataset and a plain sampler, which need no particular loader."""

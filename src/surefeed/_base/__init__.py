@@ -1,0 +1,1 @@
+"""What every other package needs: errors, the system's abilities, shared memory, torch's private names."""

@@ -1,0 +1,69 @@
+"""The public errors and warnings, and how a warning reaches the user."""
+
+import os
+import sys
+import warnings
+
+from surefeed._base import worker_context
+
+
+class WorkerDiedError(RuntimeError):
+    """A worker ended, and its work could not be made good."""
+
+    __module__ = "surefeed"
+
+
+class LoaderWarning(UserWarning):
+    """Loading goes on, but something needs the user's attention."""
+
+    __module__ = "surefeed"
+
+
+class FallbackWarning(LoaderWarning):
+    """The dataset can't go to fresh workers. Filter this to "error" to forbid the fallback."""
+
+    __module__ = "surefeed"
+
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def warn(message: str, category: type[Warning] = LoaderWarning) -> None:
+    """Warn at the nearest caller outside this package and torch's loader."""
+    if category is LoaderWarning and (worker := worker_context.current()):
+        worker.warn(message)
+        return
+    frame, level = sys._getframe(), 1
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(PACKAGE) or frame.f_globals.get("__name__") == "torch.utils.data.dataloader"
+    ):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def out_of_descriptors() -> RuntimeError:
+    """The error for EMFILE, with the limit in force."""
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return RuntimeError(
+        f"Too many open files: this process may hold {limit} (`ulimit -n`, RLIMIT_NOFILE), and each "
+        "worker needs 5. Raise the limit, close other files, or use fewer workers."
+    )
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`BaseException.add_note`, also on Python 3.10 and for frozen dataclasses."""
+    vars(error).setdefault("__notes__", []).append(note)
+
+
+class Notices:
+    """Gives each of a loader's warnings once."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def warn_once(self, topic: str, text: str, category: type[Warning] = LoaderWarning) -> None:
+        if topic not in self._given:
+            warn(text, category)
+            self._given.add(topic)

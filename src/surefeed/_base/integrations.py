@@ -1,0 +1,149 @@
+"""What the core asks about outside libraries, without naming one. `surefeed._integrations` has the answers."""
+
+import functools
+import importlib
+import sys
+import types
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
+
+
+class Library(NamedTuple):
+    """A row of the table."""
+
+    file: str = ""  # in `surefeed._integrations`, with a subclass of `Integration` named `Support`
+    breaks_under_fork: bool = False  # its objects hold threads or connections that a forked child lacks
+    even_if_only_named: bool = False  # so do those that code makes from the module as it goes
+    never_own: bool = False  # imported by name even from an editable install: that does more than define names
+
+
+class Setting(NamedTuple):
+    """A value that a fresh worker puts in a library.
+
+    A name that ends in "()" is called with the value, or, with `merge`, with its items as keywords.
+    One that ends in "=" is assigned.
+    """
+
+    module: str
+    owner: str  # a class or settings object in the module, or "" for the module itself
+    name: str
+    value: Any
+    merge: bool = False  # the value is entries to add to a table
+    holds_code: bool = False  # it must travel in the dataset's own dump
+    needs: str | type | None = None  # it travels only with code that uses this name, or with this class
+
+
+# (module, class, reducer). A reducer gets the object and the `Packer`, and returns what `__reduce__` would.
+Handle = tuple[str, str, Callable[[Any, Any], Any]]
+
+
+class Integration:
+    """Each method's default means "nothing special". It is made only once its library has been imported."""
+
+    # Shipping to fresh workers.
+
+    whole_tables: tuple[str, ...] = ()  # "module:name" of registries that work only with all of their entries
+
+    def handles(self) -> Iterable[Handle]:
+        return ()
+
+    def faithful_reducer(self, kind: type) -> Callable[[Any], Any] | None:
+        """For a class whose own pickle loses something, in a dataset or in a batch."""
+        return None
+
+    def settings(self) -> Iterable[Setting]:
+        """Those that a comparison of the library's globals can't see."""
+        return ()
+
+    def singletons(self) -> dict[int, Any]:
+        """Reductions, by id, of objects that every process has one of."""
+        return {}
+
+    def travels_with(self, module: types.ModuleType) -> list[Any]:
+        """What to ship along with a module that code names. May raise `Unshippable`."""
+        return []
+
+    def check_copy(self, thing: Any, names: Collection[str]) -> None:
+        """Raise `Unshippable` if code that uses these names would miss what the object's pickle drops."""
+
+    def stays_behind(self, kind: type) -> bool:
+        """Whether instances belong to training, so that a dataset which points at one does not hold it."""
+        return False
+
+    def is_training_method(self, kind: type, name: str) -> bool:
+        """Whether workers seldom call it, so that its globals should not travel unasked."""
+        return False
+
+    def after_arrival(self) -> None:
+        """Runs in a fresh worker, once the dataset is there."""
+
+    # Batches and streams.
+
+    def collate_functions(self) -> dict[Any, Callable[..., Any]]:
+        """Entries for torch's table of collate functions."""
+        return {}
+
+    def streams_in(self, dataset: Any) -> bool:
+        """Whether the dataset is or wraps a stream whose state is of no use in another epoch."""
+        return False
+
+    def state_loses_rows(self, dataset: Any) -> bool:
+        return False
+
+    def forget_loaded_state(self, dataset: Any) -> None:
+        """Make the stream's next pass start from its beginning."""
+
+    def array_reader(self, source: Any, name: str) -> Any:
+        """A `Reader` for one of the library's arrays, a dict of arrays for a collection, or None."""
+        return None
+
+    # Training frameworks.
+
+    def epoch_being_started(self) -> int | None:
+        """The framework's epoch, if it is the caller and asks for that epoch's first batch."""
+        return None
+
+    def read_ahead(self) -> Callable[[], bool] | None:
+        """If the caller takes a batch ahead of its loop: a function that says whether it holds one."""
+        return None
+
+    def rebuilds_loader(self, caller: str) -> str | None:
+        """The name of the call, if this module reads a loader's arguments only to build another from them."""
+        return None
+
+    def refuse_second_sharding(self) -> None:
+        """Raise if the caller is about to shard a sampler that has sharded already."""
+
+
+@functools.cache
+def table() -> dict[str, Library]:
+    """By the name of a package, or of a module in one."""
+    return dict(importlib.import_module("surefeed._integrations").TABLE)
+
+
+def library_of(module: str) -> Library:
+    rows = table()
+    while module and module not in rows:
+        module = module.rpartition(".")[0]
+    return rows.get(module, Library())
+
+
+@functools.cache
+def _integration(file: str) -> Integration:
+    found: Integration = importlib.import_module(f"surefeed._integrations.{file}").Support()
+    return found
+
+
+@functools.cache
+def _with_files() -> list[tuple[str, str]]:
+    return [(name, library.file) for name, library in table().items() if library.file]
+
+
+def loaded() -> list[Integration]:
+    """Those of the libraries that this process has imported."""
+    return [*map(_integration, {file: None for name, file in _with_files() if sys.modules.get(name)})]
+
+
+def is_instance(thing: Any, module: str, name: str) -> bool:
+    """Imports nothing."""
+    return isinstance(thing, getattr(sys.modules.get(module), name, ()))

@@ -1,0 +1,210 @@
+"""Every use of a private torch name. None is read at import, so a rename breaks only what needs that name."""
+
+import functools
+import importlib
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, graph_settings
+
+
+@functools.cache
+def _utils(name: str) -> Any:
+    return importlib.import_module(f"torch.utils.data._utils.{name}")
+
+
+def stock_collate() -> Callable[[Any], Any]:
+    return torch.utils.data.default_collate
+
+
+def stock_collate_of(kind: str) -> Callable[..., Any]:
+    """`kind` is "tensor", "numpy_array", "int" or "float"."""
+    return getattr(_utils("collate"), f"collate_{kind}_fn")
+
+
+@functools.cache
+def collate_table() -> dict[Any, Any]:
+    return _utils("collate").default_collate_fn_map
+
+
+def collate_with(samples: Any, collate_fn_map: dict[Any, Any]) -> Any:
+    return _utils("collate").collate(samples, collate_fn_map=collate_fn_map)
+
+
+def pin_memory(batch: Any) -> Any:
+    return _utils("pin_memory").pin_memory(batch)
+
+
+@functools.cache
+def profiler_check() -> Callable[[], bool]:
+    """A function that says whether torch's profiler is running."""
+    return getattr(torch.autograd, "_profiler_enabled", bool)
+
+
+def stock_iterator(loader: Any) -> Any:
+    """torch's own, whether or not `replace_iterators` has run."""
+    return inspect.unwrap(torch.utils.data.DataLoader._get_iterator)(loader)
+
+
+def iterators_are_replaced() -> bool:
+    return hasattr(torch.utils.data.DataLoader._get_iterator, "__wrapped__")
+
+
+def replace_iterators(get_iterator: Callable[[Any], Any], on_foreign: Callable[[Any], None]) -> None:
+    """`on_foreign` gets each loader that builds one of torch's iterators all the same."""
+    base: Any = dataloader._BaseDataLoaderIter
+    loaders: Any = torch.utils.data.DataLoader
+    stock_init = base.__init__
+
+    @functools.wraps(stock_init)
+    def init(iterator: Any, loader: Any, *arguments: Any, **keywords: Any) -> None:
+        on_foreign(loader)
+        stock_init(iterator, loader, *arguments, **keywords)
+
+    base.__init__ = init
+    loaders._get_iterator = functools.wraps(loaders._get_iterator)(lambda loader: get_iterator(loader))
+
+
+def drop_stock_iterator(loader: Any) -> None:
+    """Stop persistent workers that torch has started."""
+    if type(getattr(loader, "_iterator", None)) is dataloader._MultiProcessingDataLoaderIter:
+        loader._iterator = None
+
+
+def kind_of(loader: Any) -> Literal["map", "stream"]:
+    return "stream" if loader._dataset_kind == dataloader._DatasetKind.Iterable else "map"
+
+
+def index_sampler(loader: Any) -> Any:
+    return loader._index_sampler
+
+
+def reported_length(loader: Any) -> int | None:
+    """The length that a stream gave when `len(loader)` was last called."""
+    return loader._IterableDataset_len_called
+
+
+def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -> None:
+    worker = _utils("worker")
+    worker._worker_info = worker.WorkerInfo(id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset)
+
+
+def rank_and_world() -> tuple[int, int]:
+    if is_distributed():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def pose_as_rank(rank: int, world_size: int, backend: str) -> None:
+    """Make `get_rank` and its kin answer. The group has no backend, so collectives raise."""
+    kind: Any = dist.ProcessGroup
+    options = [kind.Options(backend="undefined")] if hasattr(kind, "Options") else []  # older versions need them
+    group = kind(dist.HashStore(), rank, world_size, *options)
+    world = dist.distributed_c10d._world
+    world.default_pg = group
+    world.pg_map[group] = (backend, None)  # type: ignore[assignment]
+    world.pg_names[group] = "0"  # type: ignore[assignment]
+    world.pg_group_ranks[group] = {i: i for i in range(world_size)}
+
+
+def is_pipe(dataset: Any) -> bool:
+    return isinstance(dataset, IterDataPipe)
+
+
+def draw_pipe_seed(dataset: Any, generator: torch.Generator | None) -> int | None:
+    """The seed that every rank and worker shuffles a DataPipe by. None for other datasets."""
+    if not isinstance(dataset, IterDataPipe):
+        return None
+    group = _gloo_group(dist.group.WORLD) if is_distributed() else None
+    return int(dataloader._share_dist_seed(generator, group))
+
+
+@functools.lru_cache(maxsize=1)
+def _gloo_group(_world: Any) -> Any:
+    return dist.new_group(backend="gloo")
+
+
+def seed_pipe(dataset: Any, seed: int) -> None:
+    graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed))
+
+
+def shard_pipe(dataset: Any, shards: int, shard: int) -> None:
+    if isinstance(dataset, (IterDataPipe, MapDataPipe)):
+        graph_settings.apply_sharding(dataset, shards, shard)
+
+
+def redirect_shared_storages(allocate: Callable[[int], torch.UntypedStorage]) -> None:
+    """Serve the collate functions that ask for shared memory inside a worker."""
+
+    def new_shared(_cls: type, size: int, *, device: Any = "cpu") -> torch.UntypedStorage:
+        return allocate(size) if torch.device(device).type == "cpu" else torch.UntypedStorage(size, device=device)
+
+    torch.UntypedStorage._new_shared = classmethod(new_shared)  # type: ignore[assignment]
+
+
+def storage_identity(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    return storage._untyped_storage
+
+
+def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def shared_storage(fd: int, size: int) -> torch.UntypedStorage:
+    """Map a file as torch's own shared memory, so that `share_memory_()` leaves it in place."""
+    if os.fstat(fd).st_size < size:
+        raise OSError("the shared memory of a tensor has shrunk")
+    return torch.UntypedStorage._new_shared_fd_cpu(fd, size)  # type: ignore[attr-defined]
+
+
+def shared_descriptor(storage: torch.UntypedStorage) -> int | None:
+    """The descriptor behind a storage that torch has moved to shared memory."""
+    try:
+        fd = storage._get_shared_fd()  # type: ignore[attr-defined]
+    except RuntimeError:
+        return None
+    return fd if fd >= 0 and os.fstat(fd).st_size == storage.nbytes() else None
+
+
+def shared_name(storage: torch.UntypedStorage) -> tuple[Any, ...] | None:
+    """The arguments for `named_storage`, under the "file_system" sharing strategy."""
+    if "/torch_" not in (storage.filename or "") or torch.multiprocessing.get_sharing_strategy() != "file_system":
+        return None
+    return tuple(storage._share_filename_cpu_())
+
+
+def named_storage(manager: bytes, handle: bytes, size: int) -> torch.UntypedStorage:
+    return torch.UntypedStorage._new_shared_filename_cpu(manager, handle, size)  # type: ignore[return-value]
+
+
+def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Indices and values as they are stored, coalesced or not."""
+    return tensor._indices(), tensor._values()
+
+
+def accelerator() -> str | None:
+    """The kind of device that pinned memory would serve."""
+    if hasattr(torch, "accelerator"):
+        found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+        return found.type if found else None
+    return "cuda" if torch.cuda.is_available() else None
+
+
+def print_options() -> dict[str, Any]:
+    return dict(vars(torch._tensor_str.PRINT_OPTS))
+
+
+def set_deterministic(mode: bool, warn_only: bool) -> None:
+    torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)  # the public way imports the compiler

@@ -1,0 +1,98 @@
+"""What a batch is made from, and what comes of making it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from surefeed._pickling.failures import Failure
+
+Kind = Literal["map", "stream"]
+Key = Any  # what a sampler yields: an index or a list of them. For a stream, the number of samples to take.
+
+
+@dataclass
+class DatasetSpec:
+    """The user's objects. They go to a worker once."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], None] | None
+    kind: Kind
+    batched: bool
+    batch_size: int | None
+    drop_last: bool
+
+    def roots(self) -> dict[str, object]:
+        """By the names that paths in messages begin with."""
+        return {"dataset": self.dataset, "collate_fn": self.collate_fn, "worker_init_fn": self.worker_init_fn}
+
+
+class Cursor(NamedTuple):
+    """How far one copy of a dataset has come in an epoch."""
+
+    batches: int = 0
+    samples: int = 0
+    ended: bool = False
+    state: bytes | None = None  # pickled (dataset's state, iterator's state), if they give an exact one
+
+
+class EpochConfig(NamedTuple):
+    """The settings of one epoch, for one worker."""
+
+    epoch: int
+    seed: int | None
+    base_seed: int
+    rank: int
+    world_size: int
+    num_workers: int
+    concurrency: int
+    in_order: bool
+    may_skip: bool
+    dataset_epoch: int | None  # for the dataset's set_epoch
+    pipe_seed: int | None
+    may_be_spent: bool  # a loaded state may have left the stream at its end
+    worker_id: int = 0
+    cursor: Cursor | None = None  # where to go on from
+    fresh_seed: int | None = None  # for a replacement, which must not replay its predecessor's draws
+
+
+class BatchRequest(NamedTuple):
+    number: int
+    position: int
+    key: Key
+    omit: tuple[int, ...] = ()  # places of samples to leave out
+    alone: bool = False  # load its samples one at a time, so that a crash has one suspect
+
+
+class Skip(NamedTuple):
+    place: int
+    sample: str
+    error: "BaseException | Failure"
+
+
+class BatchResult:
+    """A request's outcome: an `error`, the stream's `end`, or a `batch` of `count` samples.
+
+    A count of 0 means that every sample was skipped.
+    """
+
+    number = 0  # the request's
+    batch: Any = None
+    buffers: Sequence[Any] = ()  # as it comes from a worker, `batch` is encoded and refers to these
+    count = 0
+    end = omitted = False
+    is_plain = False  # known to have nothing set but its batch, count and times
+    undrawn = False  # the worker's first batches drew no random number
+    error: "BaseException | Failure | None" = None
+    skips: tuple[Skip, ...] = ()
+    cursor: Cursor | None = None
+    slow: tuple[tuple[float, str], ...] = ()  # (seconds, name) of samples that may be among the slowest
+    digest: bytes | None = None  # of one of a stream's first batches
+    drew_from: tuple[str, ...] = ()  # the dataset's own generators, which no one had seeded anew
+    started = fetch_seconds = collate_seconds = send_seconds = 0.0
+
+
+def name_index(index: Key) -> str:
+    text = repr(index.tolist() if hasattr(index, "tolist") else index)
+    return text if len(text) <= 120 else text[:117] + "..."

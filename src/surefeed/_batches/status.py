@@ -1,0 +1,77 @@
+"""Where a worker notes what it is doing, in memory that outlives its crash.
+
+A note is one store of a double, so that it can be made for every sample. Times are those of
+`time.perf_counter`, which the processes of one machine share.
+"""
+
+import enum
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+MAX_CONCURRENCY = 8192
+MAX_STAMPS = 1 << 18
+STOP, STAGE, TASK, SINCE, _HEAD = range(5)
+STATUS_BYTES = 8 * (_HEAD + 3 * MAX_CONCURRENCY + MAX_STAMPS)
+WHOLE_BATCH = -1
+
+
+class Stage(enum.IntEnum):
+    STARTING = 0
+    UNPACKING = 1
+    INITIALIZING = 2
+    IDLE = 3
+    FETCHING = 4
+    COLLATING = 5
+    SENDING = 6
+    STOPPING = 7
+
+
+class SampleInProgress(NamedTuple):
+    """A sample in progress: its task's number, its place in the batch, and for how long."""
+
+    task: int
+    place: int
+    seconds: float
+
+
+class Activity(NamedTuple):
+    stage: Stage
+    task: int
+    seconds: float
+    samples: list[SampleInProgress]
+
+    def held(self) -> list[tuple[int, int]]:
+        """(request, place) of all that it has in hand."""
+        whole = [(self.task, WHOLE_BATCH)] if self.stage in (Stage.COLLATING, Stage.SENDING) else []
+        return [(each.task, each.place) for each in self.samples] + whole
+
+
+class WorkerStatus:
+    def __init__(self, memory: Any = None) -> None:
+        if memory is None:
+            memory = np.zeros(STATUS_BYTES, np.uint8)
+        cells: Any = memoryview(memory)[:STATUS_BYTES].cast("d")
+        self.cells = cells
+        # (task, place, start) of each sample that is loaded beside others; a start of 0 means idle.
+        self.in_flight = cells[_HEAD : _HEAD + 3 * MAX_CONCURRENCY]
+        # When each sample of a batch was begun, where they are loaded one by one.
+        self.stamps = cells[_HEAD + 3 * MAX_CONCURRENCY :]
+
+    def enter(self, stage: Stage) -> None:
+        self.cells[SINCE] = time.perf_counter()
+        self.cells[STAGE] = stage
+
+    def read(self) -> Activity:
+        now = time.perf_counter()
+        stage, task, since = Stage(int(self.cells[STAGE])), int(self.cells[TASK]), self.cells[SINCE]
+        in_flight = np.asarray(self.in_flight).reshape(-1, 3)
+        samples = [
+            SampleInProgress(int(t), int(place), now - start) for t, place, start in in_flight[in_flight[:, 2] > 0]
+        ]
+        if stage == Stage.FETCHING:
+            begun = int(np.argmin(np.asarray(self.stamps) >= since))
+            start = self.stamps[begun - 1] if begun else since
+            samples.append(SampleInProgress(task, begun - 1, now - start))
+        return Activity(stage, task, now - since, sorted(samples, key=lambda held: -held.seconds))

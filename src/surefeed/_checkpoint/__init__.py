@@ -1,0 +1,1 @@
+"""A loader's position, and the dict that it is saved as."""

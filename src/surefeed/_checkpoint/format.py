@@ -1,0 +1,128 @@
+"""Where a loader is, as a dict of plain values. docs/resume.md gives the format."""
+
+import copy
+import pickle
+from typing import Any
+
+from surefeed._base import integrations
+from surefeed._batches.spec import Cursor
+from surefeed._checkpoint.position import Position, Progress
+from surefeed._config import LoaderConfig
+from surefeed._order.by_kind import order_type
+from surefeed._order.order import END, Origin, SavedOrder
+from surefeed._order.samplers import check_of, innermost
+from surefeed._pickling.pickler import dumps
+
+FORMAT = 1
+
+
+def shape(config: LoaderConfig) -> dict[str, Any]:
+    """What must be the same in the loader that resumes."""
+    is_sequential = type(innermost(config.index_sampler)).__name__ == "SequentialSampler"
+    return {
+        "kind": config.spec.kind,
+        "length": order_type(config).length(config),
+        "batch_size": config.batch_size,
+        "drop_last": bool(config.spec.drop_last),
+        "world_size": config.world_size,
+        "seed": config.options.seed,
+        "sampler": "shuffle" if config.keyed else "sequential" if is_sequential else "other",
+    }
+
+
+def _opened(state: bytes | None) -> Any:
+    return None if state is None else pickle.loads(state)
+
+
+def _closed(state: Any) -> bytes | None:
+    return None if state is None else dumps(state)
+
+
+def save(config: LoaderConfig, progress: Progress | None, next_epoch: int) -> dict[str, Any]:
+    between = progress is None or progress.finished
+    if progress is None or between:
+        cursors = progress.position.cursors if progress and (config.persistent or not config.num_workers) else ()
+        progress = Progress(next_epoch, order_type(config)(config, next_epoch), Position(cursors=cursors))
+    origin = progress.order.origin or progress.order.capture(with_global=not between)
+    position = progress.last_trained_on()
+    return {
+        "format": FORMAT,
+        **shape(config),
+        "rank": config.rank,
+        "num_workers": config.num_workers,
+        "epoch": progress.epoch,
+        "started": not between,
+        "batches": position.batches,
+        "ahead": list(position.ahead),
+        "skipped": position.skipped,
+        "base_seed": progress.base_seed,
+        "pipe_seed": progress.pipe_seed,
+        "dataset_epoch": progress.dataset_epoch,
+        "order": {
+            "origin": origin
+            and {
+                "epochs": list(origin.epochs),
+                "states": [*map(_opened, origin.states)],
+                "generators": copy.deepcopy(origin.generators) if origin.generators else {},
+            },
+            "state": _opened(position.sampler_state),
+            "exhausted": position.exhausted,
+            "check": None if position.key is END else check_of(position.key),
+        },
+        "workers": [
+            c and {"batches": c.batches, "samples": c.samples, "ended": c.ended, "state": _opened(c.state)}
+            for c in position.cursors
+        ],
+        "next_worker": position.next_worker,
+    }
+
+
+class Resume:
+    """A checked state, in the form that an epoch starts from."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self.state = state
+        self.epoch: int = state["epoch"]
+        self.started: bool = state["started"]
+        self.base_seed: int = state["base_seed"]
+        self.pipe_seed: int | None = state["pipe_seed"]
+        self.dataset_epoch: int | None = state["dataset_epoch"]
+        self.batches: int = state["batches"]
+
+    def order(self, config: LoaderConfig) -> SavedOrder:
+        saved, origin = self.state["order"], self.state["order"]["origin"]
+        return SavedOrder(
+            origin=origin and Origin(origin["epochs"], [*map(_closed, origin["states"])], origin["generators"]),
+            state=_closed(saved["state"]),
+            exhausted=saved["exhausted"],
+            check=saved["check"],
+            same_rank=self.state["rank"] == config.rank,
+        )
+
+    def position(self, config: LoaderConfig, width: int) -> Position:
+        state, cursors = self.state, self._cursors(config, width)
+        if not self.started:
+            return Position(cursors=cursors)
+        return Position(
+            batches=self.batches,
+            ahead=tuple(state["ahead"]),
+            skipped=state["skipped"],
+            sampler_state=_closed(state["order"]["state"]),
+            exhausted=state["order"]["exhausted"],
+            cursors=cursors,
+            next_worker=state["next_worker"],
+        )
+
+    def _cursors(self, config: LoaderConfig, width: int) -> tuple[Cursor | None, ...]:
+        saved = [
+            w and Cursor(w["batches"], w["samples"], w["ended"], _closed(w["state"])) for w in self.state["workers"]
+        ]
+        if self.started:
+            if any(saved) and len(saved) != width:
+                raise ValueError(f"The state holds the places of {len(saved)} workers, and {width} are running.")
+            return tuple(saved) if any(saved) else (None,) * width
+        # Between epochs, only what a dataset carries from one to the next is of use.
+        fits = len(saved) == width and self.state["rank"] == config.rank
+        if not fits or any(library.streams_in(config.spec.dataset) for library in integrations.loaded()):
+            return (None,) * width
+        return tuple(Cursor(state=c.state) if c and c.state else None for c in saved)

@@ -1,0 +1,86 @@
+"""How far an epoch has been handed out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from surefeed._batches.spec import Cursor, Key
+from surefeed._order.order import END, Order
+
+
+class Position(NamedTuple):
+    """The position after a batch. It is replaced whole, so that a signal handler never sees half of one."""
+
+    batches: int = 0  # all before this position are handed out
+    ahead: tuple[int, ...] = ()  # and these later ones, with in_order=False
+    skipped: int = 0
+    key: Key = END  # of the batch before `batches`
+    sampler_state: bytes | None = None
+    exhausted: bool = False
+    cursors: tuple[Cursor | None, ...] = ()
+    next_worker: int = 0
+
+
+class Drawn(Protocol):
+    """A batch, with the sampler as it was once its key had been drawn."""
+
+    position: int
+    worker: int
+    key: Key
+    sampler_state: bytes | None
+    exhausted: bool
+
+
+@dataclass
+class Progress:
+    """What a checkpoint needs of an epoch. It outlives the epoch's iterator and workers."""
+
+    epoch: int
+    order: Order
+    position: Position
+    base_seed: int = 0
+    pipe_seed: int | None = None
+    dataset_epoch: int | None = None
+    finished: bool = False
+    previous: Position | None = None
+    holds_one_back: Callable[[], bool] | None = None  # whether the caller has a batch that its loop has not seen
+
+    def last_trained_on(self) -> Position:
+        return self.previous if self.previous and self.holds_one_back and self.holds_one_back() else self.position
+
+
+class PositionTracker:
+    """The account of what an epoch has handed out, from which each `Position` is made."""
+
+    def __init__(self, start: Position, order: Order) -> None:
+        self.batches, self.skipped, self.cursors = start.batches, start.skipped, start.cursors
+        self.not_yet_drawn = set(start.ahead)  # handed out before the resume
+        self._only_counts = not order.is_shared
+        self._last = start.key, start.sampler_state, start.exhausted
+        self._ahead: dict[int, tuple[Key, bytes | None, bool]] = {}
+        self._next_worker = start.next_worker
+
+    def note_cursor(self, worker: int, cursor: Cursor) -> None:
+        self.cursors = (*self.cursors[:worker], cursor, *self.cursors[worker + 1 :])
+
+    def close(self, batch: Drawn) -> None:
+        """The batch is handed out, or left out for good."""
+        self._next_worker = batch.worker + 1
+        last = batch.key, batch.sampler_state, batch.exhausted
+        if self._only_counts:
+            self.batches += 1
+        elif batch.position == self.batches and not self._ahead:
+            self.batches, self._last = batch.position + 1, last
+        else:
+            self._ahead[batch.position] = last
+        if self.not_yet_drawn:
+            self.not_yet_drawn.discard(batch.position)
+        while self._ahead and self.batches in self._ahead:
+            self._last = self._ahead.pop(self.batches)
+            self.batches += 1
+
+    def position(self) -> Position:
+        ahead = (*self._ahead, *self.not_yet_drawn) if self._ahead or self.not_yet_drawn else ()
+        key, state, exhausted = self._last
+        fields = self.batches, ahead, self.skipped, key, state, exhausted, self.cursors, self._next_worker
+        return tuple.__new__(Position, fields)  # once a batch: the constructor takes three times as long

@@ -1,0 +1,1 @@
+"""Datasets, samplers and containers that work under torch's loader too."""

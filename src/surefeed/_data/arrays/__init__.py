@@ -1,0 +1,1 @@
+"""Chunked arrays: `ArrayDataset`, `ChunkSampler` and their cache."""

@@ -1,0 +1,102 @@
+"""ArrayDataset: the first axis of one or more arrays, read a batch at a time."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from surefeed._base import worker_context
+from surefeed._base.arguments import whole_number
+from surefeed._batches import collate
+from surefeed._data.arrays.in_slabs import WORTH_BYTES, InSlabs
+from surefeed._data.arrays.sources import open_source
+from surefeed._data.arrays.table import Table
+
+
+class ArrayDataset(torch.utils.data.Dataset[Any]):
+    """Samples along the first axis of an array. The array must not change while it is in use.
+
+    Args:
+        source: A path or URL to Zarr or `.npy`; a Zarr, TensorStore, h5py, Dask, xarray, NumPy, torch
+            or SciPy sparse array; or a dict or tuple of these, which gives batches of the same form.
+        transform: Gets each sample, as tensors.
+        batch_transform: Gets each batch, as tensors, after `transform`. It keeps the batch's length.
+        cache_bytes: Memory for decoded chunks, which all workers share.
+
+    `dataset[i]` is a sample, `dataset[[i, j]]` a batch, and `dataset[a:b]` an ArrayDataset with a cache
+    of its own.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        transform: Callable[[Any], Any] | None = None,
+        batch_transform: Callable[[Any], Any] | None = None,
+        cache_bytes: int = 1 << 30,
+    ) -> None:
+        for name, function in (("transform", transform), ("batch_transform", batch_transform)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function or None, not {function!r}")
+        if isinstance(cache_bytes, float) and cache_bytes % 1 == 0:  # as in 256e6
+            cache_bytes = int(cache_bytes)
+        self.transform, self.batch_transform = transform, batch_transform
+        cache_bytes = whole_number("cache_bytes", cache_bytes)
+        self._table = Table(open_source(source), None, cache_bytes)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._table.cache_bytes
+
+    def __len__(self) -> int:
+        return len(self._table.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            part = copy.copy(self)
+            part._table = Table(self._table.tree, self._table.rows[index], self.cache_bytes)
+            return part
+        if np.ndim(index):
+            return collate.collate_samples(self._read(index), index)
+        return self._read([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        return list(self._read_samples(indices))
+
+    def __surefeed_batch_reader__(self) -> Any:
+        """surefeed's loader takes the batch whole, where torch's would stack its samples again."""
+        return self._read_samples if type(self).__getitems__ is ArrayDataset.__getitems__ else self.__getitems__
+
+    def _read_samples(self, indices: Sequence[int]) -> Sequence[Any]:
+        if type(self).__getitem__ is not ArrayDataset.__getitem__:  # a subclass has its say on each sample
+            return [self[index] for index in indices]
+        return self._read(indices)
+
+    def _read(self, indices: Any) -> Sequence[Any]:
+        positions = self._positions(indices)
+        batch = self._table.take(positions, final=self.transform is None and self.batch_transform is None)
+        if any(reader.is_sparse for reader in self._table.readers):
+            collate.teach_torch_sparse()  # torch's own loader stacks the samples again
+        if self.transform is not None:
+            samples = [self.transform(sample) for sample in collate.Collated(batch, len(positions))]
+            if self.batch_transform is None:
+                return samples
+            batch = collate.collate_samples(samples, indices)
+        if self.batch_transform is not None:
+            size = len(positions) * self._table.row_bytes
+            with InSlabs() if worker_context.current() and size >= WORTH_BYTES else contextlib.nullcontext():
+                batch = self.batch_transform(batch)
+        return collate.Collated(batch, len(positions))
+
+    def _positions(self, indices: Any) -> np.ndarray:
+        positions, length = np.asarray(indices), len(self)
+        if positions.ndim != 1 or (positions.dtype.kind not in "iu" and len(positions)):
+            raise TypeError(f"ArrayDataset takes an integer, a list of integers or a slice, not {indices!r:.80}")
+        if len(positions) and (positions.min() < -length or positions.max() >= length):
+            outside = positions[(positions < -length) | (positions >= length)][0]
+            raise IndexError(f"index {outside} is out of range for an ArrayDataset of length {length}")
+        positions = positions.astype(np.int64)
+        return np.where(positions < 0, positions + length, positions)

@@ -1,0 +1,129 @@
+"""A reader for each kind of array. Libraries are used only through the objects that they made."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from surefeed._data.arrays.grid import Grid
+
+_VIRTUAL_CHUNK_BYTES = 1 << 20
+_TORCH_CODES = frozenset(("b1", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"))
+
+
+class Reader:
+    """One array. With a `grid` it has `read`, and goes through the cache; without, it has `take`."""
+
+    grid: Grid | None = None
+    is_sparse = False
+
+    def __init__(self, name: str, shape: Any, dtype: Any) -> None:
+        if not len(shape):
+            raise ValueError(f"{name} has no axis to index: its shape is ()")
+        self.name, self.length, self.sample_shape = name, int(shape[0]), tuple(map(int, shape[1:]))
+        self.dtype = _native(name, dtype)
+        self.row_bytes = self.dtype.itemsize * int(np.prod(self.sample_shape))
+
+    def read(self, start: int, stop: int, out: np.ndarray) -> None:
+        """Decode these rows into `out`. Safe from many threads."""
+        raise NotImplementedError
+
+    def take(self, rows: np.ndarray) -> torch.Tensor:
+        raise NotImplementedError
+
+    def virtual_grid(self) -> Grid:
+        return Grid(self.length, _VIRTUAL_CHUNK_BYTES // max(self.row_bytes, 1))
+
+
+def _native(name: str, dtype: Any) -> np.dtype:
+    if not isinstance(dtype, np.dtype) or not (dtype.str[1:] in _TORCH_CODES or dtype.name == "bfloat16"):
+        raise TypeError(
+            f"{name} has dtype {dtype}, which torch lacks. Convert it to numbers, or leave it out of the source."
+        )
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+class NumpyReader(Reader):
+    def __init__(self, name: str, array: np.ndarray) -> None:
+        super().__init__(name, array.shape, array.dtype)
+        self._array = array
+
+    def take(self, rows: np.ndarray) -> torch.Tensor:
+        return as_tensor(np.ascontiguousarray(self._array[rows], self.dtype))
+
+
+class NpyFileReader(Reader):
+    """Holds the path, so that no pickle copies the data."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._array: Any = None
+        array = self._open()
+        super().__init__(path, array.shape, array.dtype)
+
+    def _open(self) -> Any:
+        if self._array is None:
+            try:
+                self._array = np.load(self._path, mmap_mode="r")
+            except (ValueError, EOFError) as error:
+                raise ValueError(f"{self._path} can't be read as a .npy file of numbers: {error}") from None
+        return self._array
+
+    def take(self, rows: np.ndarray) -> torch.Tensor:
+        return as_tensor(np.ascontiguousarray(self._open()[rows], self.dtype))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_array": None}
+
+
+class NpyUrlReader(Reader):
+    def __init__(self, url: str, fsspec: Any) -> None:
+        self._files, self._path = fsspec.core.url_to_fs(url)
+        with self._files.open(self._path, "rb", block_size=1 << 16) as file:
+            version = np.lib.format.read_magic(file)
+            read_header = (
+                np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+            )
+            shape, self._fortran, self._stored = read_header(file)
+            self._offset = file.tell()
+        super().__init__(url, shape, self._stored)
+        self.grid = Grid(self.length, self.length) if self._fortran else self.virtual_grid()
+
+    def read(self, start: int, stop: int, out: np.ndarray) -> None:
+        first, last = (0, self.length) if self._fortran else (start, stop)
+        begin, end = (self._offset + row * self.row_bytes for row in (first, last))
+        data = self._files.cat_file(self._path, begin, end)
+        if len(data) == self._offset + self.length * self.row_bytes:  # a server that ignores ranges
+            data = data[begin:end]
+        values = np.frombuffer(data, self._stored)
+        values = values.reshape((last - first, *self.sample_shape), order="F" if self._fortran else "C")
+        out[...] = values[start - first : stop - first]
+
+
+class TorchReader(Reader):
+    def __init__(self, name: str, tensor: torch.Tensor) -> None:
+        super().__init__(name, tensor.shape, np.dtype("u1"))
+        self.row_bytes *= tensor.element_size()
+        self.is_sparse = tensor.layout != torch.strided
+        self._tensor = tensor.to_sparse(layout=torch.sparse_coo) if self.is_sparse else tensor
+
+    def take(self, rows: np.ndarray) -> torch.Tensor:
+        return self._tensor.index_select(0, torch.from_numpy(rows).to(self._tensor.device))
+
+
+class SlicingReader(Reader):
+    """Anything whose slices NumPy can read: Zarr, h5py, an xarray variable."""
+
+    def __init__(self, name: str, array: Any, rows: int | None) -> None:
+        super().__init__(name, array.shape, array.dtype)
+        self._array = array
+        self.grid = Grid(self.length, rows) if rows else self.virtual_grid()
+
+    def read(self, start: int, stop: int, out: np.ndarray) -> None:
+        out[...] = np.asarray(self._array[start:stop])

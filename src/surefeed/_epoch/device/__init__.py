@@ -1,0 +1,1 @@
+"""The last step of a batch: pinning it, or copying it to a device."""

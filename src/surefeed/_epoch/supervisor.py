@@ -1,0 +1,205 @@
+"""Keep an executor supplied and listen to it: results, deaths, stalls."""
+
+import os
+from time import perf_counter
+
+from surefeed._base.errors import WorkerDiedError, warn
+from surefeed._batches import seeds
+from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Skip
+from surefeed._batches.status import WHOLE_BATCH
+from surefeed._config import LoaderConfig
+from surefeed._epoch.loader_state import LoaderState
+from surefeed._epoch.opening import Opening
+from surefeed._epoch.recovery import Recovery, Sample
+from surefeed._epoch.schedule import PendingBatch, Schedule
+from surefeed._epoch.skips import SkipBudget
+from surefeed._executors import reports
+from surefeed._executors.handle import Report
+from surefeed._executors.protocol import Event, Executor, WorkerDied, WorkerReady
+from surefeed._executors.stall_timer import StallTimer
+from surefeed._executors.start_method import start_executor
+from surefeed._transport.messages import Advice
+
+_MAX_REPORTED = 4
+
+
+class Supervisor:
+    """Every pending batch in its schedule has a result, or is with a worker."""
+
+    def __init__(
+        self,
+        config: LoaderConfig,
+        state: LoaderState,
+        executor: Executor,
+        timer: StallTimer,
+        opening: Opening,
+        skips: SkipBudget,
+    ) -> None:
+        self._config, self._state, self._skips = config, state, skips
+        self.executor, self.timer, self.epoch_config = executor, timer, opening.config
+        self._order, start = opening.progress.order, opening.progress.position
+        in_flight = -(-config.options.concurrency // (config.batch_size or 8 if config.spec.batched else 1))
+        depth = executor.depth(in_flight if config.options.concurrency > 1 else 0, config.prefetch_factor)
+        self.schedule = Schedule(executor.width, depth, config.in_order, start.next_worker)
+        self._cursors = list(start.cursors)
+        self._has_produced = [False] * executor.width
+        self._recovery = Recovery(config.options.max_restarts)
+        self._last_arrival = 0.0
+        self.delivered = 0
+        self.is_closing = False
+        self.is_lent = False  # a later iterator has taken the workers
+
+    def begin(self) -> None:
+        for worker in range(self.executor.width):
+            self.executor.begin(self._config_for(worker))
+
+    def _config_for(self, worker: int) -> EpochConfig:
+        return self.epoch_config._replace(worker_id=worker, cursor=self._cursors[worker])
+
+    def submit(self, batches: list[PendingBatch]) -> None:
+        if self.is_lent:
+            return
+        requests: dict[int, list[BatchRequest]] = {}
+        for batch in batches:
+            requests.setdefault(batch.worker, []).append(batch.request())
+        for worker, own in requests.items():
+            self.executor.submit(worker, own)
+
+    def await_batch(self, since: float) -> PendingBatch:
+        """Wait until a batch can be handed out."""
+        seconds = self.timer.first_wait
+        while True:
+            self.listen(seconds)
+            if batch := self.schedule.ready():
+                return batch
+            seconds = self.timer.check(since, self._last_arrival, self.executor.is_starting, self._whereabouts)
+
+    def listen(self, seconds: float) -> None:
+        if self.is_lent:
+            self._start_anew()
+        events = self.executor.wait(seconds)
+        if self.is_closing:
+            raise RuntimeError("The loader was closed while this iterator waited for a batch.")
+        others: list[Event | PendingBatch] = []
+        for event in events:
+            if type(event) is not BatchResult:
+                others.append(event)
+            elif batch := self.schedule.arrive(event):
+                self._has_produced[batch.worker] = True
+                if event.cursor:
+                    self._cursors[batch.worker] = event.cursor
+                if batch.alone:
+                    others.append(batch)
+                if self._config.timeout:
+                    self._last_arrival = perf_counter()
+        for other in others:  # these may raise, which must lose no result
+            self._handle(other)
+
+    def _handle(self, event: Event | PendingBatch) -> None:
+        if isinstance(event, WorkerReady):
+            self._last_arrival = perf_counter()
+        elif isinstance(event, Advice):
+            self._state.notices.warn_once(event.text, event.text)
+        elif isinstance(event, WorkerDied):
+            self._recover(event.worker, event.report)
+        elif isinstance(event, PendingBatch):
+            self._recovery.cleared(event.number)
+            if self._recovery.is_over_budget():
+                raise self._out_of_restarts()
+
+    def name(self, number: int, place: int) -> str:
+        batch = self.schedule.pending.get(number)
+        if batch is None:
+            return "a batch of an earlier epoch"
+
+        def taken() -> int:
+            before = 0 if batch.result else self.schedule.unfinished(batch.worker).index(batch)
+            return int((self._cursors[batch.worker] or Cursor()).samples + batch.key * before)
+
+        return self._order.name(batch.sent_key, place, batch.worker, taken)
+
+    def _whereabouts(self) -> str:
+        owing = dict.fromkeys(batch.worker for batch in self.schedule.pending.values() if not batch.result)
+        found = [self.executor.report(worker) for worker in list(owing)[:_MAX_REPORTED]]
+        return "\n".join(reports.whereabouts(title, report, self.name) for title, report in found)
+
+    def _suspects(self, report: Report) -> list[Sample]:
+        pending = self.schedule.pending
+        return [each for each in report.activity.held() if each[0] in pending and not pending[each[0]].result]
+
+    def _recover(self, worker: int, report: Report) -> None:
+        noticed, suspects = perf_counter(), self._suspects(report)
+        may_skip = self._skips.has_room and self._order.is_shared
+        self._recovery.last_death = text = reports.death(worker, report, self.name)
+        verdict = self._recovery.died(
+            worker,
+            suspects,
+            now=noticed - self._recovery.seconds_replacing,
+            batches=self.delivered,
+            window=self.schedule.window,
+            may_skip=may_skip,
+            lost_machine=report.machine,
+        )
+        if verdict.culprit:
+            self._convict(verdict.culprit, reports.death(worker, report, self.name, ", twice"), may_skip)
+        elif verdict.over_budget:
+            raise self._out_of_restarts()
+        elif not self._can_go_on(worker):
+            raise WorkerDiedError(
+                f"{text}\nIts place in the stream is lost, and a replacement would repeat or miss samples. Give "
+                "the dataset state_dict() and load_state_dict() to make it recoverable."
+            )
+        else:
+            warn(f"{text}\nIt has been replaced, and its batches are being made again.")
+        self._state.counters.restarts += 1
+        for number, _ in suspects:
+            self.schedule.pending[number].alone = True
+        self.executor.replace(worker, self.timer.for_server())
+        self._hand_over(worker)
+        self._recovery.seconds_replacing += perf_counter() - noticed
+
+    def _convict(self, culprit: Sample, text: str, may_skip: bool) -> None:
+        number, place = culprit
+        batch, sample = self.schedule.pending[number], self.name(number, place).removeprefix("sample ")
+        if place == WHOLE_BATCH or not self._order.is_shared:
+            raise WorkerDiedError(f"{text}\nLoad it with num_workers=0 to reproduce the crash.")
+        advice = f"Run dataset[{sample}] on its own to reproduce it, or raise max_skipped_samples to leave it out."
+        error = WorkerDiedError(f"{text}\n{advice}")
+        if not may_skip:
+            raise error
+        self._recovery.skipped(culprit)
+        batch.omit += (place,)
+        batch.skips += (Skip(place, sample, error),)
+
+    def _out_of_restarts(self) -> WorkerDiedError:
+        limit, text = self._config.options.max_restarts, self._recovery.last_death
+        return WorkerDiedError(
+            f"{text}\nThat is more deaths than max_restarts={limit} allows. Raise it, or find the cause."
+        )
+
+    def _can_go_on(self, worker: int) -> bool:
+        return not self._has_produced[worker] or self._order.can_take_over(self._cursors[worker])
+
+    def _hand_over(self, worker: int) -> None:
+        """Give a new worker what its predecessor had left to do."""
+        config = self._config_for(worker)
+        if config.seed is None:
+            config = config._replace(fresh_seed=seeds.derive(b"restart", int.from_bytes(os.urandom(8), "little")))
+        self.executor.begin(config)
+        self._last_arrival = perf_counter()
+        self.submit(self.schedule.unfinished(worker))
+
+    def _start_anew(self) -> None:
+        """This iterator is used again after a later one took its persistent workers."""
+        width = self.executor.width
+        if not all(map(self._can_go_on, range(width))):
+            raise RuntimeError(
+                "A later iter() has taken this iterator's persistent workers, and with them its place in the "
+                "stream. Use persistent_workers=False to run two iterators of a stream side by side."
+            )
+        self.executor = start_executor(self._config.spec, self._config.workers, self._state.start, self.timer)
+        self.is_lent = False
+        if self.executor.width != width:
+            raise RuntimeError("A later iter() has taken this iterator's workers, and no others can be started.")
+        for worker in range(width):
+            self._hand_over(worker)

@@ -1,0 +1,1 @@
+"""Who makes an epoch's batches: this process, local workers or Ray's. See `protocol`."""

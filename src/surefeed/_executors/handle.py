@@ -1,0 +1,89 @@
+"""The training process's handle on one worker, wherever that runs."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from surefeed._batches.status import Activity
+from surefeed._transport.messages import Need, Unpacked
+
+
+class Report(NamedTuple):
+    """Where a worker is, or where it was when it died."""
+
+    pid: int | None
+    activity: Activity
+    stack: str
+    code: int | None = None  # negative for a signal; None if it lives, or if no one saw it end
+    remark: str = ""
+    machine: str = ""  # on a cluster, the node that it ran on
+
+
+class Died(NamedTuple):
+    """Stands last among a worker's messages."""
+
+    report: Report
+
+
+class Unwatch(NamedTuple):
+    """One of the worker's descriptors has nothing more to say."""
+
+    fd: int
+
+
+class Worker(Protocol):
+    def descriptors(self) -> list[int]:
+        """When one is readable, call `read` with it."""
+
+    def read(self, fd: int) -> list[Any]:
+        """Never blocks for long. A Result's buffers are arrays that are the caller's to keep."""
+
+    def post(self, message: Any) -> bool:
+        """Never blocks. True if part is left over: then call `flush` when the first descriptor is writable."""
+
+    def post_requests(self, requests: list[Any]) -> bool: ...
+
+    def flush(self) -> bool: ...
+
+    def answer(self, payload: Any, refusal: str | None) -> None: ...
+
+    def rest(self) -> bool: ...
+
+    def report(self) -> Report: ...
+
+    def shared_bytes(self) -> int: ...
+
+    def ask_to_stop(self) -> None: ...
+
+    def kill(self) -> None:
+        """May be called from any thread."""
+
+    def finish(self, deadline: float) -> list[Any]:
+        """Wait for its exit, kill it at the deadline, release all. Returns its last messages."""
+
+
+# Called now and then while workers can't start yet, with a way to learn why. It may warn or raise.
+Waiting = Callable[[Callable[[], str]], None]
+
+
+class Launcher(Protocol):
+    """Starts workers. Each gets the dataset as it was when this was made."""
+
+    @property
+    def shares_memory(self) -> bool: ...
+
+    @property
+    def dataset_bytes(self) -> int: ...
+
+    def start(self, count: int, waiting: Waiting | None) -> list[Worker]: ...
+
+    def synced_values(self) -> list[bytes]:
+        """For `Begin`."""
+
+    def supplement(self, need: Need) -> Any:
+        """What to give `Worker.answer`. Raises CannotShip."""
+
+    def explain(self, unpacked: Unpacked) -> Exception:
+        """Why a worker could not unpack the dataset."""
+
+    def close(self) -> None:
+        """Its workers have ended."""

@@ -1,0 +1,1 @@
+"""Workers on this machine, as the training process sees them."""

@@ -1,0 +1,46 @@
+"""RayCluster: where a loader's workers run, if not on this machine."""
+
+import importlib
+import importlib.util
+import os
+from typing import Any
+
+# Each would keep actors alive or restart them behind the scheduler's back.
+_OURS = ("name", "lifetime", "max_restarts", "max_task_retries", "max_concurrency", "get_if_exists")
+
+
+class RayCluster:
+    """Runs a loader's workers as Ray actors.
+
+    Args:
+        address: As for `ray.init`. With None, it is the Ray that is running, or else a new local one.
+        **actor_options: Ray's options for each worker, such as `num_cpus` (1) and `resources`.
+    """
+
+    def __init__(self, address: str | None = None, **actor_options: Any) -> None:
+        if importlib.util.find_spec("ray") is None:
+            raise ImportError("RayCluster needs Ray. Install it with: pip install 'surefeed[ray]'")
+        if not isinstance(address, (str, type(None))):
+            raise TypeError(f"address must be a string such as 'head:6379' or None, not {address!r}")
+        if taken := [name for name in _OURS if name in actor_options]:
+            raise ValueError(f"RayCluster does not take {taken[0]}: the loader starts, replaces and stops its actors.")
+        self.address = address.strip().rstrip("/") if address else None
+        self.actor_options = {"num_cpus": 1, **actor_options}
+
+    def __repr__(self) -> str:
+        return f"RayCluster({', '.join([repr(self.address), *(f'{k}={v!r}' for k, v in self.actor_options.items())])})"
+
+
+class IdleActors:
+    """A loader's actors that wait for its next epoch."""
+
+    def __init__(self) -> None:
+        self.actors: list[Any] = []
+
+
+def connect(cluster: RayCluster) -> None:
+    ray = importlib.import_module("ray")
+    if not ray.is_initialized():
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        is_client = (cluster.address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://")
+        ray.init(cluster.address, **({} if is_client else {"include_dashboard": False}))

@@ -1,0 +1,173 @@
+"""The training process's handle on a worker behind a Ray actor."""
+
+import collections
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+
+from surefeed._base import memory
+from surefeed._batches.status import Activity, Stage
+from surefeed._executors.handle import Died, Report
+from surefeed._transport.messages import BatchReady, Requests
+
+_REPLY_SECONDS = 2.0
+_MOST_LISTENING = 8  # one reply carries every batch that is ready
+_sessions = itertools.count()
+
+
+class WorkerStart(NamedTuple):
+    contents: Any  # a reference to the payload in the object store
+    defaults: dict[str, str]
+    modules: set[str]
+
+
+class Actor:
+    """Ray ends the actor when this is dropped, or when the program dies."""
+
+    def __init__(self, handle: Any, options: dict[str, Any]) -> None:
+        self.handle, self.options = handle, options
+        self.located = handle.locate.remote()
+        self.node, self.pid = "", 0
+
+
+def _owned(message: Any) -> Any:
+    """The object store is read-only, so this one copy makes a batch writable."""
+    if type(message) is BatchReady and message.buffers:
+        return message._replace(buffers=[np.array(buffer) for buffer in message.buffers])
+    return message
+
+
+class _Inbox:
+    """Filled on Ray's own thread, which has fetched each reply by then."""
+
+    def __init__(self) -> None:
+        self.replies: collections.deque[Any] = collections.deque()
+        self.woken, self._wake = memory.pipe()
+        for end in (self.woken, self._wake):
+            os.set_blocking(end.fd, False)
+
+    def put(self, reply: Any) -> None:
+        self.replies.append(reply)
+        with contextlib.suppress(OSError):
+            os.write(self._wake.fd, b"\0")
+
+    def on_reply(self, future: Any) -> None:
+        try:
+            if reply := future.result():
+                self.put((reply[0], [*map(_owned, reply[1])]))
+        except BaseException as error:  # `read` reports it as the worker's death
+            self.put(error)
+
+
+class RayWorker:
+    def __init__(self, actor: Actor, start: WorkerStart, give_back: Callable[[Actor], None]) -> None:
+        self._actor, self._relay, self._give_back = actor, actor.handle, give_back
+        self._session, self._inbox = next(_sessions), _Inbox()
+        self._began = time.perf_counter()
+        self._turn = self._next_reply = 0
+        self._listening = self._owed = 0  # calls that wait for a reply, and batches that are to come
+        self._early: dict[int, list[Any]] = {}
+        self._stopping: Any = None
+        self._lost = self._finished = False
+        self._listen_to(self._relay.start.remote(self._session, start.contents, start.defaults, start.modules))
+        self.post(None)
+
+    def _listen_to(self, reference: Any) -> None:
+        reference.future().add_done_callback(self._inbox.on_reply)
+
+    def descriptors(self) -> list[int]:
+        return [self._inbox.woken.fd]
+
+    def post(self, message: Any) -> bool:
+        wants_reply = self._listening <= min(self._owed, _MOST_LISTENING)
+        if not self._finished:
+            reference = self._relay.exchange.remote(self._session, self._turn, message, wants_reply)
+            self._turn += 1
+            if wants_reply:
+                self._listening += 1
+                self._listen_to(reference)
+        return False
+
+    def post_requests(self, requests: list[Any]) -> bool:
+        self._owed += len(requests)
+        return self.post(Requests(requests, []))
+
+    def flush(self) -> bool:
+        return False
+
+    def rest(self) -> bool:
+        return self.post("rest")
+
+    def answer(self, payload: Any, refusal: str | None) -> None:
+        self._listen_to(self._relay.answer.remote(self._session, payload.contents() if payload else None, refusal))
+
+    def read(self, fd: int) -> list[Any]:
+        with contextlib.suppress(BlockingIOError):
+            os.read(fd, 1 << 16)
+        messages, loss = [], None
+        while self._inbox.replies:
+            reply = self._inbox.replies.popleft()
+            if isinstance(reply, BaseException):
+                loss = reply
+            else:
+                self._early[reply[0]] = reply[1]
+                self._listening -= 1
+        while self._next_reply in self._early:
+            messages += self._early.pop(self._next_reply)
+            self._next_reply += 1
+        self._owed -= sum(type(message) is BatchReady for message in messages)
+        if messages and type(messages[-1]) is Died:
+            return messages
+        if loss is not None:
+            self._lost = True
+            remark = f"Ray says: {' '.join(str(loss).split())[-400:]}"
+            return [*messages, Died(self._unknown()._replace(remark=remark, machine=self._actor.node))]
+        while self._listening < max(1, min(self._owed, _MOST_LISTENING)):
+            self.post(None)
+        return messages
+
+    def _unknown(self) -> Report:
+        return Report(self._actor.pid, Activity(Stage.STARTING, 0, time.perf_counter() - self._began, []), "")
+
+    def report(self) -> Report:
+        try:
+            report = ray.get(self._relay.report.remote(self._session), timeout=_REPLY_SECONDS)
+        except ray.exceptions.RayError:
+            report = self._unknown()._replace(
+                remark="Its actor does not answer: it is starting, or its node is cut off."
+            )
+        report = report or self._unknown()
+        return report._replace(remark=f"It is on Ray node {self._actor.node[:12]}. {report.remark}".strip())  # type: ignore[no-any-return]
+
+    def shared_bytes(self) -> int:
+        return 0
+
+    def ask_to_stop(self) -> None:
+        if not self._finished and self._stopping is None and not self._lost and ray.is_initialized():
+            with contextlib.suppress(Exception):  # the actor may be of a Ray that has been shut down
+                self._stopping = self._relay.stop.remote(self._session, 1.0)
+
+    def kill(self) -> None:
+        self._inbox.put(RuntimeError("the loader was closed"))
+
+    def finish(self, deadline: float) -> list[Any]:
+        if self._finished:
+            return []
+        self.ask_to_stop()
+        self._finished = True
+        messages: list[Any] = []
+        if ray.is_initialized():
+            try:
+                messages = ray.get(self._stopping, timeout=max(0, deadline - time.monotonic()) + _REPLY_SECONDS)
+                self._give_back(self._actor)
+            except Exception:  # an actor that does not stop in order is not used again
+                with contextlib.suppress(Exception):  # nor can one be killed whose Ray has gone
+                    ray.kill(self._relay)
+        del self._actor, self._relay, self._stopping  # they would keep the actor alive
+        return messages

@@ -1,0 +1,53 @@
+"""Hugging Face's streams: their state, and their epoch on other machines."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from surefeed._base.integrations import Handle, Integration
+from surefeed._shipping.packer import Packer
+
+
+class Support(Integration):
+    def handles(self) -> Iterable[Handle]:
+        return [("datasets.iterable_dataset", "IterableDataset", _sync_epoch)]
+
+    def streams_in(self, dataset: Any) -> bool:
+        return any(True for _ in _streams(dataset))
+
+    def state_loses_rows(self, dataset: Any) -> bool:
+        """Its state leaves out the rows that wait in a shuffle buffer."""
+        return any(_has_buffer(getattr(stream, "_ex_iterable", None)) for stream in _streams(dataset))
+
+    def forget_loaded_state(self, dataset: Any) -> None:
+        """It would start every later pass from the state that it was once given."""
+        for stream in _streams(dataset):
+            stream._starting_state_dict = None
+
+
+def _streams(dataset: Any, depth: int = 3) -> Iterator[Any]:
+    """The Hugging Face streams that a dataset is or wraps."""
+    library = sys.modules.get("datasets.iterable_dataset")
+    if library is None:
+        return
+    if isinstance(dataset, library.IterableDataset):
+        yield dataset
+    elif depth:
+        parts = dataset if isinstance(dataset, (list, tuple)) else getattr(dataset, "__dict__", {}).values()
+        for part in list(parts)[:100]:
+            yield from _streams(part, depth - 1)
+
+
+def _has_buffer(step: Any) -> bool:
+    if isinstance(step, (list, tuple)):
+        return any(map(_has_buffer, step))
+    inner = (getattr(step, name, None) for name in ("ex_iterable", "ex_iterables"))
+    return "BufferShuffled" in type(step).__name__ or any(_has_buffer(s) for s in inner if s is not None)
+
+
+def _sync_epoch(stream: Any, packer: Packer) -> Any:
+    if packer.sent.remote and isinstance(stream._epoch, torch.Tensor):
+        packer.buffers.sync_each_epoch(stream._epoch)
+    return NotImplemented

@@ -1,0 +1,14 @@
+"""OpenCV: settings that live in compiled code."""
+
+import sys
+from collections.abc import Iterator
+
+from surefeed._base.integrations import Integration, Setting
+
+
+class Support(Integration):
+    def settings(self) -> Iterator[Setting]:
+        cv2 = sys.modules["cv2"]
+        yield Setting("cv2", "", "setUseOptimized()", cv2.useOptimized())
+        if cv2.getNumThreads() != cv2.getNumberOfCPUs():
+            yield Setting("cv2", "", "setNumThreads()", cv2.getNumThreads())

@@ -1,0 +1,1 @@
+"""Look into the user's objects and code without running any of it."""

@@ -1,0 +1,1 @@
+"""Which samples each batch of an epoch holds."""

@@ -1,0 +1,154 @@
+"""The keys of one epoch, drawn from the sampler as torch draws them, and drawn again on resume."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
+
+from surefeed._base.errors import warn
+from surefeed._batches import seeds, states
+from surefeed._batches.spec import Cursor, Key, name_index
+from surefeed._batches.status import WHOLE_BATCH
+from surefeed._config import LoaderConfig
+from surefeed._order.order import END, Order, Origin, SavedOrder
+from surefeed._order.samplers import check_of, epoch_of, nested
+from surefeed._order.shuffle import permuted
+
+
+class MapOrder(Order):
+    is_shared = True
+
+    def __init__(self, config: LoaderConfig, epoch: int, may_be_spent: bool = False) -> None:
+        super().__init__(config, epoch, may_be_spent)
+        outer = config.index_sampler
+        # Plain batching is done here: it is faster, and it lays bare the iterator that may have a state.
+        self._batch_size = outer.batch_size if type(outer) is BatchSampler else None
+        self._sampler = outer if self._batch_size is None else outer.sampler
+        self._iterator: Any = None
+        self._peeked: list[Any] = []
+        self._stateful = False
+
+    @staticmethod
+    def length(config: LoaderConfig) -> int | None:
+        try:
+            return len(config.spec.dataset)
+        except (TypeError, NotImplementedError):  # it has none
+            return None
+
+    def open_early(self) -> None:
+        outer = self._config.index_sampler
+        if self._batch_size is None and not inspect.isgeneratorfunction(getattr(outer, "__iter__", None)):
+            self.origin = None
+            self._open()
+
+    def seed_on_resume(self, base_seed: int, batches: int) -> int:
+        return seeds.derive(b"resume", base_seed, batches, self._config.rank)  # so that no draw is repeated
+
+    def name(self, key: Key, place: int, worker: int, taken: Callable[[], int]) -> str:
+        if not self._config.spec.batched:
+            return f"sample {name_index(key)}"
+        return f"samples {name_index(key)}" if place == WHOLE_BATCH else f"sample {name_index(list(key)[place])}"
+
+    def can_take_over(self, cursor: Cursor | None) -> bool:
+        return True
+
+    def _generators(self, with_global: bool) -> dict[str, Any]:
+        found = {} if self._config.generator is None else {"loader": self._config.generator}
+        for depth, sampler in enumerate(nested(self._config.index_sampler)):
+            for name, value in getattr(sampler, "__dict__", {}).items():
+                if isinstance(value, seeds.GENERATORS) and type(value).__name__ != "SystemRandom":
+                    found[f"{depth}.{name}"] = value
+        found = {name: g for name, g in found.items() if getattr(getattr(g, "device", None), "type", "cpu") == "cpu"}
+        kind = type(self._sampler)
+        if with_global and not self._config.keyed and kind not in (SequentialSampler, DistributedSampler, list, range):
+            everything = seeds.global_generators()
+            found |= {"torch": everything["torch"]} if kind.__module__.startswith("torch.") else everything
+        return found
+
+    def capture(self, with_global: bool = True) -> Origin:
+        samplers = nested(self._config.index_sampler)
+        return Origin(
+            epochs=[epoch_of(sampler) for sampler in samplers],
+            states=[states.snapshot(sampler, None) for sampler in samplers],
+            generators={name: seeds.generator_state(g) for name, g in self._generators(with_global).items()},
+        )
+
+    def follow(self, saved: SavedOrder) -> None:
+        if saved.origin:
+            self._restore(saved.origin, same_rank=saved.same_rank, epochs=False)
+
+    def _restore(self, origin: Origin, *, same_rank: bool, epochs: bool = True, own_states: bool = True) -> None:
+        for sampler, epoch, state in zip(nested(self._config.index_sampler), origin.epochs, origin.states):
+            if own_states and state is not None and states.is_stateful(sampler):
+                told = epoch_of(sampler)
+                states.resume(sampler, state, lambda _: None)
+                if not epochs and told:  # the program has said which epoch comes next
+                    sampler.set_epoch(told)
+            if epochs and epoch is not None and epoch_of(sampler) not in (None, epoch):
+                sampler.set_epoch(epoch)
+        for name, generator in self._generators(True).items() if same_rank else ():
+            if name in origin.generators:
+                seeds.set_generator_state(generator, origin.generators[name])
+
+    def _open(self, skip: int = 0) -> None:
+        """Start the sampler's iterator, `skip` keys in."""
+        self.origin = self.origin or self.capture()
+        start, sampler = skip * (self._batch_size or 1), self._sampler
+        if self._config.keyed:
+            assert self._config.options.seed is not None
+            self._iterator = permuted(len(sampler), self._config.options.seed, self._epoch, start)
+        elif type(sampler) is SequentialSampler:
+            self._iterator = iter(range(start, len(sampler)))
+        else:
+            self._iterator = iter(sampler)
+            next(itertools.islice(self._iterator, start, start), None)
+        self._stateful = states.is_stateful(sampler) or states.is_stateful(self._iterator)
+
+    def resume(self, saved: SavedOrder, batches: int, cursors: Sequence[Cursor | None]) -> None:
+        self.origin, same_rank = saved.origin, saved.same_rank
+        self._may_be_spent = False
+        if self.origin is None:
+            return
+        with seeds.preserved():  # the training process's own draws go on from where the program put them
+            self._restore(self.origin, same_rank=same_rank, own_states=saved.state is None)
+            if saved.state is not None:
+                self._iterator, self._stateful = states.resume(self._sampler, saved.state, iter), True
+                self.state, self.exhausted = saved.state, saved.exhausted
+                return
+            self._open(max(batches - 1, 0))
+            last = self.draw() if batches else None
+            self._peeked = [self.draw()]  # a lazy sampler shuffles at its first draw
+        if same_rank and batches and saved.check not in (None, check_of(last)):
+            warn(
+                "The sampler gives another order than when the checkpoint was saved, so this epoch may "
+                "repeat or miss samples. Use seed= with shuffle=True, or give the sampler a seed of its own."
+            )
+        elif not same_rank and self.origin.generators and not hasattr(self._sampler, "set_epoch"):
+            warn("The checkpoint is another rank's, so this rank's random order can't be restored. Use seed=.")
+
+    def draw(self) -> Any:
+        """The next key, or END."""
+        if self._peeked:
+            return self._peeked.pop()
+        if self.exhausted:
+            return END
+        if self._iterator is None:
+            self._open()
+        size = self._batch_size
+        if size is None:
+            key = next(self._iterator, END)
+        else:
+            key = list(itertools.islice(self._iterator, size))
+            if len(key) < size:
+                self.exhausted = True
+                key = key if key and not self._config.index_sampler.drop_last else END
+        if self._stateful:
+            if key is END and self._may_be_spent:  # a state from the end of an epoch was loaded
+                self._may_be_spent, self._iterator, self.exhausted, self.origin = False, None, False, None
+                return self.draw()
+            self._may_be_spent = False
+            self.state = states.snapshot(self._sampler, self._iterator)
+        self.exhausted = self.exhausted or key is END
+        return key

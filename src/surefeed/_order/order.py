@@ -1,0 +1,75 @@
+"""What an epoch needs to know about its kind of dataset. `MapOrder` and `StreamOrder` answer."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from surefeed._batches.spec import Cursor, Key
+from surefeed._config import LoaderConfig
+
+END: Key = object()
+
+
+class Origin(NamedTuple):
+    """What an epoch's order follows from. The first two have an entry for each of the nested samplers."""
+
+    epochs: list[int | None]
+    states: list[bytes | None]
+    generators: dict[str, Any]
+
+
+class SavedOrder(NamedTuple):
+    origin: Origin | None
+    state: bytes | None  # the sampler's own, after the last batch handed out
+    exhausted: bool
+    check: int | None  # of that batch's key
+    same_rank: bool  # it was saved by the rank that loads it
+
+
+class Order(abc.ABC):
+    """The keys of one epoch."""
+
+    origin: Origin | None = None
+    state: bytes | None = None  # the sampler's own, after the last draw
+    exhausted = False
+    is_shared: ClassVar[bool]  # there is one order for all workers, so a batch has a position in it
+
+    def __init__(self, config: LoaderConfig, epoch: int, may_be_spent: bool = False) -> None:
+        """`may_be_spent`: a loaded state may have left the sampler at its end."""
+        self._config, self._epoch, self._may_be_spent = config, epoch, may_be_spent
+
+    @staticmethod
+    @abc.abstractmethod
+    def length(config: LoaderConfig) -> int | None:
+        """The dataset's, if a checkpoint depends on it."""
+
+    @abc.abstractmethod
+    def open_early(self) -> None:
+        """Start the sampler anew, if torch would have started it before the first draw."""
+
+    @abc.abstractmethod
+    def draw(self) -> Key:
+        """The next key, or END."""
+
+    @abc.abstractmethod
+    def capture(self, with_global: bool = True) -> Origin | None: ...
+
+    @abc.abstractmethod
+    def follow(self, saved: SavedOrder) -> None:
+        """Be the epoch that comes after a state from between two."""
+
+    @abc.abstractmethod
+    def resume(self, saved: SavedOrder, batches: int, cursors: Sequence[Cursor | None]) -> None:
+        """Go on within the epoch."""
+
+    @abc.abstractmethod
+    def seed_on_resume(self, base_seed: int, batches: int) -> int:
+        """The workers' seed for the rest of an epoch that has no `seed`."""
+
+    @abc.abstractmethod
+    def name(self, key: Key, place: int, worker: int, taken: Callable[[], int]) -> str:
+        """The sample at a place in a batch, or the batch. `taken()` samples came before it in its worker."""
+
+    @abc.abstractmethod
+    def can_take_over(self, cursor: Cursor | None) -> bool:
+        """Whether another worker would give exactly the rest of what one that has begun would have."""

@@ -1,0 +1,1 @@
+"""What the way out and the way back share: tensor encoding, class references, exceptions."""

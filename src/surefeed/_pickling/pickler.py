@@ -1,0 +1,69 @@
+"""The pickler for what passes between running processes: batches, keys, states, exceptions."""
+
+import collections
+import copyreg
+import functools
+import io
+import pickle
+import types
+from collections.abc import Callable, Hashable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle
+import torch
+
+from surefeed._base import torch_internals
+from surefeed._pickling import faithful, references, tensors
+
+
+class WirePickler(cloudpickle.Pickler):
+    """Reusable. With `lend`, the script's own classes get tokens for the other side to resolve."""
+
+    # Connections, bound methods and the like travel as they would through a multiprocessing queue.
+    dispatch_table = collections.ChainMap(
+        *cloudpickle.Pickler.dispatch_table.maps,
+        getattr(ForkingPickler, "_extra_reducers", {}),
+        copyreg.dispatch_table,  # type: ignore[attr-defined]
+    )
+
+    def __init__(self, buffer_callback: Callable[[Any], bool] | None = None, *, lend: bool = False) -> None:
+        self._file = io.BytesIO()
+        self._lend = lend
+        super().__init__(self._file, protocol=5, buffer_callback=buffer_callback)
+
+    def dumps(self, thing: Any) -> bytes:
+        try:
+            pickle.Pickler.dump(self, thing)
+            return self._file.getvalue()
+        finally:
+            self.clear_memo()
+            self._file.seek(0)
+            self._file.truncate()
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, torch.Tensor):
+            return tensors.reduce_values(thing)
+        if thing is tensors.from_code:
+            return NotImplemented
+        if isinstance(thing, (type, types.FunctionType)):
+            token = references.token_of(thing)
+            if self._lend and (thing.__module__ == "__main__" or "<" in thing.__qualname__):
+                token = references.register(thing)
+            return (references.resolve, (token,)) if token else super().reducer_override(thing)
+        if isinstance(thing, torch.TypedStorage):
+            return torch_internals.typed, (torch_internals.untyped(thing), thing.dtype)
+        if isinstance(thing, torch.UntypedStorage) and thing.device.type == "cpu":
+            return tensors.storage_over, (tensors.PickleBuffer(tensors.storage_bytes(thing)),)
+        kind: Any = type(thing)
+        reducer = _reducer_for(kind) if isinstance(kind, Hashable) else None
+        return reducer(thing) if reducer else NotImplemented
+
+
+@functools.lru_cache(maxsize=256)
+def _reducer_for(kind: type) -> Callable[[Any], Any] | None:
+    return faithful.reducer_for(kind, references.token_of)
+
+
+def dumps(thing: Any, *, lend: bool = False) -> bytes:
+    return WirePickler(lend=lend).dumps(thing)

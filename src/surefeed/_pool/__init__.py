@@ -1,1 +1,0 @@
-"""The side of the training process: start, watch and stop workers."""

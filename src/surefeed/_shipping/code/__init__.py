@@ -1,0 +1,1 @@
+"""The user's modules, classes and functions, as values."""

@@ -1,0 +1,1 @@
+"""Arrays, files, handles and instances."""

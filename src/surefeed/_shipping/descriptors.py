@@ -1,0 +1,79 @@
+"""The descriptors that travel with a payload, on both sides."""
+
+import os
+from typing import Any, Protocol
+
+from surefeed._base.memory import Descriptor
+from surefeed._shipping.steps import Call, Unshippable
+
+
+class Received:
+    """In a worker: what came with its payloads, and what it must look after once they are unpacked."""
+
+    def __init__(self) -> None:
+        self.descriptors: list[int] = []  # of the payload that is being unpacked
+        self.open_for_writing: list[Any] = []  # flushed at each epoch's end
+        self.synced_storages: list[tuple[int, Any]] = []  # refreshed at each epoch's start
+
+
+def received() -> Received:
+    """A placeholder in a dump. The unpickler puts the worker's `Received` in its place."""
+    raise RuntimeError("only a worker's unpickler can open a payload")
+
+
+RECEIVED = Call(received)
+
+
+def descriptor(received: Received, number: int) -> int:
+    return received.descriptors[number]
+
+
+class Packing(Protocol):
+    """The `Packer`, as far as the reducers of handles need it."""
+
+    @property
+    def sent(self) -> "SentDescriptors": ...
+
+
+class SentDescriptors:
+    """With `remote`, the payload goes to another machine, and nothing can be shared with it."""
+
+    def __init__(self, remote: bool) -> None:
+        self.remote = remote
+        self.descriptors: list[int] = []
+        self.reopens = False  # something is opened on arrival, which forked workers must not share
+        self.shares = False  # some of it is the same thing in both processes, not a copy
+        self.imports: set[str] = set()  # libraries for the server to import ahead
+        self._numbers: dict[int, int] = {}
+        self._owners: list[Any] = []
+
+    def share(self, culprit: Any, what: str) -> None:
+        """Called for everything that is shared rather than copied. Raises if that can't be."""
+        self.shares = True
+        if self.remote:
+            raise Unshippable(culprit, f"{what}, which can't cross machines")
+
+    def borrow(self, fd: int, owner: Any, what: str) -> Call:
+        """Send a descriptor that stays open for as long as `owner` lives."""
+        self.share(owner, what)
+        return self._send(fd, owner)
+
+    def _send(self, fd: int, owner: Any) -> Call:
+        if fd not in self._numbers:
+            self._numbers[fd] = len(self.descriptors)
+            self.descriptors.append(fd)
+            self._owners.append(owner)
+        return Call(descriptor, RECEIVED, self._numbers[fd])
+
+    def duplicate(self, fd: int, culprit: Any, what: str) -> Call:
+        """Send a descriptor that the user may close meanwhile."""
+        self.share(culprit, what)
+        return Call(descriptor, RECEIVED, self.enclose(fd))
+
+    def enclose(self, fd: int) -> int:
+        """Send a copy of a descriptor, and give its place among the payload's."""
+        if fd not in self._numbers:
+            copy = Descriptor(os.dup(fd))
+            self._send(copy.fd, copy)
+            self._numbers[fd] = self._numbers[copy.fd]
+        return self._numbers[fd]

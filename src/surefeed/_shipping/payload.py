@@ -1,0 +1,279 @@
+"""A payload: one nameless file with everything that a fresh worker needs, and some descriptors.
+
+The file holds the dump, then the large buffers, which workers map copy-on-write, then the manifest
+(a plain pickle of where those are and of the surroundings), then the manifest's size.
+"""
+
+import contextlib
+import errno
+import functools
+import gc
+import io
+import os
+import pickle
+import struct
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from surefeed._base import memory, system
+from surefeed._base.integrations import Setting
+from surefeed._batches.spec import DatasetSpec
+from surefeed._introspection import origins, reach
+from surefeed._introspection.objects import attributes_of
+from surefeed._pickling import references, tensors
+from surefeed._pickling.failures import summarize
+from surefeed._shipping.code import identity
+from surefeed._shipping.packer import Packer
+from surefeed._shipping.process import libraries, settings
+from surefeed._shipping.process.changes import step_of
+from surefeed._shipping.steps import CannotShip, Unshippable
+
+TAIL = struct.Struct("<Q")
+_ALIGNMENT = 64
+# Unpickled objects take several times the room of their pickle.
+_OBJECT_GROWTH = 5
+# From here on, one unpickle that workers inherit beats one for each.
+_TEMPLATE_BYTES = 1 << 20
+_WORTH_CHECKING_BYTES = 16 << 20
+_TRIES = 3  # at a dump that another thread disturbs
+
+
+class Manifest(NamedTuple):
+    dump_size: int
+    buffers: list[tuple[int, int]]
+    flags: bytes  # pickled steps that set libraries' flags
+    settings: dict[str, Any] | None = None  # the rest is in a worker's first payload only
+    imports: list[str] = []
+    own_modules: list[str] = []
+    aliases: dict[str, str | None] = {}
+    undescribed: list[str] = []  # libraries that the training process has and the server has not
+    tracker: int | None = None  # the number of the descriptor of multiprocessing's resource tracker
+
+
+class Importer(Protocol):
+    @property
+    def baseline(self) -> libraries.Baseline: ...
+
+    def load(self, modules: set[str]) -> None:
+        """Import these in a clean process, and add what is new there to the baseline."""
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A million new objects would set off collection after collection."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class Payload:
+    def __init__(
+        self, content: Any, roots: dict[str, Any], changes: list[Any], remote: bool, known: Any = None
+    ) -> None:
+        """Raises CannotShip. `seal` must follow."""
+        self.remote = remote
+        patches = [change for change in changes if change.holds_code and change.needs is None]
+        self._offers = [change for change in changes if change.needs is not None]
+        self._roots = roots | _by_path(patches)
+        for tries_left in reversed(range(_TRIES)):
+            self._dump = io.BytesIO()
+            self.packer = Packer(self._dump, remote=remote, known=known)
+            self.packer.offers = self._offers
+            # `__main__` is always there, for pickles that the dataset reads to find their classes in.
+            main = self.packer.code.namespace(origins.namespace_of(sys.modules["__main__"]))
+            parts = [main, *(step_of(change) for change in patches)], content
+            try:
+                with collector_paused():
+                    self.packer.pack(*parts)
+                break
+            except Exception as error:  # passed on, with the path of the object at fault
+                if not (tries_left and _changed_meanwhile(error)):
+                    raise self._blame(error, parts) from None
+        names = self.packer.code.descriptor_names
+        if names and (path := identity.raw_descriptor(self._roots, names)):
+            raise CannotShip(f"{path} is a raw file descriptor; keep a file object, and use its fileno()")
+        if self.packer.code.calls_id and (path := identity.keyed_by_id(self._roots)):
+            raise CannotShip(f"{path} is keyed by id(), and a copy of an object has another; key it by position")
+        if function := self.packer.code.nan_tester:
+            raise CannotShip(f"{function} tests for NaN by identity, which a copy of one fails; use isnan or isna")
+        self.dump_size = self._dump.tell()
+        self.size = self.dump_size + sum(buffer.nbytes for buffer in self.packer.large)
+        self.wants_template = self.dump_size >= _TEMPLATE_BYTES and not self.packer.sent.reopens
+
+    def _blame(self, error: Exception, parts: Any) -> CannotShip:
+        if _changed_meanwhile(error):
+            return CannotShip(
+                f"something that it holds keeps changing while it is copied ({error}); let the thread that "
+                "writes to it finish before the epoch starts"
+            )
+        tracer = Packer(io.BytesIO(), remote=self.remote)
+        trail: list[Any] = []
+        tracer.trail, tracer.offers = trail, self._offers
+        roots = self._roots | _by_path(filter(self.packer.code.uses, self._offers))
+        with contextlib.suppress(Exception):  # it fails again on purpose, to leave its trail
+            tracer.pack(*parts)
+        if isinstance(error, Unshippable):
+            path = reach.path_of(roots, [*trail, error.culprit]) or reach.describe(error.culprit)
+            return CannotShip(f"{path} is {error}", error.needs_this_process)
+        path = reach.path_of(roots, trail) or next(iter(roots), "it")
+        return CannotShip(
+            f"{path} can't be pickled ({summarize(error):.300}); create it on first use, or in worker_init_fn"
+        )
+
+    def check_fit(self, workers: int) -> None:
+        copies = 1 if self.wants_template else workers
+        needed = self.size + self.dump_size * _OBJECT_GROWTH * copies
+        if needed >= _WORTH_CHECKING_BYTES and not self.remote:
+            share = system.memory_bytes()[0] / system.ranks_on_machine()
+            if needed > 0.9 * share:
+                raise CannotShip(
+                    f"a copy of {self._largest()} would take {system.megabytes(needed)} in all, and this rank's "
+                    f"share of free memory is {system.megabytes(share)}; keep it in a memory map (numpy.load "
+                    'with mmap_mode="r") or in a tensor with share_memory_()'
+                )
+
+    def _largest(self) -> str:
+        sizes = [
+            (thing.nbytes, path)
+            for path, thing in reach.walk(self._roots)
+            if type(thing) is np.ndarray or (type(thing) is torch.Tensor and thing.layout == torch.strided)
+        ]
+        return max(sizes)[1] if sizes and max(sizes)[0] > self.size / 10 else "the dataset"
+
+    def seal(self, changes: list[Setting], **surroundings: Any) -> None:
+        flags = pickle.dumps([step_of(change) for change in changes if not change.holds_code])
+        places, end = [], self.dump_size
+        try:
+            self._file = memory.shared_file("surefeed-payload")
+            memory.write_at(self._file.fd, self._dump.getbuffer(), 0)
+            for buffer in self.packer.large:
+                start = -(-end // _ALIGNMENT) * _ALIGNMENT
+                memory.write_at(self._file.fd, buffer, start)
+                places.append((start, buffer.nbytes))
+                end = start + buffer.nbytes
+            manifest = pickle.dumps(Manifest(self.dump_size, places, flags, **surroundings))
+            memory.write_at(self._file.fd, manifest + TAIL.pack(len(manifest)), end)
+        except OSError as error:
+            if error.errno == errno.EMFILE:
+                raise
+            raise CannotShip(f"there is no shared memory for a copy of the dataset ({error.strerror})") from None
+        finally:
+            self.packer.large.clear()
+            self._dump = io.BytesIO()
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [self._file.fd, *self.packer.sent.descriptors]
+
+    def contents(self) -> Any:
+        return memory.Mapping(self._file.fd, os.fstat(self._file.fd).st_size, shared=False).array()
+
+    def order_warning(self, shares_secret: bool) -> str | None:
+        """`shares_secret`: workers hash strings as this process does."""
+        return identity.order_warning(self._roots, self.packer.code, shares_secret)
+
+    def synced_values(self) -> list[bytes]:
+        return [tensors.storage_bytes(storage).tobytes() for storage in self.packer.buffers.synced]
+
+    def explain(self, summary: str, suspects: tuple[str, ...]) -> CannotShip:
+        """Why a worker could not unpack it, from the classes whose code was running then."""
+        for suspect in suspects:
+            if found := reach.first(self._roots, lambda thing: type(thing).__name__ == suspect):  # noqa: B023
+                break
+        else:
+            found = reach.first(self._roots, lambda thing: _file_name(thing) in summary)
+        path = found[0] if found else "dataset"
+        return CannotShip(f"{path} can't be unpickled in a worker ({summary:.300}); create it on first use instead")
+
+    def supplement(self, kind: str, subject: Any) -> "Payload":
+        """A further payload, for a worker that needs what this one lacks. Raises CannotShip."""
+        changes = self.packer.offers
+        code, name = self.packer.code, str(subject)
+        content: Any = None
+        if kind == "libraries":
+            baseline = libraries.Baseline()
+            baseline.descriptions = subject
+            changes = baseline.changes()
+        elif kind == "module":
+            content = sys.modules[subject]
+        elif kind == "token":
+            content = references.find(subject)
+        elif kind == "attribute":
+            owner, name = self.packer.lent[subject[0]], f"trainer.{subject[1]}"
+            content = [getattr(owner, subject[1])] if hasattr(owner, subject[1]) else []
+        else:
+            values = self._namespaces[subject[0]]
+            content, name = values[subject[1]], f"{values.get('__name__')}.{subject[1]}"
+        extra = Payload(content, {name[:200]: content}, changes, self.remote, code)
+        extra.seal(changes)
+        self._namespaces.update(extra._namespaces)
+        self.packer.lent.update(extra.packer.lent)
+        return extra
+
+    @functools.cached_property
+    def _namespaces(self) -> dict[int, dict[str, Any]]:
+        return {token: space.values for token, space in self.packer.code.namespaces.items()}
+
+
+def _by_path(changes: Iterable[Setting]) -> dict[str, Any]:
+    return {".".join(filter(None, change[:3])): change.value for change in changes}
+
+
+def _changed_meanwhile(error: Exception) -> bool:
+    return type(error) is RuntimeError and str(error).endswith("during iteration")
+
+
+def _file_name(thing: Any) -> str:
+    attributes = attributes_of(thing)
+    name = getattr(thing, "name", None) if isinstance(thing, io.FileIO | io.BufferedReader | io.TextIOWrapper) else None
+    name = name or attributes.get("filename")
+    if name is None and isinstance(getattr(type(thing), "file", None), property):  # a part of a file, as in HDF5
+        with contextlib.suppress(AttributeError, ValueError, OSError):
+            name = thing.file.filename
+    return (os.path.basename(name) if isinstance(name, str) else "") or "\0"
+
+
+def pack(spec: DatasetSpec, importer: Importer, workers: int, remote: bool = False) -> Payload:
+    """The dataset and its surroundings, as they are now. Raises CannotShip."""
+
+    def patched(changes: list[Setting]) -> list[Any]:
+        wanted = [change for change in changes if change.holds_code and payload.packer.code.uses(change)]
+        return [(*change[:3], len(change.value) if change.merge else 0) for change in wanted]
+
+    changes = importer.baseline.changes()
+    while True:  # the dump shows which libraries matter, and their patches must go in the dump
+        payload = Payload(spec, spec.roots(), changes, remote)
+        payload.check_fit(workers)
+        baseline, described = importer.baseline, len(importer.baseline.descriptions)
+        importer.load(payload.packer.code.libraries)
+        if importer.baseline is baseline and len(baseline.descriptions) == described:
+            break
+        dumped, changes = changes, importer.baseline.changes()
+        if patched(changes) == patched(dumped):
+            break
+    code = payload.packer.code
+    payload.packer.offers = [change for change in changes if not code.uses(change)]  # for later payloads
+    found = settings.capture(code.strings if remote else None)
+    tracker = found.get("machine", {}).get("tracker")
+    if tracker is not None:  # with its own, a worker would unlink the shared memory that it attaches to
+        tracker = payload.packer.sent.enclose(tracker)
+    loaded = origins.loaded_modules()
+    described_names = importer.baseline.descriptions
+    payload.seal(
+        changes,
+        settings=found,
+        imports=sorted(code.libraries & described_names.keys()),
+        own_modules=loaded.own,
+        aliases=loaded.aliases,
+        undescribed=[name for name in loaded.libraries if name not in described_names],
+        tracker=tracker,
+    )
+    return payload

@@ -1,0 +1,1 @@
+"""The settings of the process and of its libraries."""

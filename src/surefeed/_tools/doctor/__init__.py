@@ -1,0 +1,1 @@
+"""`surefeed doctor`: run a script up to a loader, examine that, and report."""

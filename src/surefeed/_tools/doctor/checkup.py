@@ -1,0 +1,174 @@
+"""The doctor's examination of one loader."""
+
+import cProfile
+import os
+import pstats
+import time
+import traceback
+import warnings
+from typing import Any
+
+from surefeed import _loader
+from surefeed._base import system
+from surefeed._base.errors import PACKAGE, LoaderWarning
+from surefeed._introspection.objects import attributes_of
+from surefeed._shipping.packer import size_of
+from surefeed._tools import install
+from surefeed._tools.doctor.report import Findings, ProgressBar
+from surefeed._tools.doctor.trials import Trials, differing_fields
+
+_COMPARED_BATCHES = 4
+_MOSTLY_WAITING = 0.5  # of a sample's time, below which it is spent on a core
+_WORTH_MORE = 1.1  # a costlier setting must be this much faster
+
+
+class Checkup:
+    def __init__(self, loader: Any, report: Findings, progress: ProgressBar) -> None:
+        self._config = _loader.read(loader) if isinstance(loader, _loader.DataLoader) else install.read(loader)
+        self._report, self._progress = report, progress
+        self._cores = system.usable_cores()
+        self._busy_share = 1.0
+        self._baseline: list[Any] | None = None
+        self._unsteady: set[str] = set()
+
+    def run(self, trace: str | None) -> None:
+        config, report = self._config, self._report
+        what = f"{type(config.spec.dataset).__name__}, batch_size={config.batch_size}"
+        report.rows.append(("loader", f"{what}, num_workers={config.num_workers}"))
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always", LoaderWarning)
+            try:
+                self._trials = Trials(config)
+                self._weigh()
+                self._compare()
+                self._profile()
+                self._count_cores()
+                heard = len(said)
+                self._tune(trace)
+                del said[heard:]  # they would be about settings that the user did not choose
+            except Exception as error:  # finding it is the doctor's job
+                report.fault(_describe(error))
+        for warning in said:
+            if issubclass(warning.category, LoaderWarning):
+                report.fault(str(warning.message))
+
+    def _weigh(self) -> None:
+        self._progress.show(0.1, "weighing what is shipped")
+        spec = self._config.spec
+        parts = {f"dataset.{name}": value for name, value in attributes_of(spec.dataset).items()}
+        parts |= {"collate_fn": spec.collate_fn, "worker_init_fn": spec.worker_init_fn}
+        sizes = {name: size_of(value) for name, value in parts.items() if value is not None}
+        largest = sorted(sizes.items(), key=lambda item: -(1 << 62 if item[1] is None else item[1]))[:5]
+        total = size_of(spec.dataset)
+        texts = [f"{name} {_size(size)}" for name, size in [("dataset", total), *largest]]
+        self._report.rows.append(("shipped", "; ".join(texts)))
+
+    def _compare(self) -> None:
+        """Workers go first, so that a crash or a hang takes one of them and not the doctor."""
+        self._progress.show(0.2, "comparing workers with num_workers=0")
+        trials, rows, is_stream = self._trials, self._report.rows, not self._trials.has_keys
+        theirs = trials.first_batches(2, _COMPARED_BATCHES + 2 * is_stream)
+        rows.append(("workers", ": ".join(trials.state.start.method)))
+        if is_stream:  # one worker has the whole stream, as the training process does
+            theirs = trials.first_batches(1, _COMPARED_BATCHES)
+        try:
+            ours, again = (trials.first_batches(0, _COMPARED_BATCHES) for _ in range(2))
+        except Exception as error:  # passed on, or reported
+            if self._config.spec.worker_init_fn is None:
+                raise
+            rows.append(("data", f"not compared: without worker_init_fn, {_describe(error)}"))
+            return
+        if not ours:
+            raise RuntimeError("The loader gives no batch. Check the dataset's length, and drop_last.")
+        self._baseline = ours
+        self._unsteady = {field for pair in zip(ours, again) for field in differing_fields(*pair)}
+        if difference := self._first_difference(theirs):
+            rows.append(("data", "DIFFERS between workers and num_workers=0"))
+            self._report.fault(
+                f"Workers give other data than num_workers=0 under one seed: first {difference}. Look for state "
+                "that the dataset keeps between samples, or for a use of the process's id or of worker_init_fn."
+            )
+            return
+        text = f"the same with workers as with num_workers=0, in {len(ours)} batches under one seed"
+        if self._unsteady:
+            text += f"; not compared, as no seed fixes them: {', '.join(sorted(self._unsteady)[:4])}"
+        rows.append(("data", text))
+
+    def _first_difference(self, batches: list[Any]) -> str | None:
+        assert self._baseline is not None
+        for number, pair in enumerate(zip(self._baseline, batches)):
+            for field in differing_fields(*pair):
+                if field not in self._unsteady:
+                    return f"{field} of batch {number}"
+        return "in the number of batches" if len(batches) != len(self._baseline) else None
+
+    def _profile(self) -> None:
+        if self._baseline is None:
+            return
+        self._progress.show(0.35, "timing samples")
+        profile, wall, busy = cProfile.Profile(), time.perf_counter(), time.process_time()
+        profile.runcall(self._trials.first_batches, 0, _COMPARED_BATCHES)
+        self._busy_share = min(1.0, (time.process_time() - busy) / (time.perf_counter() - wall))
+        stats = self._trials.state.stats()
+        calls: Any = pstats.Stats(profile).stats  # type: ignore[attr-defined]
+        total = sum(entry[2] for entry in calls.values())
+        theirs = [(entry[2], where) for where, entry in calls.items() if not where[0].startswith(PACKAGE)]
+        fetch, collate = (1000 * seconds / stats.samples for seconds in (stats.fetch_seconds, stats.collate_seconds))
+        lines = [f"{fetch:.3g} ms to fetch a sample, {collate:.3g} ms to collate it; {self._busy_share:.0%} on a core"]
+        for seconds, (path, line, name) in sorted(theirs, reverse=True)[:3]:
+            lines.append(f"{seconds / total:.0%} {name}" + (f" ({os.path.basename(path)}:{line})" if line else ""))
+        self._report.rows.append(("time", "\n".join(lines)))
+
+    def _count_cores(self) -> None:
+        machine, allowed, quota = os.cpu_count() or 1, system.allowed_cores(), system.quota_cores()
+        text = f"{machine} on the machine, {allowed} allowed by affinity, "
+        self._report.rows.append(("cores", text + (f"a quota of {quota:g}" if quota else "no quota")))
+        workers = self._config.num_workers
+        if self._cores < min(workers, machine) and self._busy_share > _MOSTLY_WAITING:
+            self._report.fault(
+                f"Too few cores: {'CPU affinity' if allowed == self._cores else 'the CPU quota'} leaves "
+                f"{self._cores} for {workers} workers. Ask the job scheduler or the container for more, "
+                "or find what narrows the affinity (taskset, OMP_PROC_BIND, os.sched_setaffinity)."
+            )
+
+    def _tune(self, trace: str | None) -> None:
+        top = min(self._cores, 32)
+        counts = sorted({0, 1, 2, top // 4, top // 2, top} - ({0} if self._baseline is None else set()))
+        widths = (8, 32) if self._busy_share < _MOSTLY_WAITING else (4,)
+        settings = [(count, 1) for count in counts] + [(counts[-1], width) for width in widths]
+        rates: dict[tuple[int, int], float] = {}
+        lines = ["num_workers  concurrency  samples/s"]
+        for done, (workers, width) in enumerate(settings):
+            self._progress.show(0.45 + 0.55 * done / len(settings), f"num_workers={workers}, concurrency={width}")
+            try:
+                rates[workers, width] = self._trials.rate(workers, width)
+                result = f"{rates[workers, width]:,.0f}"
+            except Exception as error:  # passed on, or reported
+                if width == 1:
+                    raise
+                result = f"fails ({type(error).__name__}): not thread-safe"
+            lines.append(f"{workers:<13}{width:<13}{result}")
+        self._report.rows.append(("speed", "\n".join(lines)))
+        best = settings[0]
+        for setting, rate in rates.items():
+            if rate > rates[best] * _WORTH_MORE:
+                best = setting
+        self._report.paste = f"num_workers={best[0]}"
+        if best[1] > 1:
+            self._report.paste += f", concurrency={best[1]}"
+            self._report.rows.append(("note", "concurrency needs a dataset that is thread-safe"))
+        if trace:
+            self._trials.rate(self._config.num_workers or max(best[0], 1), self._config.options.concurrency)
+            self._trials.write_trace(trace)
+            self._report.rows.append(("trace", f"{trace} (open it in Perfetto)"))
+
+
+def _size(size: int | None) -> str:
+    return "CAN'T BE SHIPPED" if size is None else f"{size} B" if size < 10_000 else system.megabytes(size)
+
+
+def _describe(error: BaseException) -> str:
+    lines = [f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())[:1]]
+    frames = "".join(traceback.format_exception(error.__cause__ or error)).splitlines()
+    places = [line.strip() for line in frames if line.startswith("  File") and PACKAGE not in line]
+    return "\n".join(lines + places[-1:])

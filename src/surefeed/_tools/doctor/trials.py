@@ -1,0 +1,149 @@
+"""Short runs of a loader's dataset with other settings, and what can be read off them."""
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+import json
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from surefeed._config import LoaderConfig
+from surefeed._epoch.epoch import Epoch
+from surefeed._epoch.loader_state import LoaderState
+from surefeed._order.by_kind import order_type
+from surefeed._order.order import END
+
+_KEYS_DRAWN = 2000
+_PATIENCE_SECONDS = 30.0
+_TRIAL_SECONDS = 1.0
+
+
+class _Endless:
+    def __init__(self, keys: list[Any], batch_size: Any) -> None:
+        self._keys, self.batch_size = keys, batch_size
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from itertools.cycle(self._keys)
+
+
+class Trials:
+    """Every run has the same seed and the same indices, whatever the loader's sampler."""
+
+    def __init__(self, config: LoaderConfig) -> None:
+        self._config = config
+        self._keys: list[Any] = []
+        order = order_type(config)(config, 0)
+        self.has_keys = order.is_shared
+        if self.has_keys:
+            while len(self._keys) < _KEYS_DRAWN and (key := order.draw()) is not END:
+                self._keys.append(key)
+        self.state = LoaderState()
+
+    @contextlib.contextmanager
+    def _running(self, workers: int, concurrency: int, *, timed: bool) -> Iterator[Iterator[Any]]:
+        config = copy.copy(self._config)
+        config.options = dataclasses.replace(
+            config.options,
+            seed=None if timed else 0,
+            concurrency=concurrency,
+            device=None,
+            cluster=None,
+            stall_warning_seconds=None,
+        )
+        config.num_workers, config.timeout = workers, (config.timeout or _PATIENCE_SECONDS) * bool(workers)
+        config.keyed = config.persistent = config.pin_memory = False
+        config.generator, config.reported_length, config.in_order = None, None, True
+        if self.has_keys:
+            size = getattr(config.index_sampler, "batch_size", None)
+            config.index_sampler = _Endless(self._keys, size) if timed else self._keys
+        self.state = LoaderState()
+        self.state.counters.trace = []
+        epoch = Epoch(config, self.state)
+
+        def batches() -> Iterator[Any]:
+            with contextlib.suppress(StopIteration):
+                while True:
+                    yield epoch.next()
+
+        try:
+            yield batches()
+        finally:
+            epoch.close()
+
+    def first_batches(self, workers: int, count: int) -> list[Any]:
+        with self._running(workers, 1, timed=False) as batches:
+            return list(itertools.islice(batches, count))
+
+    def rate(self, workers: int, concurrency: int = 1) -> float:
+        """Samples a second, once every worker has delivered."""
+        with self._running(workers, concurrency, timed=True) as batches:
+            counters, began = self.state.counters, time.perf_counter()
+            since, before = began, 0
+            for number, _ in enumerate(batches, 1):
+                now = time.perf_counter()
+                if number == max(workers, 1):
+                    since, before = now, counters.samples
+                elif number % max(workers, 1) == 0 and number > 2 * workers and now - since > _TRIAL_SECONDS:
+                    return (counters.samples - before) / (now - since)
+            return counters.samples / (time.perf_counter() - began)  # a short stream
+
+    def write_trace(self, path: str) -> None:
+        """The last run, in the Trace Event format."""
+        events, tracks = [], {0: "training loop"}
+        records = (self.state.counters.trace or [])[:5000]
+        zero = min((min(result.started, asked) for _, result, asked, _ in records), default=0.0)
+        for number, (worker, result, asked, given) in enumerate(records):
+            tracks[worker + 1] = f"worker {worker}"
+            spans, start = [("wait for batch", 0, asked, given - asked)], result.started
+            for stage in ("fetch", "collate", "send"):
+                spans.append((stage, worker + 1, start, getattr(result, f"{stage}_seconds")))
+                start += spans[-1][-1]
+            events += [
+                {"ph": "X", "name": name, "pid": 1, "tid": track, "args": {"batch": number}}
+                | {"ts": (start - zero) * 1e6, "dur": seconds * 1e6}
+                for name, track, start, seconds in spans
+            ]
+        events += [
+            {"ph": "M", "name": "thread_name", "pid": 1, "tid": t, "args": {"name": n}} for t, n in tracks.items()
+        ]
+        with open(path, "w") as file:
+            json.dump({"traceEvents": events}, file)
+
+
+def differing_fields(one: Any, other: Any, field: str = "batch", depth: int = 12) -> list[str]:
+    """The paths at which two batches differ."""
+    if type(one) is not type(other):
+        return [field]
+    if isinstance(one, (torch.Tensor, np.ndarray)):
+        return [] if _same_values(one, other) else [field]
+    if isinstance(one, Mapping) and one.keys() == other.keys():
+        parts = [(one[name], other[name], f"{field}[{name!r}]") for name in one]
+    elif isinstance(one, (list, tuple)) and len(one) == len(other):
+        is_column = all(isinstance(item, (str, bytes, int, float)) for item in one)
+        parts = [(a, b, field if is_column else f"{field}[{i}]") for i, (a, b) in enumerate(zip(one, other))]
+    elif hasattr(one, "tobytes"):  # a picture, or a NumPy scalar
+        return [] if one.tobytes() == other.tobytes() else [field]
+    elif hasattr(one, "__dict__") and vars(one).keys() == vars(other).keys():
+        parts = [(value, vars(other)[name], f"{field}.{name}") for name, value in vars(one).items()]
+    else:
+        comparable = isinstance(one, (str, bytes, int, float, complex, Mapping, list, tuple, set, frozenset))
+        return [field] if comparable and one != other and (one == one or other == other) else []
+    found = (path for part in parts if depth for path in differing_fields(*part, depth - 1))
+    return list(dict.fromkeys(found))
+
+
+def _same_values(one: Any, other: Any) -> bool:
+    """Floats may differ in their last digits: sums depend on the number of threads."""
+    if one.dtype != other.dtype or (not getattr(one, "is_nested", False) and one.shape != other.shape):
+        return False
+    if isinstance(one, np.ndarray):
+        return bool(np.allclose(one, other, equal_nan=True) if one.dtype.kind in "fc" else np.array_equal(one, other))
+    if one.is_nested:
+        return not differing_fields(one.unbind(), other.unbind())
+    one, other = one.detach().to_dense(), other.detach().to_dense()
+    return torch.allclose(one, other, atol=1e-6, equal_nan=True) if one.is_floating_point() else torch.equal(one, other)

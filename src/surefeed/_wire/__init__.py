@@ -1,1 +1,0 @@
-"""What both ways share: shared memory, tensor encoding, class references, exceptions."""

@@ -1,0 +1,75 @@
+"""What has been released. Entries may be added here, and none may change or go."""
+
+import dataclasses
+import inspect
+
+import pytest
+from support import run
+
+import surefeed
+
+TORCHS = (
+    "dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None, num_workers=0, collate_fn=None, "
+    "pin_memory=False, drop_last=False, timeout=0, worker_init_fn=None, multiprocessing_context=None, generator=None, "
+    "*, prefetch_factor=None, persistent_workers=False, pin_memory_device='', in_order=True"
+)
+SHARED = "concurrency=1, max_skipped_samples=0, max_restarts=3, stall_warning_seconds=60.0"
+SIGNATURES = {
+    "DataLoader": f"{TORCHS}, {SHARED}, seed=None, device=None, cluster=None",
+    "DataLoader.set_epoch": "self, epoch",
+    "DataLoader.state_dict": "self",
+    "DataLoader.load_state_dict": "self, state_dict",
+    "DataLoader.stats": "self",
+    "DataLoader.close": "self",
+    "DataLoader.__enter__": "self",
+    "install": f"*, {SHARED}",
+    "default_collate": "batch",
+    "RayCluster": "address=None, **actor_options",
+    "ArrayDataset": "source, *, transform=None, batch_transform=None, cache_bytes=1073741824",
+    "ChunkSampler": "dataset, *, seed=0, rank=None, num_replicas=None, drop_last=False",
+    "ChunkSampler.set_epoch": "self, epoch",
+    "ChunkSampler.state_dict": "self",
+    "ChunkSampler.load_state_dict": "self, state_dict",
+}
+BASES = {
+    "WorkerDiedError": RuntimeError,
+    "LoaderWarning": UserWarning,
+    "FallbackWarning": surefeed.LoaderWarning,
+    "Stats": object,
+}
+STATS = (
+    "samples batches seconds samples_per_second wait_fraction fetch_seconds collate_seconds send_seconds "
+    "slowest_samples shared_memory_bytes restarts skipped_samples start_method start_reason"
+)
+FLAGS = {
+    "run": "-m --concurrency --max-skipped-samples --max_skipped_samples --max-restarts --stall-warning-seconds",
+    "doctor": "-m --trace",
+    "": "--version",
+}
+
+
+def parameters(function):
+    """Positional ones in their order; the others have none."""
+    found = [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+    return [p for p in found if p[1] < inspect.Parameter.KEYWORD_ONLY], {p[0]: p for p in found}
+
+
+def test_names():
+    assert set(surefeed.__all__) == {name.partition(".")[0] for name in (*SIGNATURES, *BASES)}
+    assert all(issubclass(getattr(surefeed, name), base) for name, base in BASES.items())
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    assert parameters(eval(f"surefeed.{name}")) == parameters(eval(f"lambda {SIGNATURES[name]}: None"))
+
+
+def test_fields_of_stats():
+    stats = surefeed.DataLoader(range(1)).stats()
+    assert type(stats) is surefeed.Stats and [field.name for field in dataclasses.fields(stats)] == STATS.split()
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_flags(command):
+    words = run("-m", "surefeed", *command.split(), "--help")[0].replace(",", " ").split()
+    assert set(FLAGS[command].split()) <= set(words)
