@@ -38,13 +38,20 @@ def cluster(request):
         yield None
 
 
+@pytest.fixture(params=[None] if loopback.is_inside() else [None, "spawn"], ids=lambda name: name or "default")
+def context(request):
+    return request.param
+
+
 @pytest.fixture
-def Loader(cluster):
-    """surefeed's loader. Tests that take it run again with their workers on Ray."""
+def Loader(cluster, context):
+    """surefeed's loader. Tests that take it run with forked workers, with fresh ones, and on Ray."""
     made = []
 
     def make(*arguments, **options):
-        made.append(surefeed.DataLoader(*arguments, **options, cluster=cluster if options.get("num_workers") else None))
+        if options.get("num_workers"):
+            options = {"cluster": cluster, "multiprocessing_context": context} | options
+        made.append(surefeed.DataLoader(*arguments, **options))
         return made[-1]
 
     yield make

@@ -36,8 +36,12 @@ class Calling(Dataset):
         return self.function(index)
 
 
+def fresh_loader(*arguments, **options):
+    return surefeed.DataLoader(*arguments, **{"multiprocessing_context": "spawn"} | options)
+
+
 def in_worker(function, workers=1):
-    loader = surefeed.DataLoader(Calling(lambda _: function()), None, collate_fn=lambda x: x, num_workers=workers)
+    loader = fresh_loader(Calling(lambda _: function()), None, collate_fn=lambda x: x, num_workers=workers)
     return next(iter(loader))
 
 

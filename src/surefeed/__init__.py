@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from surefeed._batches.collate import default_collate
     from surefeed._data.arrays.dataset import ArrayDataset
     from surefeed._data.arrays.sampler import ChunkSampler
+    from surefeed._data.per_worker import PerWorker
+    from surefeed._data.shared_list import SharedList
     from surefeed._epoch.stats import Stats
     from surefeed._executors.ray.cluster import RayCluster
     from surefeed._loader import DataLoader
@@ -21,7 +23,9 @@ __all__ = [
     "DataLoader",
     "FallbackWarning",
     "LoaderWarning",
+    "PerWorker",
     "RayCluster",
+    "SharedList",
     "Stats",
     "WorkerDiedError",
     "default_collate",
@@ -33,7 +37,9 @@ _HOMES = {
     "ArrayDataset": "._data.arrays.dataset",
     "ChunkSampler": "._data.arrays.sampler",
     "DataLoader": "._loader",
+    "PerWorker": "._data.per_worker",
     "RayCluster": "._executors.ray.cluster",
+    "SharedList": "._data.shared_list",
     "Stats": "._epoch.stats",
     "default_collate": "._batches.collate",
     "install": "._tools.install",

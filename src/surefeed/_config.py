@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from surefeed._base import torch_internals
-from surefeed._base.arguments import whole_number
+from surefeed._base.arguments import byte_count, whole_number
 from surefeed._batches.spec import DatasetSpec
 from surefeed._batches.status import MAX_CONCURRENCY
 from surefeed._executors.ray.cluster import RayCluster
@@ -26,6 +26,7 @@ class Options:
     max_restarts: int = 3
     stall_warning_seconds: float | None = 60.0
     cluster: RayCluster | None = None
+    max_worker_bytes: int | None = None
 
     def __post_init__(self) -> None:
         self.seed = None if self.seed is None else whole_number("seed", self.seed, None)
@@ -34,6 +35,8 @@ class Options:
             raise ValueError(f"concurrency can be at most {MAX_CONCURRENCY} for each worker, not {self.concurrency}")
         self.max_skipped_samples = whole_number("max_skipped_samples", self.max_skipped_samples)
         self.max_restarts = whole_number("max_restarts", self.max_restarts)
+        if self.max_worker_bytes is not None:
+            self.max_worker_bytes = byte_count("max_worker_bytes", self.max_worker_bytes, 1)
         seconds: Any = self.stall_warning_seconds
         if seconds is not None:
             if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):

@@ -16,8 +16,8 @@ from surefeed._config import LoaderConfig, Options, clash
 from surefeed._epoch.iterator import start_iterator
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._epoch.stats import Stats
-from surefeed._executors.local.launchers import warm_up
 from surefeed._executors.ray.cluster import RayCluster
+from surefeed._executors.start_method import warm_up
 from surefeed._order.shuffle import Shuffle
 
 T_co = TypeVar("T_co", covariant=True)
@@ -77,10 +77,11 @@ class DataLoader(_Base[T_co]):
         max_restarts: int = 3,
         stall_warning_seconds: float | None = 60.0,
         cluster: RayCluster | None = None,
+        max_worker_bytes: int | None = None,
     ) -> None:
         self.seed, self.concurrency, self.device, self.cluster = seed, concurrency, device, cluster
         self.max_skipped_samples, self.max_restarts = max_skipped_samples, max_restarts
-        self.stall_warning_seconds = stall_warning_seconds
+        self.stall_warning_seconds, self.max_worker_bytes = stall_warning_seconds, max_worker_bytes
         options = Options.of(self)
         if problem := clash(options, generator, num_workers):
             raise ValueError(problem)
@@ -116,8 +117,9 @@ class DataLoader(_Base[T_co]):
         self._chose_prefetch = prefetch_factor is not None
         self._shuffled = own_shuffle or isinstance(sampler, Shuffle)
         self._loader_state = LoaderState(sampler.clock if isinstance(sampler, Shuffle) else None)
-        if self.num_workers and read(self).context != "fork":
-            warm_up(dataset)
+        if self.num_workers:
+            config = read(self)
+            warm_up(config.spec, config.workers)
 
     def _get_iterator(self) -> Any:
         return start_iterator(self, read, self._loader_state)

@@ -15,3 +15,8 @@ def whole_number(name: str, value: Any, minimum: int | None = 0) -> int:
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {number}")
     return number
+
+
+def byte_count(name: str, value: Any, minimum: int = 0) -> int:
+    """As `whole_number`, but 256e6 passes too."""
+    return whole_number(name, int(value) if isinstance(value, float) and value % 1 == 0 else value, minimum)

@@ -12,8 +12,7 @@ class Library(NamedTuple):
     """A row of the table."""
 
     file: str = ""  # in `surefeed._integrations`, with a subclass of `Integration` named `Support`
-    breaks_under_fork: bool = False  # its objects hold threads or connections that a forked child lacks
-    even_if_only_named: bool = False  # so do those that code makes from the module as it goes
+    breaks_under_fork: bool = False  # a dataset that holds or names it gets fresh workers at once
     never_own: bool = False  # imported by name even from an editable install: that does more than define names
 
 

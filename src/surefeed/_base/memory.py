@@ -1,10 +1,12 @@
 """Descriptors, nameless shared files and their mappings, each with one owner."""
 
 import ctypes
+import errno
 import functools
 import mmap
 import os
 import tempfile
+import weakref
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ class Descriptor:
 
     def __init__(self, fd: int, *, inherited: bool = False) -> None:
         self.fd = fd
+        _descriptors.add(self)
         if not inherited:
             forking.abandon_in_child(self)
 
@@ -37,6 +40,14 @@ class Descriptor:
     abandon = __del__ = close
 
 
+_descriptors: "weakref.WeakSet[Descriptor]" = weakref.WeakSet()
+
+
+def own_descriptors() -> set[int]:
+    """Those that are surefeed's, and not the program's."""
+    return {each.fd for each in list(_descriptors)}
+
+
 def pipe() -> tuple[Descriptor, Descriptor]:
     read, write = os.pipe()
     return Descriptor(read), Descriptor(write)
@@ -44,9 +55,8 @@ def pipe() -> tuple[Descriptor, Descriptor]:
 
 def shared_file(name: str, size: int = 0, *, inherited: bool = False) -> Descriptor:
     """A file with no path, so that it goes with its last user and needs no room in /dev/shm."""
-    if system.platform() == "linux":
-        fd = os.memfd_create(name) if hasattr(os, "memfd_create") else _libc_memfd(name)
-    else:
+    fd = _memfd(name)
+    if fd is None:
         with tempfile.TemporaryFile(prefix=name) as file:
             fd = os.dup(file.fileno())
     owner = Descriptor(fd, inherited=inherited)
@@ -54,17 +64,28 @@ def shared_file(name: str, size: int = 0, *, inherited: bool = False) -> Descrip
     return owner
 
 
-def _libc_memfd(name: str) -> int:
-    """For builds of Python, such as conda's, that were compiled against an old C library."""
-    fd = libc().memfd_create(name.encode(), 1)  # MFD_CLOEXEC
-    if fd < 0:
-        raise _last_error()
-    return int(fd)
+def _memfd(name: str) -> int | None:
+    """None where the C library lacks the call, or a sandbox refuses it."""
+    if not system.abilities().linux_calls:
+        return None
+    try:
+        if hasattr(os, "memfd_create"):
+            return os.memfd_create(name)
+        # Some builds of Python, such as conda's, were compiled against a C library that had none.
+        if (fd := libc().memfd_create(name.encode(), 1)) < 0:  # MFD_CLOEXEC
+            raise _last_error()
+        return int(fd)
+    except AttributeError:
+        return None
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EINVAL):
+            return None
+        raise
 
 
 def reserve(fd: int, offset: int, size: int) -> None:
     """Claim pages now, where failure is an OSError, and not at first touch, where it is SIGBUS."""
-    if hasattr(os, "posix_fallocate"):
+    if system.abilities().linux_calls:
         os.posix_fallocate(fd, offset, size)
     else:
         write_at(fd, bytes(size), offset)
@@ -84,6 +105,9 @@ def libc() -> Any:
     library.mmap.restype = pointer
     library.mmap.argtypes = (pointer, size, integer, integer, integer, ctypes.c_int64)
     library.munmap.argtypes = (pointer, size)
+    if system.abilities().linux_calls:
+        library.mremap.restype = pointer
+        library.mremap.argtypes = (pointer, size, size, integer, pointer)
     library.madvise.argtypes = (pointer, size, integer)
     library.msync.argtypes = (pointer, size, integer)
     return library
@@ -116,10 +140,13 @@ class Mapping:
     """A mapped file. Unlike `mmap.mmap`, it keeps no descriptor."""
 
     address = 0
+    is_private = False  # `make_private` has cut it off from its file
     pin: Any = None  # whatever must be undone before the pages are unmapped
 
     def __init__(self, fd: int, size: int, *, shared: bool = True, offset: int = 0, populate: bool = False):
         flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE | _NO_RESERVE
+        if fd < 0:
+            flags |= mmap.MAP_ANON
         if populate:
             flags |= getattr(mmap, "MAP_POPULATE", 0)
         self._unmap = libc().munmap
@@ -130,6 +157,22 @@ class Mapping:
 
     def array(self, offset: int = 0, size: int | None = None) -> np.ndarray:
         return np.asarray(View(self, offset, self.size - offset if size is None else size))
+
+    def make_private(self) -> None:
+        """Put ordinary memory with the same contents at the same address."""
+        copy = Mapping(-1, self.size, shared=False)
+        ctypes.memmove(copy.address, self.address, self.size)
+        if system.abilities().linux_calls:  # in one step, so that no thread ever sees a gap
+            moved = libc().mremap(copy.address, self.size, self.size, 3, self.address)  # MREMAP_MAYMOVE | FIXED
+            if moved != self.address:
+                raise _last_error()
+            copy.address = 0
+        else:
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANON | 0x10  # MAP_FIXED
+            if libc().mmap(self.address, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0) != self.address:
+                raise _last_error()
+            ctypes.memmove(self.address, copy.address, self.size)
+        self.is_private = True
 
     def discard_pages(self) -> None:
         """Give the memory back, whoever else still maps it."""

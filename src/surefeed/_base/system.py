@@ -5,14 +5,31 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 
-def platform() -> str:
-    """ "linux", "macos" (also any other Unix) or "windows". SUREFEED_PLATFORM forces one, for tests."""
+class Abilities(NamedTuple):
+    """The one place that says what the system can do."""
+
+    passes_descriptors: bool  # and so can run surefeed's workers at all
+    safe_fork: bool  # its own libraries survive a fork with no exec
+    procfs: bool
+    linux_calls: bool  # memfd_create, F_SETSIG, mremap, mallopt, and sockets that behave as Linux's do
+
+
+_ABILITIES = {
+    "linux": Abilities(passes_descriptors=True, safe_fork=True, procfs=True, linux_calls=True),
+    "macos": Abilities(passes_descriptors=True, safe_fork=False, procfs=False, linux_calls=False),
+    "windows": Abilities(passes_descriptors=False, safe_fork=False, procfs=False, linux_calls=False),
+}
+
+
+def abilities() -> Abilities:
+    """Any other Unix counts as macOS. SUREFEED_PLATFORM forces a system, for tests."""
     forced = os.environ.get("SUREFEED_PLATFORM", "").lower()
-    if forced in ("macos", "windows"):
-        return forced
-    return {"linux": "linux", "win32": "windows"}.get(sys.platform, "macos")
+    if forced not in ("macos", "windows"):
+        forced = {"linux": "linux", "win32": "windows"}.get(sys.platform, "macos")
+    return _ABILITIES[forced]
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
@@ -93,10 +110,35 @@ def thread_names() -> list[str]:
     return names
 
 
-def open_descriptors() -> list[int]:
-    """May include one that the listing itself used."""
-    return [int(name) for name in os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd")]
+def open_descriptors() -> dict[int, os.stat_result]:
+    found = {}
+    for name in os.listdir("/proc/self/fd" if abilities().procfs else "/dev/fd"):
+        with contextlib.suppress(OSError):  # the listing's own
+            found[int(name)] = os.fstat(int(name))
+    return found
 
 
 def megabytes(size: float) -> str:
     return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.{1 if size >= 1e5 else 3}f} MB"
+
+
+def private_bytes() -> int:
+    """The memory that this process has to itself, less what belongs to files. It takes milliseconds."""
+    if not abilities().procfs:
+        import psutil
+
+        return int(psutil.Process().memory_full_info().uss)
+    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()[1:]
+    fields = {name: int(size) for name, size, _ in map(str.split, lines)}
+    return 1024 * min(fields["Private_Dirty:"], fields.get("Pss_Anon:", fields["Anonymous:"]))
+
+
+def is_locked(fd: int) -> bool:
+    """Whether this open file holds an `flock`."""
+    with contextlib.suppress(OSError):
+        return abilities().procfs and "FLOCK" in Path(f"/proc/self/fdinfo/{fd}").read_text()
+    return False
+
+
+# Threads of allocators, which wake no one and survive a fork.
+HOUSEKEEPING_THREADS = ("jemalloc_bg_thd",)

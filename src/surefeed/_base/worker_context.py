@@ -26,7 +26,7 @@ class WorkerContext(Protocol):
 _current: WorkerContext | None = None
 
 
-def enter(context: WorkerContext) -> None:
+def enter(context: WorkerContext | None) -> None:
     global _current
     _current = context
 

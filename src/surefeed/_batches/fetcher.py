@@ -65,6 +65,10 @@ class Fetcher(abc.ABC):
     @abc.abstractmethod
     def _fill(self, request: BatchRequest, result: BatchResult) -> None: ...
 
+    def can_hand_over(self, result: BatchResult) -> bool:
+        """Whether another worker could go on after this batch without loading the earlier ones again."""
+        return True
+
     def failed(self, error: Exception) -> BatchResult:
         """The outcome of a request that could not even be begun."""
         result = BatchResult()

@@ -35,6 +35,7 @@ class Cursor(NamedTuple):
     samples: int = 0
     ended: bool = False
     state: bytes | None = None  # pickled (dataset's state, iterator's state), if they give an exact one
+    check: int | None = None  # of the first samples of a stream that has none, to verify a replay by
 
 
 class EpochConfig(NamedTuple):
@@ -55,6 +56,14 @@ class EpochConfig(NamedTuple):
     worker_id: int = 0
     cursor: Cursor | None = None  # where to go on from
     fresh_seed: int | None = None  # for a replacement, which must not replay its predecessor's draws
+    generators: bytes | None = None  # for a successor, which goes on with its predecessor's draws
+    max_worker_bytes: int | None = None
+    own_errors: frozenset[str] | None = None  # under the guard: the kinds that are known not to be the fork's
+
+    @property
+    def may_be_succeeded(self) -> bool:
+        """Whether another worker may have to go on exactly where this one stops."""
+        return self.own_errors is not None or self.max_worker_bytes is not None
 
 
 class BatchRequest(NamedTuple):
@@ -90,6 +99,8 @@ class BatchResult:
     slow: tuple[tuple[float, str], ...] = ()  # (seconds, name) of samples that may be among the slowest
     digest: bytes | None = None  # of one of a stream's first batches
     drew_from: tuple[str, ...] = ()  # the dataset's own generators, which no one had seeded anew
+    private_bytes = 0  # the worker's, if it has been measured anew
+    is_last = False  # the worker has passed max_worker_bytes, and waits to be replaced
     started = fetch_seconds = collate_seconds = send_seconds = 0.0
 
 

@@ -8,7 +8,7 @@ from surefeed._base.errors import add_note
 from surefeed._batches.fetcher import Fetcher
 from surefeed._batches.sample_runner import Raised
 from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Key
-from surefeed._batches.stream import Stream, is_awaitable
+from surefeed._batches.stream import CHECKED_SAMPLES, Stream, is_awaitable
 
 
 class _RaisedLater(Raised):
@@ -37,8 +37,13 @@ class StreamFetcher(Fetcher):
         """Take again, with the same draws, what was handed out before."""
         stream, size = self.stream, -(-cursor.samples // max(cursor.batches, 1))
         while not cursor.ended and stream.samples < cursor.samples and not stream.ended:
-            self.seed(stream.batches, None)
-            stream.take(min(size, cursor.samples - stream.samples), self.status.stamps, _discard)
+            if cursor.check is None:
+                self.seed(stream.batches, None)
+                stream.take(min(size, cursor.samples - stream.samples), self.status.stamps, _discard)
+            else:  # whole batches, as collate_fn may draw too
+                self.make(BatchRequest(0, stream.batches, self.spec.batch_size or 1))
+                if stream.samples >= min(cursor.samples, CHECKED_SAMPLES) and stream.check != cursor.check:
+                    raise RuntimeError("The stream gives other samples when it is read again from its start.")
         if stream.ended and stream.samples < cursor.samples:
             raise ValueError(
                 f"The checkpoint is {cursor.samples} samples into this stream, which now ends after "
@@ -58,6 +63,9 @@ class StreamFetcher(Fetcher):
 
     def _identity(self, key: Key) -> bytes:
         return self._own_identity
+
+    def can_hand_over(self, result: BatchResult) -> bool:
+        return result.cursor is not None and result.cursor.state is not None
 
     def failed(self, error: Exception) -> BatchResult:
         result = super().failed(error)

@@ -89,6 +89,11 @@ class Resume:
         self.dataset_epoch: int | None = state["dataset_epoch"]
         self.batches: int = state["batches"]
 
+    def had_no_workers(self, config: LoaderConfig) -> bool:
+        """Whether it holds the one place of a training process that was loading in its workers' stead."""
+        places = self.state["workers"]
+        return self.started and len(places) == 1 < config.num_workers and any(places)
+
     def order(self, config: LoaderConfig) -> SavedOrder:
         saved, origin = self.state["order"], self.state["order"]["origin"]
         return SavedOrder(

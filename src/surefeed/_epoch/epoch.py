@@ -17,6 +17,7 @@ from surefeed._config import LoaderConfig
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._epoch.opening import KeptWorkers, open_epoch
 from surefeed._epoch.pipeline import Pipeline
+from surefeed._executors.protocol import StartMethod
 from surefeed._executors.stall_timer import StallTimer
 from surefeed._executors.start_method import start_executor
 from surefeed._order.samplers import counts_its_passes, nested
@@ -36,6 +37,8 @@ class Epoch:
             if kept:
                 on_failure.callback(kept.executor.close, at_once=True)
             opening = open_epoch(config, state, kept)
+            if state.resume and state.resume.had_no_workers(config):
+                state.start.learn(StartMethod("none", "the checkpoint was saved by a loader that could use no workers"))
             timer = StallTimer(config.timeout, config.options.stall_warning_seconds)
             executor = kept.executor if kept else start_executor(config.spec, config.workers, state.start, timer)
             on_failure.callback(executor.close, at_once=True)
@@ -62,23 +65,20 @@ class Epoch:
             if self._over is not None or self._pid != os.getpid() or pipeline is None:
                 self._refuse()
             try:
-                taken = pipeline.take(asked)
+                if taken := pipeline.take(asked):
+                    worker, result, batch = taken
+                    now, progress = perf_counter(), self.progress
+                    self._counters.count(worker, result, self._counted_until, asked, now)
+                    self._counted_until = now
+                    progress.previous, progress.position = progress.position, pipeline.tracker.position()
+                    return batch
             except BaseException as error:  # passed on
                 if pipeline.supervisor.is_closing:
                     self._end("the loader was closed", at_once=True)
                 elif not pipeline.is_whole:
                     self._end(f"it failed with {summarize(error):.200}", at_once=True)
                 raise
-            if taken is None:
-                self._finish(pipeline)
-            worker, result, batch = taken
-            now = perf_counter()
-            self._counters.count(worker, result, self._counted_until, asked, now)
-            self._counted_until = now
-            position = pipeline.tracker.position()
-        progress = self.progress
-        progress.previous, progress.position = progress.position, position
-        return batch
+            self._finish(pipeline)
 
     def _refuse(self) -> NoReturn:
         if self._over == "":

@@ -35,6 +35,7 @@ class Feeder:
             elif failure:
                 result = BatchResult()
                 result.number, result.error, self._drawing = batch.number, failure, False
+                batch.is_own_failure = True
                 schedule.arrive(result)
             else:
                 drawn.append(batch)

@@ -20,7 +20,7 @@ def start_iterator(loader: Any, read: Callable[[Any], LoaderConfig], state: Load
     config.check()
     if config.num_workers and not config.options.cluster:
         loader.check_worker_number_rationality()
-        if system.platform() == "windows":
+        if not system.abilities().passes_descriptors:
             needs_engine = config.options != Options(max_restarts=config.options.max_restarts) or state.resume
             instead = "loads in the training process" if needs_engine else "uses torch's own workers"
             text = f"On Windows, descriptors can't be passed between processes, so surefeed {instead}."

@@ -12,7 +12,7 @@ from surefeed._config import LoaderConfig
 from surefeed._epoch.device.delivery import chosen_gpu
 from surefeed._epoch.prefetch import AdaptivePrefetch
 from surefeed._epoch.stats import Counters, Stats
-from surefeed._executors.start_method import StartState
+from surefeed._executors.start_state import StartState
 from surefeed._order.samplers import nested
 from surefeed._order.shuffle import Clock
 

@@ -58,6 +58,7 @@ def open_epoch(config: LoaderConfig, state: LoaderState, kept: KeptWorkers | Non
         dataset_epoch=own if told is not None else kept.dataset_epoch if kept else None,
         pipe_seed=pipe_seed,
         may_be_spent=state.has_resumed,
+        max_worker_bytes=options.max_worker_bytes,
     )
     progress = Progress(number, order, Position(), base_seed=base_seed, pipe_seed=pipe_seed, dataset_epoch=own)
     return Opening(progress, epoch_config)

@@ -28,7 +28,7 @@ class Pipeline:
         self._config, self._state, self._order = config, state, opening.progress.order
         self.tracker = PositionTracker(opening.progress.position, self._order)
         self._skips = SkipBudget(config.options.max_skipped_samples, self.tracker, state.counters)
-        self.supervisor = Supervisor(config, state, executor, timer, opening, self._skips)
+        self.supervisor = Supervisor(config, state, executor, timer, opening, self.tracker, self._skips)
         self._feeder = Feeder(self._order, self.tracker, self.supervisor)
         self._advisor = Advisor(config, state.notices)
         self._delivery = delivery_for(config, state.gpu)
@@ -77,11 +77,15 @@ class Pipeline:
                 finally:
                     del error  # else its traceback would keep this frame, and so itself
             if result.count:
-                return batch.worker, result, self._hand_out(batch, result)
+                try:
+                    return batch.worker, result, self._hand_out(batch, result)
+                except Exception:  # passed on in the batch's place. Ctrl-C instead ends the epoch, with none lost.
+                    self._is_between_steps = True
+                    raise
 
     def _hand_out(self, batch: PendingBatch, result: BatchResult) -> Any:
         supervisor, counters = self.supervisor, self._state.counters
-        self._last_good, self._is_between_steps = batch, True
+        self._last_good = batch
         supervisor.delivered += 1
         if self._config.reported_length is not None:
             self._check_length(self._config.reported_length)
@@ -117,7 +121,6 @@ class Pipeline:
             begin(batch)
         delivered = delivery.finish(batch.moving.pop())
         if delivery.runs_ahead and supervisor.schedule.prefetches:
-            self._is_between_steps = False
             supervisor.listen(0)
             following = supervisor.schedule.ready()
             if following and following.result and following.result.count and following.result.error is None:

@@ -19,6 +19,7 @@ class PendingBatch:
     exhausted = False  # the sampler had ended when this key was drawn
     omit: tuple[int, ...] = ()
     alone = False
+    is_own_failure = False  # the sampler raised in its place
     skips: tuple[Skip, ...] = ()  # samples that killed their worker
     stand_ins: Iterator[tuple[Key, tuple[int, ...]]] | None = None  # keys to try, once all its own samples are lost
     moving: Any = None  # its copy to the device, if that has begun
@@ -101,6 +102,14 @@ class Schedule:
         """A deep schedule is refilled by halves, so that many keys go in one message."""
         self.window = self._workers * depth
         self.refill_at = self.window if depth <= 2 else self.window // 2
+
+    def narrow(self) -> None:
+        """One worker is left, and it makes every pending batch anew."""
+        self._active, self._loads = [True] + [False] * (self._workers - 1), [len(self.pending), *self._loads[1:]]
+        self._arrived.clear()
+        for batch in self.pending.values():
+            if not batch.is_own_failure:
+                batch.worker, batch.result, batch.moving = 0, None, None
 
     def widen(self) -> None:
         self.window = max(self.window, len(self.pending)) + 1

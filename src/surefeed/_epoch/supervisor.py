@@ -7,18 +7,29 @@ from surefeed._base.errors import WorkerDiedError, warn
 from surefeed._batches import seeds
 from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Skip
 from surefeed._batches.status import WHOLE_BATCH
+from surefeed._checkpoint.position import PositionTracker
 from surefeed._config import LoaderConfig
 from surefeed._epoch.loader_state import LoaderState
+from surefeed._epoch.memory_account import MemoryAccount
 from surefeed._epoch.opening import Opening
 from surefeed._epoch.recovery import Recovery, Sample
 from surefeed._epoch.schedule import PendingBatch, Schedule
 from surefeed._epoch.skips import SkipBudget
 from surefeed._executors import reports
 from surefeed._executors.handle import Report
-from surefeed._executors.protocol import Event, Executor, WorkerDied, WorkerReady
+from surefeed._executors.protocol import (
+    Backlog,
+    Event,
+    Executor,
+    NeedsTrainingProcess,
+    StartMethod,
+    WorkerDied,
+    WorkerReady,
+    WorkerSuspect,
+)
 from surefeed._executors.stall_timer import StallTimer
 from surefeed._executors.start_method import start_executor
-from surefeed._transport.messages import Advice
+from surefeed._transport.messages import Advice, Suspect
 
 _MAX_REPORTED = 4
 
@@ -33,9 +44,10 @@ class Supervisor:
         executor: Executor,
         timer: StallTimer,
         opening: Opening,
+        tracker: PositionTracker,
         skips: SkipBudget,
     ) -> None:
-        self._config, self._state, self._skips = config, state, skips
+        self._config, self._state, self._tracker, self._skips = config, state, tracker, skips
         self.executor, self.timer, self.epoch_config = executor, timer, opening.config
         self._order, start = opening.progress.order, opening.progress.position
         in_flight = -(-config.options.concurrency // (config.batch_size or 8 if config.spec.batched else 1))
@@ -44,7 +56,8 @@ class Supervisor:
         self._cursors = list(start.cursors)
         self._has_produced = [False] * executor.width
         self._recovery = Recovery(config.options.max_restarts)
-        self._last_arrival = 0.0
+        self._memory = MemoryAccount(config, state.notices)
+        self._last_arrival = self._asked = 0.0
         self.delivered = 0
         self.is_closing = False
         self.is_lent = False  # a later iterator has taken the workers
@@ -67,7 +80,7 @@ class Supervisor:
 
     def await_batch(self, since: float) -> PendingBatch:
         """Wait until a batch can be handed out."""
-        seconds = self.timer.first_wait
+        seconds, self._asked = self.timer.first_wait, since
         while True:
             self.listen(seconds)
             if batch := self.schedule.ready():
@@ -88,24 +101,74 @@ class Supervisor:
                 self._has_produced[batch.worker] = True
                 if event.cursor:
                     self._cursors[batch.worker] = event.cursor
-                if batch.alone:
+                if batch.alone or event.private_bytes:
                     others.append(batch)
                 if self._config.timeout:
                     self._last_arrival = perf_counter()
-        for other in others:  # these may raise, which must lose no result
-            self._handle(other)
+        try:
+            for other in others:  # these may raise, which must lose no result
+                self._handle(other)
+        except NeedsTrainingProcess as need:
+            self._fall_back(str(need))
 
     def _handle(self, event: Event | PendingBatch) -> None:
         if isinstance(event, WorkerReady):
             self._last_arrival = perf_counter()
         elif isinstance(event, Advice):
             self._state.notices.warn_once(event.text, event.text)
-        elif isinstance(event, WorkerDied):
-            self._recover(event.worker, event.report)
-        elif isinstance(event, PendingBatch):
-            self._recovery.cleared(event.number)
-            if self._recovery.is_over_budget():
-                raise self._out_of_restarts()
+        elif isinstance(event, (WorkerDied, WorkerSuspect)):
+            began = perf_counter()
+            if self.executor.cure(event, self._backlog(event.worker)):
+                self._last_arrival = perf_counter()
+            elif isinstance(event, WorkerDied):
+                self._recover(event.worker, event.report, began)
+            elif isinstance(event.what, Suspect):
+                self._last_arrival = perf_counter()
+            self._recovery.seconds_replacing += perf_counter() - began
+        elif isinstance(event, PendingBatch) and event.result:
+            if event.result.private_bytes:
+                self._memory.note(event.worker, event.result)
+            if event.result.is_last:
+                self._hand_over(event.worker, self.executor.replace(event.worker, self.timer.for_server()), exact=True)
+            if event.alone:
+                self._recovery.cleared(event.number)
+                if self._recovery.is_over_budget():
+                    raise self._out_of_restarts()
+
+    def _backlog(self, worker: int) -> Backlog:
+        since = self._asked or perf_counter()
+
+        def remind() -> None:
+            if self.is_closing:
+                raise RuntimeError("The loader was closed while this iterator waited for a batch.")
+            self.timer.remind(since, self._whereabouts)
+
+        return Backlog(
+            config=self._config_for(worker),
+            requests=[batch.request() for batch in self.schedule.unfinished(worker)],
+            later=[],
+            needs_replay=not self._order.can_take_over(self._cursors[worker] or Cursor()),
+            name=self.name,
+            remind=remind,
+        )
+
+    def _fall_back(self, reason: str) -> None:
+        """Have this process make all that has not been handed out."""
+        start, cursors = self._state.start, self._tracker.cursors
+        self.executor.close(at_once=True)
+        if not self._order.is_shared and len(cursors) > 1 and any(cursors):
+            start.learn(StartMethod("none", reason))
+            raise WorkerDiedError(
+                f"This epoch can't go on, as {reason}. The training process can't take over the streams of "
+                "several workers that have begun. It loads from the next iter() on."
+            )
+        start.fall_back(reason)
+        self.executor = start_executor(self._config.spec, self._config.workers, start, self.timer)
+        self._tracker.cursors = cursors[:1]
+        self._cursors = [cursors[0] if not self._order.is_shared else None]
+        self.schedule.narrow()
+        self.begin()
+        self.submit(self.schedule.unfinished(0))
 
     def name(self, number: int, place: int) -> str:
         batch = self.schedule.pending.get(number)
@@ -127,8 +190,8 @@ class Supervisor:
         pending = self.schedule.pending
         return [each for each in report.activity.held() if each[0] in pending and not pending[each[0]].result]
 
-    def _recover(self, worker: int, report: Report) -> None:
-        noticed, suspects = perf_counter(), self._suspects(report)
+    def _recover(self, worker: int, report: Report, noticed: float) -> None:
+        suspects = self._suspects(report)
         may_skip = self._skips.has_room and self._order.is_shared
         self._recovery.last_death = text = reports.death(worker, report, self.name)
         verdict = self._recovery.died(
@@ -156,7 +219,6 @@ class Supervisor:
             self.schedule.pending[number].alone = True
         self.executor.replace(worker, self.timer.for_server())
         self._hand_over(worker)
-        self._recovery.seconds_replacing += perf_counter() - noticed
 
     def _convict(self, culprit: Sample, text: str, may_skip: bool) -> None:
         number, place = culprit
@@ -180,10 +242,10 @@ class Supervisor:
     def _can_go_on(self, worker: int) -> bool:
         return not self._has_produced[worker] or self._order.can_take_over(self._cursors[worker])
 
-    def _hand_over(self, worker: int) -> None:
+    def _hand_over(self, worker: int, generators: bytes | None = None, *, exact: bool = False) -> None:
         """Give a new worker what its predecessor had left to do."""
-        config = self._config_for(worker)
-        if config.seed is None:
+        config = self._config_for(worker)._replace(generators=generators)
+        if config.seed is None and not exact:
             config = config._replace(fresh_seed=seeds.derive(b"restart", int.from_bytes(os.urandom(8), "little")))
         self.executor.begin(config)
         self._last_arrival = perf_counter()

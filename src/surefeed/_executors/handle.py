@@ -48,6 +48,9 @@ class Worker(Protocol):
 
     def rest(self) -> bool: ...
 
+    def generators(self) -> bytes | None:
+        """Their states after its last batch, if it keeps them."""
+
     def report(self) -> Report: ...
 
     def shared_bytes(self) -> int: ...

@@ -15,7 +15,7 @@ from surefeed._batches.kinds import concurrent_for, fetcher_for
 from surefeed._batches.spec import BatchRequest, BatchResult, DatasetSpec, EpochConfig
 from surefeed._batches.status import Stage, WorkerStatus
 from surefeed._executors.handle import Report, Waiting
-from surefeed._executors.protocol import Event
+from surefeed._executors.protocol import Backlog, Event, WorkerDied, WorkerSuspect
 
 _PREFETCH = 2
 
@@ -83,7 +83,10 @@ class InProcessExecutor:
         activity = activity._replace(stage=max(activity.stage, Stage.IDLE))
         return "the training process", Report(os.getpid(), activity, "\n\n".join(list(dict.fromkeys(stacks))[:4]))
 
-    def replace(self, worker: int, waiting: Waiting) -> None:
+    def cure(self, fault: WorkerDied | WorkerSuspect, backlog: Backlog) -> bool:
+        return False
+
+    def replace(self, worker: int, waiting: Waiting) -> bytes | None:
         raise AssertionError("the training process reports no death of its own")
 
     def transport_bytes(self) -> int:

@@ -18,7 +18,7 @@ from typing import Any
 from surefeed._base import forking
 from surefeed._base.errors import out_of_descriptors
 from surefeed._executors.handle import Died, Launcher, Unwatch, Waiting, Worker
-from surefeed._shipping.process import settings
+from surefeed._shipping.process import logs
 from surefeed._shipping.steps import CannotShip
 from surefeed._transport.messages import BatchReady, Log, Need
 
@@ -47,8 +47,10 @@ class Pool:
         self._owners: dict[int, int] = {}
         _open.add(self)
         forking.abandon_in_child(self)
-        with naming_the_limit():
+        with contextlib.ExitStack() as on_failure, naming_the_limit():
+            on_failure.callback(self.close, 0)
             self.workers = launcher.start(count, waiting)
+            on_failure.pop_all()
         for number in range(count):
             self._watch(number)
 
@@ -62,10 +64,27 @@ class Pool:
         del self._owners[fd]
 
     def replace(self, number: int, waiting: Waiting | None) -> None:
-        """Start another worker in the place of one that has died."""
+        """Start another worker in this one's place."""
         with naming_the_limit():
-            (self.workers[number],) = self.launcher.start(1, waiting)
+            self.put(number, self.launcher.start(1, waiting)[0])
+
+    def put(self, number: int, worker: Worker) -> None:
+        """It takes the place of one that has died, or that is ended now."""
+        old, self.workers[number] = self.workers[number], worker
+        self._unwatch_all(number)
         self._watch(number)
+        old.ask_to_stop()
+        _finish(old, 0)
+
+    def release(self) -> Worker:
+        """Give up the only worker, and leave the launcher open."""
+        self.closed = True
+        _open.discard(self)
+        return self.workers.pop()
+
+    def _unwatch_all(self, number: int) -> None:
+        for fd in [fd for fd, owner in self._owners.items() if owner == number]:
+            self._unwatch(fd)
 
     def flush_later(self, number: int) -> None:
         """Call this when a post to the worker has left something over."""
@@ -93,16 +112,14 @@ class Pool:
 
     def _is_for_caller(self, number: int, message: Any) -> bool:
         if type(message) is Log:
-            settings.handle_log(message.logger, message.record)
+            logs.handle_log(message.logger, message.record)
         elif type(message) is Need:
             self._answer(self.workers[number], message)
         elif type(message) is Unwatch:
             self._unwatch(message.fd)
         else:
             if type(message) is Died:
-                for fd in [fd for fd, owner in self._owners.items() if owner == number]:
-                    self._unwatch(fd)
-                self.workers[number].finish(0)
+                self._unwatch_all(number)
             return True
         return False
 
@@ -110,6 +127,8 @@ class Pool:
         try:
             with naming_the_limit():
                 extra = self.launcher.supplement(need)
+        except Warning:  # the user's filters have made an error of it
+            raise
         except Exception as refusal:  # the worker raises it, in the sample that asked
             worker.answer(None, str(refusal) if isinstance(refusal, CannotShip) else repr(refusal))
         else:
@@ -141,7 +160,7 @@ class Pool:
 def _finish(worker: Worker, deadline: float) -> None:
     for message in worker.finish(deadline):
         if type(message) is Log:
-            settings.handle_log(message.logger, message.record)
+            logs.handle_log(message.logger, message.record)
 
 
 @atexit.register

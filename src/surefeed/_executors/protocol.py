@@ -3,11 +3,13 @@
 To add a kind of executor, implement `Executor`, and add its starter to the table in `start_method`.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from surefeed._batches.spec import BatchRequest, BatchResult, EpochConfig
 from surefeed._executors.handle import Report, Waiting
-from surefeed._transport.messages import Advice
+from surefeed._executors.local.liveness import Stuck
+from surefeed._transport.messages import Advice, Suspect
 
 
 class StartMethod(NamedTuple):
@@ -28,7 +30,29 @@ class WorkerDied(NamedTuple):
     report: Report
 
 
-Event = BatchResult | WorkerReady | WorkerDied | Advice
+class WorkerSuspect(NamedTuple):
+    """It is stuck, or has met an error, and the way that it was started may be to blame."""
+
+    worker: int
+    what: Stuck | Suspect
+
+
+Event = BatchResult | WorkerReady | WorkerDied | WorkerSuspect | Advice
+
+
+class Backlog(NamedTuple):
+    """What a worker has left to do, and so what a successor must be given."""
+
+    config: EpochConfig
+    requests: list[BatchRequest]
+    later: list[BatchRequest]  # those that come after the ones to be tried
+    needs_replay: bool  # it is within a stream that has no exact state
+    name: Callable[[int, int], str]  # of the sample at a place in a request
+    remind: Callable[[], None]  # call it now and then during a long wait; it may warn or raise
+
+
+class NeedsTrainingProcess(Exception):
+    """No kind of worker can load this dataset. The message says why, and what to change."""
 
 
 class Executor(Protocol):
@@ -70,8 +94,14 @@ class Executor(Protocol):
     def report(self, worker: int) -> tuple[str, Report]:
         """What to call the worker, and where it is."""
 
-    def replace(self, worker: int, waiting: Waiting) -> None:
-        """Start another in the place of one that has died. It needs `begin`."""
+    def cure(self, fault: WorkerDied | WorkerSuspect, backlog: Backlog) -> bool:
+        """True if the fault was the executor's own doing, and another worker has taken over the backlog.
+
+        May raise NeedsTrainingProcess.
+        """
+
+    def replace(self, worker: int, waiting: Waiting) -> bytes | None:
+        """Start another in this one's place, which needs `begin`. Returns the old one's generators, if it lived."""
 
     def transport_bytes(self) -> int:
         """Shared memory that carries batches."""

@@ -45,18 +45,22 @@ def _signal_name(number: int) -> str:
         return f"signal {number}"
 
 
+def how_it_ended(report: Report) -> str:
+    if report.code is None:
+        return "was lost"
+    return f"was killed by {_signal_name(-report.code)}" if report.code < 0 else f"exited with exit code {report.code}"
+
+
 def death(worker: int, report: Report, name: Namer, suffix: str = "") -> str:
     """Ends with the words that torch would have used, which people search for and handlers match."""
     code, pid = report.code, report.pid
     if code is not None and code < 0:
-        how = f"was killed by {_signal_name(-code)}"
         torch_words = f"DataLoader worker (pid {pid}) is killed by signal: {signal.strsignal(-code)}."
     else:
-        how = "was lost" if code is None else f"exited with exit code {code}"
         torch_words = f"DataLoader worker (pid(s) {pid}) exited unexpectedly."
     hint = ""
     if code == -signal.SIGKILL:
         hint = " That is how the out-of-memory killer ends a process: try fewer workers or a smaller prefetch_factor."
     when = f"with its actor on Ray node {report.machine[:12]}" if report.machine else f"while {doing(report, name)}"
-    lines = [f"worker {worker} {how} {when}{suffix}.", report.stack, report.remark + hint]
+    lines = [f"worker {worker} {how_it_ended(report)} {when}{suffix}.", report.stack, report.remark + hint]
     return "\n".join(filter(None, [*lines, torch_words]))

@@ -17,7 +17,7 @@ from surefeed._shipping.process.libraries import Baseline
 from surefeed._transport import record
 from surefeed._transport.channel import Channel
 from surefeed._transport.messages import Import, Imported, Launch
-from surefeed._worker import process
+from surefeed._worker import process, signals
 
 # Each worker is single-threaded in these, as it is in torch, unless the user has set them.
 SINGLE_THREADED = dict.fromkeys(
@@ -45,7 +45,7 @@ class _Process:
         lifeline, self._lifeline = memory.pipe()
         self.record = record.new_record()
         passed = theirs.fileno(), lifeline.fd, self.record.fd
-        with process.signals_held():
+        with signals.signals_held():
             self.child = subprocess.Popen(
                 process.command("serve", *passed),
                 pass_fds=passed,
@@ -149,7 +149,11 @@ class Server:
                 self.prepare(sorted(modules))
                 current = self._current
                 assert current
-                fault = self._await_imports(current, waiting)
+                try:
+                    fault = self._await_imports(current, waiting)
+                except BaseException:  # passed on. A reply may be lost with it, which would be awaited for ever.
+                    self._retire()
+                    raise
                 if fault is None:
                     return
                 complaint = record.read_text(current.record.fd)

@@ -1,8 +1,12 @@
 """What launchers have in common whose workers are sent a copy of the dataset."""
 
+from typing import Any, NamedTuple, Protocol
+
+from surefeed._base.errors import Notices
+from surefeed._batches.spec import DatasetSpec
 from surefeed._executors.handle import Waiting
 from surefeed._executors.server import SINGLE_THREADED, ServerFailed, server
-from surefeed._shipping.payload import Payload
+from surefeed._shipping.payload import Summary, pack
 from surefeed._shipping.process import settings
 from surefeed._shipping.process.libraries import Baseline
 from surefeed._shipping.steps import CannotShip
@@ -31,30 +35,74 @@ class ServerImporter:
             raise CannotShip(str(failure)) from None
 
 
-class ShippingLauncher:
-    def __init__(self, payload: Payload) -> None:
-        self.payload = payload
+class Extra(NamedTuple):
+    """A further payload, which lives as long as `owner`."""
+
+    descriptors: list[int]
+    cautions: list[str]
+    owner: Any
+
+
+class Shipment(Protocol):
+    """A packed dataset, and whoever can add to it."""
+
+    summary: Summary
 
     @property
-    def shares_memory(self) -> bool:
-        return self.payload.packer.sent.shares
+    def descriptors(self) -> list[int]: ...
 
-    @property
-    def dataset_bytes(self) -> int:
-        return self.payload.size
+    def synced_values(self) -> list[bytes]: ...
+
+    def supplement(self, need: Need) -> Extra: ...
+
+    def explain(self, unpacked: Unpacked) -> CannotShip: ...
+
+    def close(self) -> None: ...
+
+
+class PackedHere:
+    """Raises CannotShip."""
+
+    def __init__(self, spec: DatasetSpec, workers: int, waiting: Waiting | None, *, remote: bool = False) -> None:
+        self.payload = pack(spec, ServerImporter(waiting), workers, remote)
+        self.summary = self.payload.summary(server.shares_string_hash)
+        self.descriptors = self.payload.descriptors
 
     def synced_values(self) -> list[bytes]:
         return self.payload.synced_values()
 
-    def supplement(self, need: Need) -> Payload:
-        extra = self.payload.supplement(need.kind, need.subject)
+    def supplement(self, need: Need) -> Extra:
+        extra = self.payload.supplement(need)
+        return Extra(extra.descriptors, extra.cautions, extra)
+
+    def explain(self, unpacked: Unpacked) -> CannotShip:
+        return self.payload.explain(unpacked)
+
+    def close(self) -> None:
+        """The payload's file goes with its last reference."""
+
+
+class ShippingLauncher:
+    def __init__(self, shipment: Shipment, notices: Notices) -> None:
+        self.shipment, self._notices = shipment, notices
+        self.shares_memory, self.dataset_bytes = shipment.summary.shares_memory, shipment.summary.size
+
+    def give_cautions(self, cautions: list[str]) -> None:
+        for text in cautions:
+            self._notices.warn_once(text, text)
+
+    def synced_values(self) -> list[bytes]:
+        return self.shipment.synced_values()
+
+    def supplement(self, need: Need) -> Extra:
+        extra = self.shipment.supplement(need)
+        self.give_cautions(extra.cautions)
         if need.kind == "libraries":
             server.prepare(list(need.subject)[:1])  # the next workers are born with it
         return extra
 
     def explain(self, unpacked: Unpacked) -> Exception:
-        assert unpacked.failure
-        return self.payload.explain(unpacked.failure.summary, unpacked.suspects)
+        return self.shipment.explain(unpacked)
 
     def close(self) -> None:
-        """The payload's file goes with its last reference."""
+        self.shipment.close()

@@ -1,5 +1,6 @@
 """How long to wait for a batch before saying so, and before giving up."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -13,7 +14,7 @@ _LONGEST_WAIT_SECONDS = 86_400.0
 
 class StallTimer:
     def __init__(self, timeout: float, warn_after: float | None) -> None:
-        self._timeout, self._warn_after = timeout, warn_after
+        self.timeout, self._warn_after = timeout, warn_after
         self.first_wait = min(
             timeout or _LONGEST_WAIT_SECONDS, warn_after or _LONGEST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS
         )
@@ -27,6 +28,10 @@ class StallTimer:
         self.is_speaking = False
         return seconds
 
+    def remind(self, since: float, where: Callable[[], str]) -> None:
+        """Warn if it is time to, during a wait that `timeout` does not count."""
+        self._check(since, since, math.inf, where)
+
     def _check(self, since: float, quiet_since: float, grace: float, where: Callable[[], str]) -> float:
         now, waits = time.perf_counter(), [_LONGEST_WAIT_SECONDS]
         if self._warn_after is not None and self._warned_since != since:
@@ -38,11 +43,11 @@ class StallTimer:
                     f"No batch has come for {now - since:.1f} s.\n{where()}\nStill waiting. If samples may take "
                     "this long, raise stall_warning_seconds; to give up instead, set timeout."
                 )
-        if self._timeout:
-            waits.append(quiet_since + self._timeout + grace - now)
+        if self.timeout:
+            waits.append(quiet_since + self.timeout + grace - now)
             if waits[-1] <= 0:
-                raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds.\n{where()}")
-            waits.append(self._timeout)  # the grace may end
+                raise RuntimeError(f"DataLoader timed out after {self.timeout} seconds.\n{where()}")
+            waits.append(self.timeout)  # the grace may end
         return min(waits)
 
     def for_server(self) -> Callable[[Callable[[], str]], None]:

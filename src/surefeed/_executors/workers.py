@@ -7,12 +7,12 @@ from surefeed._batches.spec import BatchRequest, BatchResult, EpochConfig
 from surefeed._executors import reports
 from surefeed._executors.handle import Died, Launcher, Report, Waiting
 from surefeed._executors.pool import GRACE_SECONDS, Pool
-from surefeed._executors.protocol import Event, WorkerDied, WorkerReady
+from surefeed._executors.protocol import Backlog, Event, WorkerDied, WorkerReady, WorkerSuspect
 from surefeed._executors.stall_timer import StallTimer
 from surefeed._pickling import failures
 from surefeed._pickling.pickler import dumps
 from surefeed._transport import codec
-from surefeed._transport.messages import Advice, BatchReady, Begin, Unpacked
+from surefeed._transport.messages import Advice, BatchReady, Begin, Suspect, Unpacked
 
 _ONLY_INTS = {int}
 
@@ -24,6 +24,7 @@ class WorkerExecutor:
         self.width = width
         self.pool = Pool(launcher, width, waiting)
         self._starting = set(range(width))
+        self._dead: set[int] = set()
         self._early: list[tuple[int, Any]] = []
 
     @property
@@ -72,8 +73,11 @@ class WorkerExecutor:
             for worker, message in messages
         ]
 
-    def _event(self, worker: int, message: Died | Unpacked | Advice) -> Event:
+    def _event(self, worker: int, message: Died | Unpacked | Suspect | Advice) -> Event:
+        if isinstance(message, Suspect):
+            return WorkerSuspect(worker, message)
         if isinstance(message, Died):
+            self._dead.add(worker)
             return WorkerDied(worker, message.report)
         if isinstance(message, Unpacked):
             if message.failure:
@@ -89,9 +93,15 @@ class WorkerExecutor:
     def report(self, worker: int) -> tuple[str, Report]:
         return f"worker {worker}", self.pool.workers[worker].report()
 
-    def replace(self, worker: int, waiting: Waiting) -> None:
+    def cure(self, fault: WorkerDied | WorkerSuspect, backlog: Backlog) -> bool:
+        return False
+
+    def replace(self, worker: int, waiting: Waiting) -> bytes | None:
+        generators = None if worker in self._dead else self.pool.workers[worker].generators()
+        self._dead.discard(worker)
         self._starting.add(worker)
         self.pool.replace(worker, waiting)
+        return generators
 
     def transport_bytes(self) -> int:
         return sum(worker.shared_bytes() for worker in self.pool.workers)

@@ -45,6 +45,10 @@ def reduce_h5py(node: Any, packer: Packing) -> Any:
     packer.sent.reopens = True
     _, slots, size, weight = file.id.get_access_plist().get_cache()
     options = {"swmr": file.swmr_mode, "rdcc_nslots": slots, "rdcc_nbytes": size, "rdcc_w0": weight}
+    access = file.id.get_access_plist()
+    if hasattr(access, "get_file_locking"):
+        locks, forgives = access.get_file_locking()
+        options["locking"] = "best-effort" if locks and forgives else bool(locks)
     filters = [name for name in ("hdf5plugin",) if name in sys.modules]
     return _h5py, (identity, options, filters, None if isinstance(node, type(file)) else node.name)
 

@@ -2,10 +2,10 @@
 
 import importlib
 import os
-import sys
 from collections.abc import Iterable
 from typing import Any
 
+from surefeed._base import system
 from surefeed._base.integrations import Handle, Integration
 from surefeed._shipping.data.files import FileIdentity, existing_file
 from surefeed._shipping.data.handles import refusal
@@ -23,7 +23,7 @@ def reduce_lmdb(environment: Any, packer: Packing) -> Any:
     flags, info = environment.flags(), environment.info()
     path = os.path.abspath(environment.path())
     data = existing_file(os.path.join(path, "data.mdb") if flags["subdir"] else path, environment, packer)
-    if sys.platform == "linux":
+    if system.abilities().procfs:
         with open("/proc/self/maps", errors="surrogateescape") as maps:
             if f" {os.path.realpath(data.path)}\n" not in maps.read():
                 raise Unshippable(environment, f"an LMDB environment that is no longer at {path!r}")

@@ -1,11 +1,15 @@
 """Whose code is it? The user's own travels by value; a library's is imported by name."""
 
+import contextlib
 import functools
+import importlib.metadata
+import json
 import os
 import site
 import sys
 import sysconfig
 import types
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from surefeed._base import integrations
@@ -35,7 +39,24 @@ def _is_library_path(path: str) -> bool:
     if path.endswith((".so", ".pyd", ".dylib")):
         return True
     parts = path.split(os.sep)
-    return "site-packages" in parts or "dist-packages" in parts or os.path.realpath(path).startswith(_library_folders())
+    for at, part in reversed(list(enumerate(parts[:-1]))):
+        if part in ("site-packages", "dist-packages"):
+            return os.sep.join(parts[at + 1 :]) not in _installed_from_source(os.sep.join(parts[: at + 1]))
+    return os.path.realpath(path).startswith(_library_folders())
+
+
+@functools.cache
+def _installed_from_source(folder: str) -> frozenset[str]:
+    """The files, and their folders, of packages that came from a folder or a repository (PEP 610)."""
+    found: set[str] = set()
+    for file in Path(folder).glob("*.dist-info/direct_url.json"):
+        package = importlib.metadata.Distribution.at(file.parent)
+        with contextlib.suppress(OSError, ValueError):  # a damaged record leaves the package a library
+            origin = json.loads(file.read_bytes())
+            # conda's packages carry the folder that they were built in.
+            if {"dir_info", "vcs_info"} & origin.keys() and (package.read_text("INSTALLER") or "").strip() != "conda":
+                found.update(str(part) for path in package.files or () for part in (path, path.parent))
+    return frozenset(found)
 
 
 def _is_library_namespace(namespace: dict[str, Any]) -> bool:

@@ -17,15 +17,17 @@ _MAX_ITEMS = 20_000
 
 
 _MAX_OBJECTS = 500_000
+# A quick look goes through short containers whole, and through the first few items of long ones.
+_SHORT, _FEW, _NEAR_OBJECTS = 64, 4, 2000
 
 
 def _stays_behind(kind: type) -> bool:
     return is_python_class(kind) and any(library.stays_behind(kind) for library in integrations.loaded())
 
 
-def _parts(thing: Any, path: str, items: int) -> Iterator[tuple[str, Any]]:
+def _parts(thing: Any, path: str, items: int, with_constructors: bool) -> Iterator[tuple[str, Any]]:
     kind = type(thing)
-    if issubclass(kind, types.ModuleType) or _stays_behind(kind):
+    if issubclass(kind, types.ModuleType) or _stays_behind(kind) or hasattr(kind, "__surefeed_opaque__"):
         return
     if kind is types.GeneratorType:
         yield from ((f"{path}.<local>.{name}", v) for name, v in getattr(thing.gi_frame, "f_locals", {}).items())
@@ -45,12 +47,16 @@ def _parts(thing: Any, path: str, items: int) -> Iterator[tuple[str, Any]]:
     if issubclass(kind, type):
         for base in thing.__mro__:
             if origins.is_own_class(base):
-                yield from ((f"{base.__name__}.{name}", value) for name, value in vars(base).items())
+                members = [(n, value) for n, value in vars(base).items() if with_constructors or n != "__init__"]
+                yield from ((f"{base.__name__}.{name}", value) for name, value in members)
         return
     if issubclass(kind, dict):
-        yield from ((f"{path}[{key!r:.40}]", v) for key, v in itertools.islice(dict.items(thing), items))
-    elif kind in (list, tuple, set, frozenset, collections.deque) or issubclass(kind, tuple):
-        yield from ((f"{path}[{i}]", item) for i, item in enumerate(itertools.islice(thing, items)))
+        pairs = list(itertools.islice(dict.items(thing), items if dict.__len__(thing) > _SHORT else _SHORT))
+        yield from ((f"{path}[{key!r:.40}]", v) for key, v in pairs if type(v) is int or not is_atom(v))
+    elif kind in (set, frozenset, collections.deque) or issubclass(kind, (list, tuple)):
+        base = list if issubclass(kind, list) else tuple if issubclass(kind, tuple) else kind
+        head = list(itertools.islice(base.__iter__(thing), items if base.__len__(thing) > _SHORT else _SHORT))
+        yield from ((f"{path}[{i}]", item) for i, item in enumerate(head) if type(item) is int or not is_atom(item))
     names = _INNER.get(kind) or slots_of(kind)
     for name in names:
         with contextlib.suppress(AttributeError):
@@ -72,8 +78,10 @@ _INNER: dict[type, tuple[str, ...]] = {
 }
 
 
-def walk(roots: dict[str, Any], with_ints: bool = False, items: int = _MAX_ITEMS) -> Iterator[tuple[str, Any]]:
-    """(path, object) for what the roots reach, nearest first, through the first `items` of each container."""
+def walk(
+    roots: dict[str, Any], with_ints: bool = False, items: int = _MAX_ITEMS, with_constructors: bool = True
+) -> Iterator[tuple[str, Any]]:
+    """(path, object) for what the roots reach, nearest first, through the first `items` of each long container."""
     seen: dict[int, Any] = {}
     waiting = collections.deque(roots.items())
     while waiting and len(seen) < _MAX_OBJECTS:
@@ -85,7 +93,21 @@ def walk(roots: dict[str, Any], with_ints: bool = False, items: int = _MAX_ITEMS
         seen[id(thing)] = thing
         yield path, thing
         with contextlib.suppress(Exception):  # an object that won't be looked into only goes unnamed
-            waiting.extend(_parts(thing, path, items))
+            waiting.extend(_parts(thing, path, items, with_constructors))
+
+
+def near(roots: dict[str, Any], items: int = _FEW) -> Iterator[tuple[str, Any]]:
+    """What loading a sample plainly reaches. It takes milliseconds, however many records there are."""
+    return itertools.islice(walk(roots, items=items, with_constructors=False), _NEAR_OBJECTS * items // _FEW)
+
+
+def find_all(roots: dict[str, Any], matches: Callable[[Any], bool]) -> dict[str, Any]:
+    """By path. It looks further for as long as that finds more, as where each of many parts holds a match."""
+    found: dict[str, Any] = {}
+    items = _FEW
+    while len(more := {path: thing for path, thing in near(roots, items) if matches(thing)}) > len(found):
+        found, items = more, items * 8
+    return found
 
 
 def describe(thing: Any) -> str:
@@ -108,6 +130,6 @@ def first(roots: dict[str, Any], matches: Callable[[Any], Any]) -> tuple[str, An
 
 def names_in_code(roots: dict[str, Any]) -> set[str]:
     """The globals and attributes that the user's own functions name, but for constructors."""
-    functions = [thing for _, thing in walk(roots, items=16) if type(thing) is types.FunctionType]
-    own = [each for each in functions if origins.is_own_function(each) and each.__name__ != "__init__"]
+    functions = [thing for _, thing in near(roots) if type(thing) is types.FunctionType]
+    own = [each for each in functions if origins.is_own_function(each)]
     return {name for function in own for name in facts_of(function.__code__).names}

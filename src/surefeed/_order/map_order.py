@@ -1,10 +1,13 @@
 """The keys of one epoch, drawn from the sampler as torch draws them, and drawn again on resume."""
 
+import copy
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
 from surefeed._base.errors import warn
@@ -138,7 +141,7 @@ class MapOrder(Order):
             self._open()
         size = self._batch_size
         if size is None:
-            key = next(self._iterator, END)
+            key = _own_copy(next(self._iterator, END))
         else:
             key = list(itertools.islice(self._iterator, size))
             if len(key) < size:
@@ -152,3 +155,10 @@ class MapOrder(Order):
             self.state = states.snapshot(self._sampler, self._iterator)
         self.exhausted = self.exhausted or key is END
         return key
+
+
+def _own_copy(key: Key) -> Key:
+    """A batch sampler may fill one list again and again, and a key is kept until its batch is handed out."""
+    if isinstance(key, (list, np.ndarray)):
+        return copy.copy(key)
+    return key.clone() if isinstance(key, torch.Tensor) else key

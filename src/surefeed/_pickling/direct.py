@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copyreg
+import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,13 @@ def put_attributes(thing: Any, attributes: dict[str, Any]) -> None:
     attributes_of(thing).update(attributes)
 
 
+def can_copy(kind: type) -> bool:
+    """Whether an instance is no more than its items and attributes: it has no fields in C of its own."""
+    bases = [base for base in kind.__mro__ if base not in _NATIVE]
+    room = _native_base(kind).__basicsize__ + 8 * (2 + len(slots_of(kind)))
+    return all(is_python_class(base) or base is typing.Generic for base in bases) and room >= kind.__basicsize__
+
+
 def confuses_pickle(kind: type, is_own: Callable[[Any], Any]) -> bool:
     """Whether pickle would call methods that were not written for it.
 
@@ -48,8 +56,7 @@ def confuses_pickle(kind: type, is_own: Callable[[Any], Any]) -> bool:
         confuses = bool(own) or "__getattr__" in names or (native is dict and bool(bases))
     return (
         confuses
-        and all(map(is_python_class, bases))
-        and native.__basicsize__ + 8 * (2 + len(slots_of(kind))) >= kind.__basicsize__  # no C fields of its own
+        and can_copy(kind)
         and not names & {*HOOKS, "__setstate__", *_NEW_ARGUMENTS}
         and kind not in copyreg.dispatch_table  # type: ignore[attr-defined]
     )

@@ -18,6 +18,7 @@ class Failure(NamedTuple):
     pickled: bytes
     summary: str
     traceback: str
+    kind: str  # its class, and the line that raised it
 
 
 def summarize(error: BaseException) -> str:
@@ -55,7 +56,8 @@ def capture(error: BaseException | Failure, dumps: Callable[[Any], bytes]) -> Fa
     lines = traceback.format_exception(error)
     if sys.version_info < (3, 11):  # it would not show the note that names the sample
         lines += [f"{note}\n" for note in vars(error).get("__notes__", ())]
-    return Failure(pickled, summarize(error), "".join(lines))
+    places = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)]
+    return Failure(pickled, summarize(error), "".join(lines), f"{kind.__qualname__} {places[-1:]}")
 
 
 def _value(portable: tuple[bytes, str]) -> Any:

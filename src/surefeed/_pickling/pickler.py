@@ -14,6 +14,7 @@ import cloudpickle
 import torch
 
 from surefeed._base import torch_internals
+from surefeed._introspection import origins
 from surefeed._pickling import faithful, references, tensors
 
 
@@ -30,6 +31,7 @@ class WirePickler(cloudpickle.Pickler):
     def __init__(self, buffer_callback: Callable[[Any], bool] | None = None, *, lend: bool = False) -> None:
         self._file = io.BytesIO()
         self._lend = lend
+        self.lent: dict[str, Any] = {}  # by token
         super().__init__(self._file, protocol=5, buffer_callback=buffer_callback)
 
     def dumps(self, thing: Any) -> bytes:
@@ -47,9 +49,10 @@ class WirePickler(cloudpickle.Pickler):
         if thing is tensors.from_code:
             return NotImplemented
         if isinstance(thing, (type, types.FunctionType)):
-            token = references.token_of(thing)
+            token = references.token_of(thing) or references.token_if_inherited(thing)
             if self._lend and (thing.__module__ == "__main__" or "<" in thing.__qualname__):
                 token = references.register(thing)
+                self.lent[token] = thing
             return (references.resolve, (token,)) if token else super().reducer_override(thing)
         if isinstance(thing, torch.TypedStorage):
             return torch_internals.typed, (torch_internals.untyped(thing), thing.dtype)
@@ -62,8 +65,26 @@ class WirePickler(cloudpickle.Pickler):
 
 @functools.lru_cache(maxsize=256)
 def _reducer_for(kind: type) -> Callable[[Any], Any] | None:
-    return faithful.reducer_for(kind, references.token_of)
+    return faithful.reducer_for(kind, origins.holds_own_code)
 
 
 def dumps(thing: Any, *, lend: bool = False) -> bytes:
     return WirePickler(lend=lend).dumps(thing)
+
+
+class ValueCodec:
+    """Pickles values that are kept for other processes. Whoever gets a copy of it can unpickle them."""
+
+    def __init__(self, lent: dict[str, Any] | None = None) -> None:
+        self._lent = lent or {}
+        for token, thing in self._lent.items():
+            references.register(thing, token)
+        self._pickler = WirePickler(lend=True)
+
+    def dumps(self, value: Any) -> bytes:
+        data = self._pickler.dumps(value)
+        self._lent.update(self._pickler.lent)
+        return data
+
+    def __reduce__(self) -> Any:
+        return ValueCodec, (self._lent,)

@@ -9,7 +9,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from surefeed._base import integrations, worker_context
 from surefeed._base.memory import Mapping
@@ -17,13 +17,9 @@ from surefeed._batches.spec import DatasetSpec
 from surefeed._shipping.descriptors import Received, received
 from surefeed._shipping.payload import TAIL, Manifest, collector_paused
 from surefeed._shipping.process import settings, snapshots
+from surefeed._shipping.process.describe import describe
 
 _unpacking = threading.RLock()
-
-
-class Arrived(NamedTuple):
-    spec: DatasetSpec
-    generators: list[Any]  # random generators of the dataset's own
 
 
 class _Unpickler(pickle.Unpickler):
@@ -69,7 +65,9 @@ class Contents:
             finally:
                 received.descriptors = outer
 
-    def settle(self, defaults: dict[str, str], received: Received, forward_log: Callable[[str, Any], None]) -> Arrived:
+    def settle(
+        self, defaults: dict[str, str], received: Received, forward_log: Callable[[str, Any], None]
+    ) -> DatasetSpec:
         """Take on the surroundings of the training process, and unpack the dataset in them."""
         manifest = self.manifest
         assert manifest.settings
@@ -93,10 +91,10 @@ class Contents:
             ]
 
         sys.meta_path.insert(0, _Finder(manifest))  # type: ignore[arg-type]
-        _, spec, _, generators = self.load(received)
+        spec: DatasetSpec = self.load(received)[1]
         for library in integrations.loaded():
             library.after_arrival()
-        return Arrived(spec, generators)
+        return spec
 
 
 class _Finder:
@@ -131,7 +129,7 @@ class _Finder:
         new = self._undescribed & sys.modules.keys()
         self._undescribed -= new
         if any(map(snapshots.is_watched, new)):
-            worker_context.ask("libraries", snapshots.describe(sorted(new, key=lambda each: each != name)))
+            worker_context.ask("libraries", describe(sorted(new, key=lambda each: each != name)))
 
 
 def _usual_spec(name: str, path: Any, target: Any) -> Any:

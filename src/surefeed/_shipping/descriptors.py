@@ -56,9 +56,10 @@ class SentDescriptors:
     def borrow(self, fd: int, owner: Any, what: str) -> Call:
         """Send a descriptor that stays open for as long as `owner` lives."""
         self.share(owner, what)
-        return self._send(fd, owner)
+        return self.send(fd, owner)
 
-    def _send(self, fd: int, owner: Any) -> Call:
+    def send(self, fd: int, owner: Any) -> Call:
+        """As `borrow`, for memory through which the loop can't steer the dataset."""
         if fd not in self._numbers:
             self._numbers[fd] = len(self.descriptors)
             self.descriptors.append(fd)
@@ -74,6 +75,6 @@ class SentDescriptors:
         """Send a copy of a descriptor, and give its place among the payload's."""
         if fd not in self._numbers:
             copy = Descriptor(os.dup(fd))
-            self._send(copy.fd, copy)
+            self.send(copy.fd, copy)
             self._numbers[fd] = self._numbers[copy.fd]
         return self._numbers[fd]

@@ -1,9 +1,12 @@
 """The pickler that takes a dataset to a fresh worker."""
 
+import contextlib
+import copyreg
 import enum
 import functools
 import gc
 import mmap
+import operator
 import pickle
 import sys
 import threading
@@ -23,7 +26,7 @@ from surefeed._introspection.objects import is_plain
 from surefeed._pickling import faithful
 from surefeed._shipping.code import rebuild
 from surefeed._shipping.code.reducers import CodePacker
-from surefeed._shipping.data import handles, instances, lossy
+from surefeed._shipping.data import handles, hooks, instances, lossy
 from surefeed._shipping.data.buffers import BufferPacker
 from surefeed._shipping.descriptors import SentDescriptors
 from surefeed._shipping.process import changes
@@ -54,19 +57,20 @@ class Packer(cloudpickle.Pickler):
         self.sent.imports = self.code.libraries
         self.buffers = BufferPacker(self.sent)
         self.offers: list[changes.Setting] = []  # each travels once the code is seen to use it
-        self.generators: list[Any] = []
+
         self.lent: dict[int, Any] = {}
         self.trail: list[Any] | None = None  # if set, gets every object that is not a builtin
         self._tried: dict[int, tuple[Any, bool]] = {}
         self._losses = lossy.Losses(self.can_ship)
         self._singletons = instances.singletons()
         self._sentinels: dict[int, Any] = {}
+        self._aliases: set[int] = set()
         self._reducers: dict[type, Callable[[Any], Any] | None] = {}
 
     def pack(self, *parts: Any) -> None:
-        """Unpickles as a list: the parts, what their code reaches, and the random generators met."""
+        """Unpickles as a list: the parts, and what their code reaches."""
         try:
-            pickle.Pickler.dump(self, [*parts, Later(self._remainder), Later(self.generators.copy)])
+            pickle.Pickler.dump(self, [*parts, Later(self._remainder)])
         finally:
             self.clear_memo()
             self._reducers.clear()
@@ -85,8 +89,11 @@ class Packer(cloudpickle.Pickler):
 
     def can_ship(self, thing: Any) -> bool:
         """For the parts that may stay behind, such as a cache's entries."""
-        if is_plain(thing):
-            return True
+        if type(thing) is list:
+            return all(_is_plain_data(part) or self._survives_trial(part) for part in thing)
+        return _is_plain_data(thing) or self._survives_trial(thing)
+
+    def _survives_trial(self, thing: Any) -> bool:
         if id(thing) not in self._tried:
             trial = _Trial(self)
             try:
@@ -125,7 +132,9 @@ class Packer(cloudpickle.Pickler):
             typing.NewType: lambda new: (kind, (new.__name__, new.__supertype__)),  # pickle would go by name
             typing.TypeVar: lambda variable: (kind, (variable.__name__,)),
             typing.ParamSpec: lambda spec: (kind, (spec.__name__,)),
-            getattr(typing, "TypeAliasType", None): lambda alias: (kind, (alias.__name__, object)),
+            getattr(typing, "TypeAliasType", None): self._reduce_alias,
+            getattr(sys.modules.get("annotationlib"), "ForwardRef", None): lambda name: (kind, (name.__forward_arg__,)),
+            hooks.Protected: hooks.reduce_protected,
             object: self._reduce_sentinel,
             memoryview: lambda view: (memoryview, (np.asarray(view),)),  # cloudpickle would give bytes
             types.MappingProxyType: lambda view: (kind, (gc.get_referents(view)[0],)),  # it stays a view
@@ -147,7 +156,10 @@ class Packer(cloudpickle.Pickler):
                 return reducer
         if hasattr(kind, "__surefeed_reduce__"):
             return lambda thing: thing.__surefeed_reduce__(self.sent)
-        if instances.has_own_hooks(kind):
+        if kind in copyreg.dispatch_table:  # type: ignore[attr-defined]
+            if origins.holds_own_code(teacher := copyreg.dispatch_table[kind]):  # type: ignore[attr-defined]
+                return teacher
+        elif hooks.has_own_hooks(kind):
             return self._reduce_with_hooks
         if handle_reducer := handles.reducer_for(kind):
             return lambda thing: handle_reducer(thing, self)
@@ -156,7 +168,18 @@ class Packer(cloudpickle.Pickler):
         return self._losses.note if lossy.may_lose_attributes(kind) else None
 
     def _reduce_with_hooks(self, thing: Any) -> Any:
-        return instances.reduce_with_hooks(thing, self.can_ship)
+        return hooks.reduce_with_hooks(thing, self.can_ship)
+
+    def _reduce_alias(self, alias: Any) -> Any:
+        """Within its own value, an alias stands for `object`."""
+        value: Any = object
+        if id(alias) not in self._aliases:
+            self._aliases.add(id(alias))
+            with contextlib.suppress(NameError):  # it names what only a type checker imports
+                value = alias.__value__
+        if value is object:
+            return operator.getitem, ([object], 0)
+        return rebuild.type_alias, (type(alias), alias.__name__, value, alias.__type_params__)
 
     def _reduce_class(self, kind: type) -> Any:
         if instances.is_replaced_builtin(kind):
@@ -185,7 +208,7 @@ class Packer(cloudpickle.Pickler):
     def _note_generator(self, generator: Any) -> Any:
         if type(generator).__name__ == "SystemRandom":
             return type(generator), ()
-        self.generators.append(generator)
+
         if isinstance(generator, torch.Generator) and generator.device.type == "cpu":
             return (torch.Generator, (), seeds.generator_state(generator), None, None, seeds.set_generator_state)
         return NotImplemented
@@ -211,7 +234,13 @@ class _Trial(Packer):
         return super().reducer_override(thing)
 
     def _reduce_with_hooks(self, thing: Any) -> Any:
-        return instances.run_hooks(thing)
+        return hooks.obey(thing)
+
+
+def _is_plain_data(thing: Any) -> bool:
+    if type(thing) is np.ndarray:
+        return thing.flags.owndata and not thing.dtype.hasobject
+    return is_plain(thing) or (type(thing) is torch.Tensor and thing.is_cpu and not thing.is_shared())
 
 
 def _keep_inline(large: list[memoryview], buffer: pickle.PickleBuffer) -> bool:

@@ -11,6 +11,7 @@ import gc
 import io
 import os
 import pickle
+import re
 import struct
 import sys
 from collections.abc import Iterable, Iterator
@@ -27,10 +28,12 @@ from surefeed._introspection.objects import attributes_of
 from surefeed._pickling import references, tensors
 from surefeed._pickling.failures import summarize
 from surefeed._shipping.code import identity
+from surefeed._shipping.code.frozen import FrozenGlobals
 from surefeed._shipping.packer import Packer
-from surefeed._shipping.process import libraries, settings
+from surefeed._shipping.process import audit, libraries, settings
 from surefeed._shipping.process.changes import step_of
 from surefeed._shipping.steps import CannotShip, Unshippable
+from surefeed._transport.messages import Need, Unpacked
 
 TAIL = struct.Struct("<Q")
 _ALIGNMENT = 64
@@ -52,6 +55,16 @@ class Manifest(NamedTuple):
     aliases: dict[str, str | None] = {}
     undescribed: list[str] = []  # libraries that the training process has and the server has not
     tracker: int | None = None  # the number of the descriptor of multiprocessing's resource tracker
+
+
+class Summary(NamedTuple):
+    """What the training process needs to know of a payload, which another process may have packed."""
+
+    size: int
+    libraries: set[str]
+    wants_template: bool
+    shares_memory: bool
+    cautions: list[str]  # of ways in which a worker's copy differs
 
 
 class Importer(Protocol):
@@ -80,6 +93,7 @@ class Payload:
     ) -> None:
         """Raises CannotShip. `seal` must follow."""
         self.remote = remote
+        self.cautions: list[str] = []
         patches = [change for change in changes if change.holds_code and change.needs is None]
         self._offers = [change for change in changes if change.needs is not None]
         self._roots = roots | _by_path(patches)
@@ -124,9 +138,7 @@ class Payload:
             path = reach.path_of(roots, [*trail, error.culprit]) or reach.describe(error.culprit)
             return CannotShip(f"{path} is {error}", error.needs_this_process)
         path = reach.path_of(roots, trail) or next(iter(roots), "it")
-        return CannotShip(
-            f"{path} can't be pickled ({summarize(error):.300}); create it on first use, or in worker_init_fn"
-        )
+        return CannotShip(f"{path} can't be pickled ({summarize(error):.300}); {_cure(roots, path)}")
 
     def check_fit(self, workers: int) -> None:
         copies = 1 if self.wants_template else workers
@@ -176,16 +188,19 @@ class Payload:
     def contents(self) -> Any:
         return memory.Mapping(self._file.fd, os.fstat(self._file.fd).st_size, shared=False).array()
 
-    def order_warning(self, shares_secret: bool) -> str | None:
+    def summary(self, shares_secret: bool) -> Summary:
         """`shares_secret`: workers hash strings as this process does."""
-        return identity.order_warning(self._roots, self.packer.code, shares_secret)
+        code = self.packer.code
+        cautions = [*self.cautions, *filter(None, [identity.order_warning(self._roots, code, shares_secret)])]
+        return Summary(self.size, code.libraries, self.wants_template, self.packer.sent.shares, cautions)
 
     def synced_values(self) -> list[bytes]:
         return [tensors.storage_bytes(storage).tobytes() for storage in self.packer.buffers.synced]
 
-    def explain(self, summary: str, suspects: tuple[str, ...]) -> CannotShip:
+    def explain(self, unpacked: Unpacked) -> CannotShip:
         """Why a worker could not unpack it, from the classes whose code was running then."""
-        for suspect in suspects:
+        summary = unpacked.failure.summary if unpacked.failure else ""
+        for suspect in unpacked.suspects:
             if found := reach.first(self._roots, lambda thing: type(thing).__name__ == suspect):  # noqa: B023
                 break
         else:
@@ -193,9 +208,9 @@ class Payload:
         path = found[0] if found else "dataset"
         return CannotShip(f"{path} can't be unpickled in a worker ({summary:.300}); create it on first use instead")
 
-    def supplement(self, kind: str, subject: Any) -> "Payload":
+    def supplement(self, need: Need) -> "Payload":
         """A further payload, for a worker that needs what this one lacks. Raises CannotShip."""
-        changes = self.packer.offers
+        changes, kind, subject = self.packer.offers, need.kind, need.subject
         code, name = self.packer.code, str(subject)
         content: Any = None
         if kind == "libraries":
@@ -211,8 +226,18 @@ class Payload:
             content = [getattr(owner, subject[1])] if hasattr(owner, subject[1]) else []
         else:
             values = self._namespaces[subject[0]]
+            values = code.frozen.of(values) if code.frozen else values
             content, name = values[subject[1]], f"{values.get('__name__')}.{subject[1]}"
         extra = Payload(content, {name[:200]: content}, changes, self.remote, code)
+        if kind == "libraries":
+            more, cautions = _audited(extra, subject, changes)
+            extra = Payload(content, {}, changes := changes + more, self.remote, code) if more else extra
+            extra.cautions = cautions
+        elif kind == "global" and code.frozen and code.frozen.may_have_changed(content):
+            extra.cautions.append(
+                f"A worker has fetched the global {name} by a computed name, and so as it is now: what the training "
+                "process has changed in it since the epoch's start shows. Name it in the dataset's code."
+            )
         extra.seal(changes)
         self._namespaces.update(extra._namespaces)
         self.packer.lent.update(extra.packer.lent)
@@ -221,6 +246,30 @@ class Payload:
     @functools.cached_property
     def _namespaces(self) -> dict[int, dict[str, Any]]:
         return {token: space.values for token, space in self.packer.code.namespaces.items()}
+
+
+def _cure(roots: dict[str, Any], path: str) -> str:
+    """For the outermost object of a library on the way to the one that won't travel."""
+    for where, thing in reach.near(roots):
+        kind, package = type(thing), str(type(thing).__module__).partition(".")[0]
+        on_the_way = path == where or path.startswith((f"{where}.", f"{where}["))
+        if on_the_way and package not in (*sys.stdlib_module_names, "torch") and origins.is_importable(kind):
+            home = package if origins.lookup(package, kind.__name__) is kind else kind.__module__
+            return f"to have workers, set {where} to surefeed.PerWorker({home}.{kind.__name__}, path)"
+    return "create it with surefeed.PerWorker, on first use, or in worker_init_fn"
+
+
+def _audited(
+    payload: "Payload", described: dict[str, bytes], changes: list[Setting]
+) -> tuple[list[Setting], list[str]]:
+    """The settings of unfamiliar packages that can travel, and warnings of the others."""
+    code = payload.packer.code
+    found, cautions = audit.account(described, code.libraries, [*filter(code.uses, changes)])
+    tester = Packer(io.BytesIO(), remote=payload.remote)
+    portable = [each for each in found if tester.can_ship(each.value)]
+    is_cache = re.compile("cache", re.I).search
+    lost = [each for each in found if not tester.can_ship(each.value) and not is_cache(each.name)]
+    return portable, [*cautions, *map(audit.caution, lost)]
 
 
 def _by_path(changes: Iterable[Setting]) -> dict[str, Any]:
@@ -241,8 +290,8 @@ def _file_name(thing: Any) -> str:
     return (os.path.basename(name) if isinstance(name, str) else "") or "\0"
 
 
-def pack(spec: DatasetSpec, importer: Importer, workers: int, remote: bool = False) -> Payload:
-    """The dataset and its surroundings, as they are now. Raises CannotShip."""
+def pack(spec: DatasetSpec, importer: Importer, workers: int, remote: bool = False, may_change: bool = True) -> Payload:
+    """The dataset and its surroundings, as they are now. `may_change`: this process goes on. Raises CannotShip."""
 
     def patched(changes: list[Setting]) -> list[Any]:
         wanted = [change for change in changes if change.holds_code and payload.packer.code.uses(change)]
@@ -259,7 +308,12 @@ def pack(spec: DatasetSpec, importer: Importer, workers: int, remote: bool = Fal
         dumped, changes = changes, importer.baseline.changes()
         if patched(changes) == patched(dumped):
             break
-    code = payload.packer.code
+    more, cautions = _audited(payload, importer.baseline.descriptions, changes)
+    if more:
+        payload = Payload(spec, spec.roots(), changes := changes + more, remote)
+    code, payload.cautions = payload.packer.code, cautions
+    if may_change:
+        code.frozen = FrozenGlobals(code.namespaces)
     payload.packer.offers = [change for change in changes if not code.uses(change)]  # for later payloads
     found = settings.capture(code.strings if remote else None)
     tracker = found.get("machine", {}).get("tracker")

@@ -41,4 +41,4 @@ class CannotShip(Exception):
 
     def __init__(self, text: str, needs_this_process: bool = False) -> None:
         super().__init__(text)
-        self.needs_this_process = needs_this_process
+        self.needs_this_process = needs_this_process  # as an attribute, it survives pickling

@@ -12,7 +12,8 @@ from surefeed._batches import collate
 from surefeed._config import LoaderConfig, Options
 from surefeed._epoch.iterator import start_iterator
 from surefeed._epoch.loader_state import LoaderState
-from surefeed._executors.local.launchers import warm_up
+from surefeed._executors.start_method import warm_up
+from surefeed._loader import DataLoader
 from surefeed._tools import environment
 
 
@@ -73,7 +74,7 @@ def _patch(base: Any) -> None:
 
     @functools.wraps(stock_iter)
     def iterate(loader: Any) -> Any:
-        if system.platform() != "windows":
+        if system.abilities().passes_descriptors:
             torch_internals.drop_stock_iterator(loader)
         return stock_iter(loader)
 
@@ -81,15 +82,16 @@ def _patch(base: Any) -> None:
     def check(loader: Any) -> None:
         """The last step of torch's constructor, and so the time to start the server."""
         stock_check(loader)
-        if loader.num_workers:
-            warm_up(loader.dataset)
+        if loader.num_workers and not isinstance(loader, DataLoader):
+            config = read(loader)
+            warm_up(config.spec, config.workers)
 
     base.__iter__, base.check_worker_number_rationality = iterate, check
     torch_internals.replace_iterators(_get_iterator, _on_foreign_iterator)
 
 
 def _on_foreign_iterator(loader: Any) -> None:
-    if loader.num_workers and system.platform() != "windows":
+    if loader.num_workers and system.abilities().passes_descriptors:
         warn(
             f"{type(loader).__name__} starts workers in a way of its own, which surefeed.install() can't "
             "reach. Use surefeed.DataLoader in its place.",

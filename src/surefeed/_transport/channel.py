@@ -4,21 +4,24 @@ Invariants:
 - A frame is a header (size, kind) and the message's pickled fields.
 - A frame's descriptors are sent no later than its first bytes, so they are there when it is whole.
 - `post`, `flush` and `receive(wait=False)` never block. What the socket won't take waits here.
+- Outside Linux, a descriptor that is closed in flight may be lost, so `send` waits for its receipt.
 - A peer that has gone is no error: sends are dropped, and `closed` is set once all is read.
 """
 
 import array
 import collections
+import contextlib
 import errno
 import os
 import pickle
+import select
 import socket
 import struct
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from surefeed._base import forking
+from surefeed._base import forking, memory, system
 from surefeed._base.errors import out_of_descriptors
 from surefeed._transport.messages import KINDS
 
@@ -26,17 +29,17 @@ _HEADER = struct.Struct("<QH")
 _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 _READ_BYTES = 1 << 18
 _DESCRIPTORS_PER_SEND = 200
+_DESCRIPTORS_PER_SEND_ELSEWHERE = 16
 _QUIET = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _AT_ONCE = int(getattr(socket, "MSG_DONTWAIT", 0))
 _NO_INHERIT = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _TRUNCATED = int(getattr(socket, "MSG_CTRUNC", 0))
 
 
-def _frame(message: Any, descriptors: int = 0) -> bytes:
+def _frame(message: Any, sends: int = 0) -> bytes:
     body = pickle.dumps(tuple(message), 5)
     # One spare byte for each send of descriptors, which can't travel without data.
-    spare = bytes(descriptors // _DESCRIPTORS_PER_SEND) if descriptors else b""
-    return _HEADER.pack(len(body) + len(spare), _NUMBERS[type(message)]) + body + spare
+    return _HEADER.pack(len(body) + sends, _NUMBERS[type(message)]) + body + bytes(sends)
 
 
 class Channel:
@@ -44,6 +47,7 @@ class Channel:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fd)
         self._socket.setblocking(True)
         self._socket.set_inheritable(False)
+        self._is_linux = system.abilities().linux_calls
         self._ancillary_bytes = socket.CMSG_SPACE(4 * _DESCRIPTORS_PER_SEND)
         self._scratch: memoryview | None = None
         self._partial = bytearray()
@@ -64,10 +68,13 @@ class Channel:
 
     def send(self, message: Any, descriptors: Sequence[int] = ()) -> None:
         """Blocks until the socket has taken it all."""
-        frame = _frame(message, len(descriptors))
+        size = _DESCRIPTORS_PER_SEND if self._is_linux else _DESCRIPTORS_PER_SEND_ELSEWHERE
+        starts = range(0, len(descriptors), size)
+        frame = _frame(message, len(starts))
         try:
-            for start in range(0, len(descriptors), _DESCRIPTORS_PER_SEND):
-                self._send_descriptors(frame[:1], descriptors[start : start + _DESCRIPTORS_PER_SEND])
+            for start in starts:
+                send = self._send_descriptors if self._is_linux else self._send_with_receipt
+                send(frame[:1], descriptors[start : start + size])
                 frame = frame[1:]
             self._socket.sendall(frame, _QUIET)
         except ConnectionError:
@@ -80,21 +87,39 @@ class Channel:
                 self._socket.sendmsg([data], ancillary, _QUIET)
                 return
             except OSError as error:
-                if error.errno != errno.ETOOMANYREFS:
+                # Too many are in flight, or, on macOS, the buffer has no room for them. Both pass as the peer reads.
+                if error.errno not in (errno.ETOOMANYREFS, errno.EMSGSIZE, errno.ENOBUFS):
                     raise
-                time.sleep(0.01)  # descriptors in flight count against the limit until they are read
+                time.sleep(0.01)
+
+    def _send_with_receipt(self, data: bytes, descriptors: Sequence[int]) -> None:
+        receipt, theirs = memory.pipe()
+        self._send_descriptors(data, [*descriptors, theirs.fd])
+        poller = select.poll()
+        poller.register(receipt.fd, select.POLLIN)
+        poller.register(self.fileno(), select.POLLHUP)
+        poller.poll()
 
     def post(self, message: Any) -> None:
         self.unsent += _frame(message)
         self.flush()
 
     def flush(self) -> None:
-        try:
-            del self.unsent[: self._socket.send(self.unsent, _QUIET | _AT_ONCE)]
-        except BlockingIOError:
-            pass
-        except OSError:
+        if self.closed:
             self.unsent.clear()
+            return
+        try:
+            if not self._is_linux:  # there, MSG_DONTWAIT does not keep a send from blocking
+                self._socket.setblocking(False)
+            del self.unsent[: self._socket.send(self.unsent, _QUIET | _AT_ONCE)]
+        except ConnectionError:
+            self.unsent.clear()
+        except OSError as error:
+            if error.errno not in (errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM):  # these are tried again
+                raise
+        finally:
+            if not self._is_linux:
+                self._socket.setblocking(True)
 
     def receive(self, wait: bool = True) -> list[Any]:
         """The messages that one read completes. There may be none."""
@@ -110,6 +135,9 @@ class Channel:
             size, ancillary, flags = 0, [], 0
         for _, _, numbers in ancillary:
             self.descriptors.extend(array.array("i", numbers))
+            if not self._is_linux and not flags & _TRUNCATED:
+                with open(self.descriptors.pop(), "wb", 0) as receipt, contextlib.suppress(BrokenPipeError):
+                    receipt.write(b"\0")
         if flags & _TRUNCATED:
             raise out_of_descriptors()
         if not size:

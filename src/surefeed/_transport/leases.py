@@ -18,7 +18,7 @@ from surefeed._base.memory import Mapping, View
 
 # Linux allows a process 65,530 maps. Past this many, batches are copied to ordinary memory.
 _MAX_LEASES = 16_384
-_held: set[int] = set()
+_held: dict[int, Mapping] = {}  # by the id of each lease
 
 
 class _Lease(View):
@@ -28,7 +28,7 @@ class _Lease(View):
     on_end: Callable[[int, Mapping], None]
 
     def __del__(self, held: Any = _held, fork: Any = forking) -> None:
-        held.discard(id(self))
+        held.pop(id(self), None)
         self.on_end(self.number if self.forks == fork.forks else -self.number, self.mapping)
 
 
@@ -69,7 +69,7 @@ class Leases:
                 mapping = self._mappings[number]
                 lease = _Lease(mapping, 0, mapping.size)
                 lease.number, lease.forks, lease.on_end = number, forking.forks, self._on_end
-                _held.add(id(lease))
+                _held[id(lease)] = mapping
                 self._lent.add(number)
                 wholes[number] = np.asarray(lease)
         views = [wholes[number][offset : offset + size] for number, offset, size in places]
@@ -104,3 +104,10 @@ def mapping_of(buffer: Any) -> Mapping | None:
     while isinstance(buffer, np.ndarray):
         buffer = buffer.base
     return buffer.mapping if isinstance(buffer, _Lease) else None
+
+
+def make_kept_batches_private() -> None:
+    """Before a fork: a worker that changes a kept batch in place must change only its own copy."""
+    for mapping in list(_held.copy().values()):
+        if not mapping.is_private and mapping.pin is None:
+            mapping.make_private()

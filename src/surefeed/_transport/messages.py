@@ -30,7 +30,30 @@ class Launch(NamedTuple):
     defaults: dict[str, str]  # environment variables that size thread pools
 
 
-# From the server about one worker.
+# From the training process to its template, and between it and the template's fork that packs.
+class Fork(NamedTuple):
+    """Comes with the child's `Ends`."""
+
+    to_pack: bool = False
+
+
+class Pack(NamedTuple):
+    workers: int
+    shares_secret: bool  # fresh workers hash strings as the training process does
+
+
+class Describe(NamedTuple):
+    """Asks for these modules to be imported in the server, and for descriptions that are not yet known."""
+
+    modules: set[str]
+    known: set[str]
+
+
+class Reply(NamedTuple):
+    value: Any
+
+
+# From the server or the template about one worker.
 
 
 class Started(NamedTuple):
@@ -72,6 +95,7 @@ class Answer(NamedTuple):
     """Comes with the descriptors of a payload, unless there is a refusal."""
 
     refusal: str | None = None
+    is_settled: bool = False  # to a `Suspect`: errors of its kind need not be reported again
 
 
 # From a worker to the training process.
@@ -112,6 +136,15 @@ class Need(NamedTuple):
     subject: Any
 
 
+class Suspect(NamedTuple):
+    """A forked worker has met an error that may be the fork's doing. It waits for an `Answer` before it goes on."""
+
+    number: int  # of the request
+    kind: str  # the error's class, and where it was raised
+    summary: str
+    is_skipped: bool
+
+
 class Log(NamedTuple):
     logger: str
     record: dict[str, Any]
@@ -125,5 +158,5 @@ class Advice(NamedTuple):
 
 KINDS: tuple[Any, ...] = (
     *(Requests, BatchReady, Import, Imported, Launch, Started, Exited, Begin, Rest, Stop, Answer),
-    *(Unpacked, NewSlab, SlabsDropped, Need, Log, Advice),
+    *(Fork, Pack, Describe, Reply, Suspect, Unpacked, NewSlab, SlabsDropped, Need, Log, Advice),
 )

@@ -1,4 +1,4 @@
-"""The file in which a process leaves its status and, on a crash or on request, its Python stack."""
+"""The file in which a process leaves its status, its generators and, on a crash or on request, its Python stack."""
 
 import contextlib
 import ctypes
@@ -6,11 +6,10 @@ import faulthandler
 import functools
 import os
 import signal
-import sys
 import time
 from typing import Any
 
-from surefeed._base import memory
+from surefeed._base import memory, system
 from surefeed._base.errors import PACKAGE
 from surefeed._batches.status import STATUS_BYTES, WorkerStatus
 
@@ -20,10 +19,24 @@ _SIGNAL_STACK_BYTES = 1 << 18
 _MAX_STACK_BYTES = 1 << 20
 
 
+_GENERATORS_BYTES = 1 << 16
+TEXT_START = STATUS_BYTES + _GENERATORS_BYTES
+
+
 def new_record() -> memory.Descriptor:
-    file = memory.shared_file("surefeed-record", STATUS_BYTES)
-    os.lseek(file.fd, STATUS_BYTES, os.SEEK_SET)
+    file = memory.shared_file("surefeed-record", TEXT_START)
+    os.lseek(file.fd, TEXT_START, os.SEEK_SET)
     return file
+
+
+def write_generators(fd: int, states: bytes) -> None:
+    """Leave the states of the random generators for a successor."""
+    os.pwrite(fd, len(states).to_bytes(4, "little") + states[: _GENERATORS_BYTES - 4], STATUS_BYTES)
+
+
+def read_generators(fd: int) -> bytes | None:
+    data = os.pread(fd, _GENERATORS_BYTES, STATUS_BYTES)
+    return data[4 : 4 + int.from_bytes(data[:4], "little")] or None
 
 
 def status_of(fd: int) -> WorkerStatus:
@@ -35,19 +48,20 @@ def write_stacks_to(fd: int) -> None:
     faulthandler.enable(fd, all_threads=True)
     faulthandler.unregister(STACK_SIGNAL)
     faulthandler.register(STACK_SIGNAL, fd, all_threads=True)
-    if sys.platform == "linux":
+    if system.abilities().linux_calls:
         # Every Python signal handler now runs on faulthandler's small stack, which lies in the heap. Signals that
         # arrive together nest there, and would overflow it into other objects.
-        stack = _signal_stack()
+        stack = signal_stack()
+        ctypes.memset(stack, 0, len(stack))
         memory.libc().sigaltstack((ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack)), None)
 
 
 @functools.cache
-def _signal_stack() -> Any:
+def signal_stack() -> Any:
     return ctypes.create_string_buffer(_SIGNAL_STACK_BYTES)
 
 
-def read_text(fd: int, start: int = STATUS_BYTES) -> str:
+def read_text(fd: int, start: int = TEXT_START) -> str:
     return os.pread(fd, _MAX_STACK_BYTES, start).decode(errors="replace")
 
 
@@ -64,7 +78,7 @@ def request_stack(pid: int, fd: int) -> str:
     return read_stack(fd, start)
 
 
-def read_stack(fd: int, start: int = STATUS_BYTES) -> str:
+def read_stack(fd: int, start: int = TEXT_START) -> str:
     """What was dumped after offset `start`, less the frames that say nothing to a user."""
     text = read_text(fd, start)
     text = text.rpartition("Fatal Python error")[2].partition("\nExtension modules")[0]

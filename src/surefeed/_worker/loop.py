@@ -9,7 +9,6 @@ import pickle
 import select
 import traceback
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any, NoReturn
 
 import torch
@@ -18,44 +17,43 @@ from surefeed._base import errors, memory, torch_internals
 from surefeed._batches import collate, seeds
 from surefeed._batches.concurrent_fetch import ConcurrentFetcher
 from surefeed._batches.kinds import concurrent_for, fetcher_for
-from surefeed._batches.spec import BatchRequest, BatchResult, EpochConfig
-from surefeed._batches.status import STAGE, STOP, Stage, WorkerStatus
+from surefeed._batches.spec import BatchRequest, DatasetSpec, EpochConfig
+from surefeed._batches.status import STOP, Stage, WorkerStatus
 from surefeed._pickling import failures, tensors
 from surefeed._pickling.pickler import dumps
 from surefeed._shipping import arrival
-from surefeed._shipping.arrival import Arrived
 from surefeed._transport import record
-from surefeed._transport.codec import Encoder
-from surefeed._transport.messages import BatchReady, Begin, Requests, Rest, Unpacked
-from surefeed._worker import process
+from surefeed._transport.messages import Begin, Requests, Rest, Unpacked
+from surefeed._worker import generator_log, process
+from surefeed._worker.generator_log import GeneratorLog
 from surefeed._worker.link import Link
-from surefeed._worker.observations import Observations
+from surefeed._worker.sender import Sender
+from surefeed._worker.tripwire import Tripwire
 
 _REST_SECONDS = 2.0  # between epochs, after which free slabs are given back
 
 _new: Any = tuple.__new__  # a NamedTuple's own constructor takes three times as long
-_IDLE, _SENDING = float(Stage.IDLE), float(Stage.SENDING)
 
 
-def work(ends: process.Ends, link: Link, obtain: Callable[[], Arrived]) -> NoReturn:
+def work(ends: process.Ends, link: Link, obtain: Callable[[], DatasetSpec], wire: Tripwire | None = None) -> NoReturn:
     """Serve the training process until it says stop, and exit."""
     code = 1
     try:
-        process.become_worker()
         record.write_stacks_to(ends.record)
+        process.become_worker()
         status = record.status_of(ends.record)
         link.connect(ends)
         torch.set_num_threads(1)
         status.enter(Stage.UNPACKING)
         try:
-            arrived = obtain()
+            spec = obtain()
         except Exception as error:  # the training process explains it
             link.send(Unpacked(failures.capture(error, dumps), arrival.suspects_of(error)))
         else:
             gc.freeze()  # the collector need not visit, and so copy, the dataset's pages
             gc.enable()
             link.send(Unpacked())
-            loop = _Loop(link, status, arrived)
+            loop = _Loop(link, status, spec, ends.record, wire)
             loop.run()
             status.enter(Stage.STOPPING)
             loop.close()
@@ -69,13 +67,12 @@ def work(ends: process.Ends, link: Link, obtain: Callable[[], Arrived]) -> NoRet
 
 
 class _Loop:
-    def __init__(self, link: Link, status: WorkerStatus, arrived: Arrived) -> None:
-        self._link, self._status, self._spec = link, status, arrived.spec
+    def __init__(self, link: Link, status: WorkerStatus, spec: DatasetSpec, record: int, wire: Tripwire | None) -> None:
+        self._link, self._status, self._spec = link, status, spec
         self._slabs = link.slabs
-        self._encoder = Encoder(self._slabs)
-        self._fetcher = fetcher_for(arrived.spec, status)
+        self._fetcher = fetcher_for(spec, status)
+        self._sender = Sender(link, self._fetcher, GeneratorLog(record), wire)
         self._concurrent: ConcurrentFetcher | None = None
-        self._observations = Observations(arrived.generators)
         self._init_error: Exception | None = None
         self._begin_error: Exception | None = None
         self._begun = self._resting = False
@@ -105,7 +102,8 @@ class _Loop:
                 continue
             message = inbox.popleft()
             if type(message) is tuple:
-                self._do(_new(BatchRequest, message))
+                if not self._sender.is_done:
+                    self._do(_new(BatchRequest, message))
             elif type(message) is Requests:
                 if message.released:
                     self._slabs.release(message.released)
@@ -136,7 +134,7 @@ class _Loop:
 
     def _send_finished(self) -> None:
         while self._concurrent and (finished := self._concurrent.finish()):
-            self._send(*finished)
+            self._sender.send(finished[0], finished[1])
 
     def _begin(self, begin: Begin) -> None:
         self._status.enter(Stage.INITIALIZING)
@@ -154,7 +152,9 @@ class _Loop:
             self._begun = True
             self._initialize(config)
         self._begin_error = self._init_error
-        self._observations.begin(fetcher.must_shard_itself and config.num_workers > 1 and not config.cursor)
+        if config.generators:
+            generator_log.restore(config.generators, at_start=True)
+        self._sender.begin(config)
         try:
             if not self._begin_error:
                 fetcher.begin(config)
@@ -162,11 +162,14 @@ class _Loop:
         except Exception as error:  # it stands in for each of this epoch's batches
             errors.add_note(error, "Raised at the start of the epoch, before any sample.")
             self._begin_error = error
-        if config.fresh_seed is not None:
+        if config.generators:
+            generator_log.restore(config.generators, at_start=False)
+        elif config.fresh_seed is not None:
             seeds.seed_worker(config.fresh_seed, config.worker_id)  # worker_init_fn may have set a fixed seed
         self._status.enter(Stage.IDLE)
 
     def _initialize(self, config: EpochConfig) -> None:
+        self._sender.observations.before_init()
         identity: Any = multiprocessing.current_process()
         identity.name, identity._identity = f"Process-{config.worker_id + 1}", (config.worker_id + 1,)
         try:
@@ -177,7 +180,7 @@ class _Loop:
         except Exception as error:  # it stands in for each of this worker's batches
             errors.add_note(error, "Raised in worker_init_fn.")
             self._init_error = error
-        self._observations.after_init()
+        self._sender.observations.after_init()
 
     def _do(self, request: BatchRequest) -> None:
         try:
@@ -186,7 +189,7 @@ class _Loop:
             if type(request.key) is bytes:
                 request = request._replace(key=pickle.loads(request.key))
         except Exception as error:  # it is raised in the training process, in the batch's turn
-            self._send(request, self._fetcher.failed(error))
+            self._sender.send(request, self._fetcher.failed(error))
             return
         if self._concurrent is not None and not request.alone:
             self._concurrent.start(request)
@@ -194,39 +197,7 @@ class _Loop:
         while self._concurrent:
             os.read(self._woken.fd, 1 << 16)
             self._send_finished()
-        self._send(request, self._fetcher.make(request))
-
-    def _send(self, request: BatchRequest, result: BatchResult) -> None:
-        cells, began = self._status.cells, perf_counter()
-        cells[STAGE] = _SENDING
-        payload, places = None, ()
-        rare: dict[str, object] = {}
-        if result.count:
-            observations = None if self._observations.is_over else self._observations
-            digest = observations.new_digest() if observations else None
-            try:
-                payload, places = self._encoder.encode(result.batch, digest)
-            except Exception as error:  # it is raised in the training process, in the batch's turn
-                what = self._fetcher.name_batch(request.key)
-                errors.add_note(error, f"Raised while pickling the batch of {what}. Return data, not handles.")
-                result.error = error
-            result.batch = None
-            if observations:
-                rare = observations.after_batch(digest)
-        if result.error is not None:
-            rare["error"] = failures.capture(result.error, dumps)
-        if result.skips:
-            rare["skips"] = tuple(skip._replace(error=failures.capture(skip.error, dumps)) for skip in result.skips)
-        if result.end:
-            rare["end"] = True
-        if result.cursor:
-            rare["cursor"] = result.cursor
-        if result.slow:
-            rare["slow"] = result.slow
-        self._slabs.end_batch()
-        timings = result.started, result.fetch_seconds, result.collate_seconds, perf_counter() - began
-        self._link.send(_new(BatchReady, (request.number, payload, places, result.count, *timings, rare or None)))
-        cells[STAGE] = _IDLE
+        self._sender.send(request, self._fetcher.make(request))
 
     def _close_concurrent(self) -> None:
         if self._concurrent is not None:

@@ -4,17 +4,23 @@ import hashlib
 from typing import Any
 
 from surefeed._batches import seeds
+from surefeed._batches.generators import held_generators
+from surefeed._batches.spec import DatasetSpec
 
 _DIGESTED_BATCHES = 2
 _WATCHED_BATCHES = 8
 
 
 class Observations:
-    def __init__(self, generators: list[Any]) -> None:
-        """`generators` are the dataset's own, before `worker_init_fn` has run."""
-        self._generators = [(each, seeds.generator_state(each)) for each in generators[:100]]
+    def __init__(self, spec: DatasetSpec) -> None:
+        self._spec = spec
+        self._generators: list[tuple[Any, Any]] = []
         self._to_digest = self._to_watch = 0
         self._undrawn: object = None
+
+    def before_init(self) -> None:
+        held = list(held_generators(self._spec.roots()).values())
+        self._generators = [(each, seeds.generator_state(each)) for each in held[:100]]
 
     def after_init(self) -> None:
         kept = [(g, state) for g, state in self._generators if seeds.generator_state(g) == state]

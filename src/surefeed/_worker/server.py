@@ -15,61 +15,19 @@ import select
 import signal
 import subprocess
 import sys
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from surefeed._base import memory, system
+from surefeed._base import system
 from surefeed._base.memory import Descriptor
 from surefeed._transport import record
 from surefeed._transport.channel import Channel
-from surefeed._transport.messages import Exited, Import, Imported, Launch, Started
-from surefeed._worker import process
+from surefeed._transport.messages import Import, Imported, Launch, Started
+from surefeed._worker import process, signals
+from surefeed._worker.children import Children
 from surefeed._worker.process import Ends
 
 _UNPACK_ALONE = 75  # a template's exit code
-_FORK_SAFE_THREADS = ("jemalloc_bg_thd",)
-
-
-class _Parent:
-    """Watches child processes, and calls each one's `on_exit`."""
-
-    def __init__(self) -> None:
-        self.children: dict[int, Callable[[int], None]] = {}
-        self.woken, self._wake = memory.pipe()
-        os.set_blocking(self._wake.fd, False)
-        signal.set_wakeup_fd(self._wake.fd, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-
-    def fork(self, run: Callable[[], Any]) -> int:
-        pid = os.fork()
-        if pid == 0:
-            try:
-                os.setpgid(0, 0)
-                signal.set_wakeup_fd(-1)
-                run()
-            except BaseException:  # the top of a process: it is shown, and the exit code reports it
-                traceback.print_exc()
-            finally:
-                os._exit(1)
-        return pid
-
-    def watch_worker(self, pid: int, notices: Channel) -> None:
-        def on_exit(code: int) -> None:
-            notices.send(Exited(code))
-            notices.close()
-
-        notices.send(Started(pid))
-        self.children[pid] = on_exit
-
-    def reap(self) -> None:
-        os.read(self.woken.fd, 1 << 12)
-        for pid in list(self.children):
-            found, status = os.waitpid(pid, os.WNOHANG)
-            if found:
-                with contextlib.suppress(OSError):
-                    os.killpg(pid, signal.SIGKILL)  # processes that the dataset started
-                self.children.pop(pid)(os.waitstatus_to_exitcode(status))
 
 
 class _Launch:
@@ -92,7 +50,7 @@ class _Launch:
 class _Server:
     def __init__(self, control: int) -> None:
         self._control = Channel(control)
-        self._parent = _Parent()
+        self._children = Children()
         self._described: set[str] = set()
         self._launches: list[_Launch] = []
         self._environment = dict(os.environ)
@@ -100,15 +58,17 @@ class _Server:
     def run(self) -> None:
         poller = select.poll()
         poller.register(self._control.fileno(), select.POLLIN)
-        poller.register(self._parent.woken.fd, select.POLLIN)
-        while self._parent.children or not self._control.closed:
+        poller.register(self._children.woken.fd, select.POLLIN)
+        while self._children.running or not self._control.closed:
             for fd, _ in poller.poll():
-                if fd == self._parent.woken.fd:
-                    self._parent.reap()
+                if fd == self._children.woken.fd:
+                    self._children.reap()
                     continue
                 for message in self._control.receive():
                     if isinstance(message, Import):
-                        self._control.send(self._import(message))
+                        with self._children.reaping_meanwhile():
+                            reply = self._import(message)
+                        self._control.send(reply)
                     else:
                         self._launch(_Launch(message, self._control))
                 if self._control.closed:
@@ -126,18 +86,18 @@ class _Server:
                     importlib.import_module(name)
                 if _has_threads():
                     return Imported({}, [], 0, name)
-        from surefeed._shipping.process import snapshots
+        from surefeed._shipping.process.describe import describe
 
         new = [name for name in list(sys.modules) if name not in self._described]
         self._described.update(new)
         gc.freeze()
-        return Imported(snapshots.describe(new), sorted(read), system.string_hash())
+        return Imported(describe(new), sorted(read), system.string_hash())
 
     def _launch(self, order: _Launch) -> None:
         self._launches.append(order)
-        if order.launch.template and order.launch.workers > 1 and system.platform() == "linux":
-            pid = self._parent.fork(lambda: self._be_template(order))
-            self._parent.children[pid] = functools.partial(self._after_template, order)
+        if order.launch.template and order.launch.workers > 1 and system.abilities().safe_fork:
+            pid = self._children.fork(lambda: self._be_template(order))
+            self._children.running[pid] = functools.partial(self._after_template, order)
         else:
             self._after_template(order, _UNPACK_ALONE)
 
@@ -145,14 +105,14 @@ class _Server:
         for ends in order.ends if code == _UNPACK_ALONE else ():
             notices = Channel(ends[-1].detach())
             try:
-                if system.platform() == "linux":
-                    pid = self._parent.fork(functools.partial(self._be_worker, order, ends))
+                if system.abilities().safe_fork:
+                    pid = self._children.fork(functools.partial(self._be_worker, order, ends))
                 else:
                     pid = _execute_worker(order, ends)
             except OSError as error:
                 os.write(ends[3].fd, f"Could not start a process: {error}\n".encode())
                 continue
-            self._parent.watch_worker(pid, notices)
+            self._children.watch_worker(pid, notices)
             for end in ends:
                 end.close()
         order.close()
@@ -182,7 +142,7 @@ class _Server:
         try:
             contents = arrival.Contents([end.detach() for end in order.payload])
             before = len(system.open_descriptors())
-            arrived = contents.settle(order.launch.defaults, link.received, link.log)
+            spec = contents.settle(order.launch.defaults, link.received, link.log)
             if _has_threads() or len(system.open_descriptors()) > before:
                 raise NeedsChannel
         except BaseException:  # each worker then unpacks for itself, and reports what is wrong
@@ -193,14 +153,14 @@ class _Server:
             ends = Ends(*(end.detach() for end in own))
             order.close()
             process.hold_lifeline(ends.lifeline)
-            loop.work(ends, link, lambda: arrived)
+            loop.work(ends, link, lambda: spec)
 
-        parent = _Parent()
+        parent = Children()
         for ends in order.ends:
             notices = Channel(ends[-1].detach())
             parent.watch_worker(parent.fork(functools.partial(be_worker, ends)), notices)
         order.close()
-        while parent.children:
+        while parent.running:
             parent.reap()
         os._exit(0)
 
@@ -208,9 +168,9 @@ class _Server:
 def _execute_worker(order: _Launch, own: list[Descriptor]) -> int:
     groups = [[owner.fd for owner in part] for part in (own, order.output, order.payload)]
     passed = [fd for group in groups for fd in group if fd >= 0]
-    with process.signals_held():
+    with signals.signals_held():
         child = subprocess.Popen(process.command("work", *groups, order.launch.defaults), pass_fds=passed)
-    child.returncode = 0  # `_Parent` reaps it
+    child.returncode = 0  # `Children` reaps it
     return child.pid
 
 
@@ -218,9 +178,9 @@ def _has_threads() -> bool:
     """A pool that survives a fork either says so by its name or shuts itself down for one."""
 
     def others() -> bool:
-        return any(name not in _FORK_SAFE_THREADS for name in system.thread_names())
+        return any(name not in system.HOUSEKEEPING_THREADS for name in system.thread_names())
 
-    if system.platform() != "linux" or not others():
+    if not system.abilities().safe_fork or not others():
         return False
     if (pid := os.fork()) == 0:
         os._exit(0)
@@ -248,7 +208,7 @@ def _noting_environment_reads() -> Iterator[set[str]]:
 
 
 def serve(control: int, lifeline: int, record_fd: int) -> None:
-    process.leave_signals()
+    signals.leave_signals()
     process.hold_lifeline(lifeline)
     record.write_stacks_to(record_fd)
     with contextlib.closing(Descriptor(lifeline)), contextlib.closing(Descriptor(record_fd)):
@@ -258,7 +218,7 @@ def serve(control: int, lifeline: int, record_fd: int) -> None:
 
 def work(descriptors: list[int], output: list[int], payload: list[int], defaults: dict[str, str]) -> NoReturn:
     ends = Ends(*descriptors)
-    process.leave_signals()
+    signals.leave_signals()
     process.hold_lifeline(ends.lifeline)
     record.write_stacks_to(ends.record)
     from surefeed._shipping import arrival

@@ -15,12 +15,10 @@ import typing
 
 import numpy as np
 import pytest
-from support import Calling, flat, run, write
-
-from surefeed import DataLoader
+from support import Calling, flat, fresh_loader, run, write
 
 
-def in_worker(function, Loader=DataLoader, **options):
+def in_worker(function, Loader=fresh_loader, **options):
     (value,) = Loader(
         Calling(lambda _: function(), 1), batch_size=None, collate_fn=lambda x: x, num_workers=1, **options
     )
@@ -55,7 +53,7 @@ def test_a_program_with_no_file(how):
         class Numbers:
             __len__ = lambda self: 3
             __getitem__ = lambda self, i: i * scale
-        print(list(surefeed.DataLoader(Numbers(), 3, num_workers=2, collate_fn=lambda s: s)))"""
+        print(list(surefeed.DataLoader(Numbers(), 3, num_workers=2, collate_fn=lambda s: s, multiprocessing_context="spawn")))"""
     assert (run("-c", program) if how == "-c" else run("-", input=program)) == ("[[0, 3, 6]]\n", "")
 
 
@@ -217,7 +215,7 @@ def test_what_getstate_drops_is_still_there():
 
     dataset = Dropping(None, 2)
     dataset.table = [7, 8]
-    assert flat(DataLoader(dataset, num_workers=1)) == [7, 8]
+    assert flat(fresh_loader(dataset, num_workers=1)) == [7, 8]
 
 
 def test_wrappers_and_attribute_dicts():
@@ -280,7 +278,7 @@ def test_globals_that_the_dataset_never_uses_stay_behind():
 
 
 def test_the_hash_of_numbers_gets_no_warning():
-    assert flat(DataLoader(Calling(lambda i: hash((i, 1.5)), 2), num_workers=1)) == [hash((0, 1.5)), hash((1, 1.5))]
+    assert flat(fresh_loader(Calling(lambda i: hash((i, 1.5)), 2), num_workers=1)) == [hash((0, 1.5)), hash((1, 1.5))]
 
 
 @pytest.mark.timeout(60)
@@ -296,10 +294,10 @@ def test_caches_and_hooks_that_lead_to_each_other():
     for number, thing in enumerate(things):
         thing.number, thing.others = number, [*things, *caches]
         caches[number]()
-    assert flat(DataLoader(Calling(lambda i: caches[i]().others[i + 1].number, 2), num_workers=1)) == [1, 2]
+    assert flat(fresh_loader(Calling(lambda i: caches[i]().others[i + 1].number, 2), num_workers=1)) == [1, 2]
 
 
 def test_a_read_only_view_of_a_dict_stays_one():
     table = {}
     view = types.MappingProxyType(table)
-    assert flat(DataLoader(Calling(lambda i: table.update(n=i) or view["n"], 2), num_workers=1)) == [0, 1]
+    assert flat(fresh_loader(Calling(lambda i: table.update(n=i) or view["n"], 2), num_workers=1)) == [0, 1]

@@ -13,14 +13,14 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from support import Calling, flat
+from support import Calling, flat, fresh_loader
 
 import surefeed
-from surefeed import DataLoader, FallbackWarning
+from surefeed import FallbackWarning
 
 
 def each_worker(function):
-    return list(DataLoader(Calling(lambda _: function(), 2), None, collate_fn=lambda x: x, num_workers=2))
+    return list(fresh_loader(Calling(lambda _: function(), 2), None, collate_fn=lambda x: x, num_workers=2))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "shift_jis"])
@@ -50,7 +50,7 @@ def test_the_same_file_though_its_path_now_leads_elsewhere(tmp_path):
 def test_a_log_file_gets_every_line_once(tmp_path):
     with open(tmp_path / "log", "w") as log:
         log.write("start\n")
-        list(DataLoader(Calling(lambda i: log.write(f"{i}\n"), 4), num_workers=2))
+        list(fresh_loader(Calling(lambda i: log.write(f"{i}\n"), 4), num_workers=2))
         log.write("end\n")
     assert sorted((tmp_path / "log").read_text().split()) == ["0", "1", "2", "3", "end", "start"]
 
@@ -119,7 +119,7 @@ def test_maps_are_not_copied_and_keep_their_place(tmp_path):
     part, changed = np.load(tmp_path / "a.npy", mmap_mode="r")[5000::2, 3], np.load(tmp_path / "a.npy", mmap_mode="c")
     with open(tmp_path / "a.npy", "rb") as file:
         raw = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    loader = DataLoader(Calling(lambda i: int(part[i]) + raw[0], 2), num_workers=1, persistent_workers=True)
+    loader = fresh_loader(Calling(lambda i: int(part[i]) + raw[0], 2), num_workers=1, persistent_workers=True)
     assert flat(loader) == [500_003 + 0x93, 500_203 + 0x93] and loader.stats().shared_memory_bytes < 1e6
     loader.close()
     changed[0, 0] = -1
@@ -134,7 +134,7 @@ def test_views_travel_once_and_stay_views():
         rows[index][0] = 5
         return float(whole[index, 0] + array[index, 0])
 
-    with DataLoader(Calling(change, 2), num_workers=2, persistent_workers=True) as loader:
+    with fresh_loader(Calling(change, 2), num_workers=2, persistent_workers=True) as loader:
         assert flat(loader) == [10, 10] and loader.stats().shared_memory_bytes < 4.5e6 and not whole.any()
 
 
@@ -147,7 +147,7 @@ def test_what_is_shared_stays_shared(tmp_path):
             tensor[index] = mapped[index] = seen[index] = index + 1
             return index
 
-        list(DataLoader(Calling(note, 4), num_workers=2))
+        list(fresh_loader(Calling(note, 4), num_workers=2))
         assert tensor.tolist() == mapped.tolist() == sorted(seen.values()) == [1, 2, 3, 4]
 
 
@@ -185,7 +185,7 @@ def _filled_queue(_):
     ],
 )
 def test_what_cannot_travel_gets_one_warning_with_its_path(tmp_path, make, read, method):
-    loader = DataLoader(Holder(make(tmp_path), read), num_workers=2)
+    loader = fresh_loader(Holder(make(tmp_path), read), num_workers=2)
     with pytest.warns(FallbackWarning, match=r"dataset\.parts\['it'\]") as said:
         assert flat(loader) == [7, 7]
         assert method == "none" or flat(loader) == [7, 7]
@@ -195,17 +195,17 @@ def test_what_cannot_travel_gets_one_warning_with_its_path(tmp_path, make, read,
 def test_the_fallback_can_be_forbidden_or_asked_for():
     dataset = Holder((7 for _ in range(9)), next)
     with pytest.raises(FallbackWarning):
-        list(DataLoader(dataset, num_workers=1))
-    assert flat(DataLoader(dataset, num_workers=1, multiprocessing_context="fork")) == [7, 7]
+        list(fresh_loader(dataset, num_workers=1))
+    assert flat(fresh_loader(dataset, num_workers=1, multiprocessing_context="fork")) == [7, 7]
 
 
 def test_a_copy_that_will_not_fit_takes_the_fallback(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "100000")  # this rank's share of memory is then tiny
     with pytest.warns(surefeed.FallbackWarning, match=r"a copy of dataset.parts\['it'\].*memory map"):
-        assert flat(DataLoader(Holder(np.full(5_000_000, 7), np.max), num_workers=1)) == [7, 7]
+        assert flat(fresh_loader(Holder(np.full(5_000_000, 7), np.max), num_workers=1)) == [7, 7]
 
 
 def test_many_small_objects_are_unpacked_once_for_all_workers():
     items = [(f"path/{i}", i) for i in range(150_000)]
-    rows = list(DataLoader(Calling(lambda i: (items[i][1], id(items), os.getppid()), 3), None, num_workers=3))
+    rows = list(fresh_loader(Calling(lambda i: (items[i][1], id(items), os.getppid()), 3), None, num_workers=3))
     assert [row[0] for row in rows] == [0, 1, 2] and len({tuple(row[1:]) for row in rows}) == 1

@@ -8,9 +8,9 @@ import sys
 import threading
 
 import pytest
-from support import Calling, flat
+from support import Calling, flat, fresh_loader
 
-from surefeed import DataLoader, FallbackWarning
+from surefeed import FallbackWarning
 
 
 @contextlib.contextmanager
@@ -63,7 +63,7 @@ def churn(table):
 def test_a_librarys_table_that_changes_meanwhile(monkeypatch, meanwhile, name, kind, size):
     table = kind(dict.fromkeys(range(size), 0))
     monkeypatch.setattr(statistics, name, table, raising=False)
-    loader = DataLoader(Calling(lambda _: statistics.FLAG, 1), num_workers=1)
+    loader = fresh_loader(Calling(lambda _: statistics.FLAG, 1), num_workers=1)
     with meanwhile(churn(table)):
         for flag in range(3):
             monkeypatch.setattr(statistics, "FLAG", flag, raising=False)
@@ -89,11 +89,11 @@ def holding(entry):
 
 
 def test_a_dataset_that_changes_while_it_is_packed_is_packed_again():
-    loader = DataLoader(holding(Grows(times=2)), num_workers=1)
+    loader = fresh_loader(holding(Grows(times=2)), num_workers=1)
     assert flat(loader) == [7, 7]
     assert loader.stats().start_method == "fresh"
 
 
 def test_a_dataset_that_never_holds_still_takes_the_fallback():
     with pytest.warns(FallbackWarning, match="keeps changing while it is copied"):
-        assert flat(DataLoader(holding(Grows(times=1000)), num_workers=1)) == [7, 7]
+        assert flat(fresh_loader(holding(Grows(times=1000)), num_workers=1)) == [7, 7]

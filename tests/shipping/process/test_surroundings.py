@@ -11,9 +11,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from support import Calling, flat, in_worker
-
-from surefeed import DataLoader
+from support import Calling, flat, fresh_loader, in_worker
 
 
 def test_the_process_as_it_is_at_each_epoch(tmp_path, monkeypatch):
@@ -168,7 +166,7 @@ def test_settings_that_are_not_globals(tmp_path):
 
 def test_the_global_generator_is_not_copied():
     dataset = Calling(lambda _, draw=random.random, other=np.random.rand: [draw(), other()], 4)
-    assert len(set(flat(DataLoader(dataset, None, num_workers=2)))) == 8
+    assert len(set(flat(fresh_loader(dataset, None, num_workers=2)))) == 8
 
 
 def test_logging_goes_to_the_training_processs_handlers(Loader):

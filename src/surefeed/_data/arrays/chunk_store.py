@@ -43,7 +43,7 @@ class SharedChunkStore:
         self._start = -(-ends[-1] // _PAGE) * _PAGE
         size = self._start + slots * slot_bytes
         self._file: memory.Descriptor | None = None
-        if system.platform() == "windows":
+        if not system.abilities().passes_descriptors:
             whole = np.zeros(size, np.uint8)
         else:
             self._file = (

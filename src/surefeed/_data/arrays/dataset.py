@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from surefeed._base import worker_context
-from surefeed._base.arguments import whole_number
+from surefeed._base.arguments import byte_count
 from surefeed._batches import collate
 from surefeed._data.arrays.in_slabs import WORTH_BYTES, InSlabs
 from surefeed._data.arrays.sources import open_source
@@ -41,10 +41,9 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
         for name, function in (("transform", transform), ("batch_transform", batch_transform)):
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function or None, not {function!r}")
-        if isinstance(cache_bytes, float) and cache_bytes % 1 == 0:  # as in 256e6
-            cache_bytes = int(cache_bytes)
+
         self.transform, self.batch_transform = transform, batch_transform
-        cache_bytes = whole_number("cache_bytes", cache_bytes)
+        cache_bytes = byte_count("cache_bytes", cache_bytes)
         self._table = Table(open_source(source), None, cache_bytes)
 
     @property

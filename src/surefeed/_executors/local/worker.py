@@ -8,8 +8,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from surefeed._base import forking, memory, system
-from surefeed._batches.status import STAGE, STATUS_BYTES, STOP, Stage
+from surefeed._base import memory, system
+from surefeed._batches.status import STAGE, STOP, Activity, Stage
 from surefeed._executors.handle import Died, Report, Unwatch, Waiting
 from surefeed._executors.server import server
 from surefeed._transport import record
@@ -35,7 +35,7 @@ _TIDY_UP_SECONDS = 5.0  # for a worker that is past its last batch and is flushi
 class LocalWorker:
     """A worker on this machine. Whoever starts its process gets `theirs`, and then calls `launched`."""
 
-    def __init__(self, *, own_child: bool = False) -> None:
+    def __init__(self) -> None:
         self._channel, channel = Channel.pair()
         self._answers, answers = Channel.pair()
         self._notices, notices = Channel.pair()
@@ -46,29 +46,42 @@ class LocalWorker:
         self._theirs: tuple[Any, ...] = channel, answers, lifeline, notices
         self.theirs = Ends(channel.fileno(), answers.fileno(), lifeline.fd, self._record.fd, notices.fileno())
         self._leases = Leases()
-        self._own_child = own_child
+
         self._pid: int | None = None
         self._code: int | None = None
-        self._dumped = STATUS_BYTES
+        self._dumped = record.TEXT_START
         self._channel_fd = self._channel.fileno()
         self._gone = False
 
-    def keep_theirs_in_child(self) -> None:
-        for owner in (*self._theirs, self._record):
-            forking.keep_in_child(owner)
-
-    def become_theirs(self) -> None:
-        """In the forked worker, which has taken copies of the two channels. Its own children get none."""
-        channel, answers, _, notices = self._theirs
-        channel.close()
-        answers.close()
-        forking.abandon_in_child(notices)
-
-    def launched(self, pid: int | None = None) -> None:
-        self._pid = pid
+    def launched(self) -> None:
         for owner in self._theirs:
             owner.close()
-        forking.abandon_in_child(self._record)
+
+    @property
+    def pid(self) -> int | None:
+        """None until it has started."""
+        if self._pid is None and not self._notices.closed:
+            self._read_notices()
+        return self._pid
+
+    @property
+    def channel(self) -> Channel:
+        return self._channel
+
+    def has_unread(self) -> bool:
+        poller = select.poll()
+        poller.register(self._channel_fd, select.POLLIN)
+        return bool(poller.poll(0))
+
+    def activity(self) -> Activity:
+        return self._status.read()
+
+    def generators(self) -> bytes | None:
+        return record.read_generators(self._record.fd)
+
+    def let_go_on(self, *, is_settled: bool) -> None:
+        """The answer to a `Suspect`."""
+        self._answers.send(Answer(is_settled=is_settled))
 
     def descriptors(self) -> list[int]:
         return [self._channel_fd, self._notices.fileno()]
@@ -100,8 +113,8 @@ class LocalWorker:
         else:
             messages = []
             self._read_notices()
-            if self._code is None and not (self._notices.closed and self._own_child):
-                # If the server has died, the channel alone will tell of the worker's end.
+            if self._code is None:
+                # If its parent has died, the channel alone will tell of the worker's end.
                 return [Unwatch(fd)] if self._notices.closed else []
         self._await_exit(time.monotonic() + _EXIT_NOTICE_SECONDS, messages)
         remark = ""
@@ -109,7 +122,7 @@ class LocalWorker:
             free, total = system.memory_bytes()
             remark = f"Memory in use: {system.megabytes(total - free)} of {system.megabytes(total)}."
         elif self._pid is None:
-            remark = record.read_text(self._record.fd).strip() or "The server that starts workers has died."
+            remark = record.read_text(self._record.fd).strip() or "The process that starts workers has died."
         stack = record.read_stack(self._record.fd, self._dumped)
         return [*messages, Died(Report(self._pid, self._status.read(), stack, self._code, remark))]
 
@@ -120,7 +133,7 @@ class LocalWorker:
                 if message.buffers:
                     message = message._replace(buffers=self._leases.views(message.buffers))
             elif type(message) is NewSlab:
-                self._leases.add(*message, self._channel.descriptors.popleft())
+                self._leases.add(message.slab, message.size, self._channel.descriptors.popleft())
                 continue
             elif type(message) is SlabsDropped:
                 self._leases.drop(message.slabs)
@@ -150,20 +163,6 @@ class LocalWorker:
             messages += [] if self._channel.closed else self._receive()
             if time.monotonic() > deadline and not self._gone:
                 return
-        while self._own_child and self._pid and not self._gone:
-            try:
-                found, status = os.waitpid(self._pid, os.WNOHANG)
-            except ChildProcessError:  # the program reaps its children itself
-                self._gone = True
-                break
-            if found:
-                self._code, self._gone = os.waitstatus_to_exitcode(status), True
-                with contextlib.suppress(OSError):
-                    os.killpg(self._pid, signal.SIGKILL)
-            elif time.monotonic() > deadline:
-                return
-            else:
-                time.sleep(0.001)  # its descriptors have closed, so it is all but gone
         self._gone = True
 
     def report(self) -> Report:
@@ -194,6 +193,8 @@ class LocalWorker:
 
     def finish(self, deadline: float) -> list[Any]:
         messages: list[Any] = []
+        if self._record.fd < 0:
+            return messages
         try:
             with contextlib.suppress(RuntimeError, MemoryError, IndexError, KeyError):  # what ended it may recur
                 self._await_exit(deadline, messages)

@@ -7,15 +7,14 @@ from typing import Any
 
 import ray
 
-from surefeed._base.errors import warn
+from surefeed._base.errors import Notices, warn
 from surefeed._batches.spec import DatasetSpec
 from surefeed._executors.handle import Waiting, Worker
 from surefeed._executors.ray.cluster import IdleActors, RayCluster, connect
 from surefeed._executors.ray.relay import Relay
 from surefeed._executors.ray.worker import Actor, RayWorker, WorkerStart
 from surefeed._executors.server import server
-from surefeed._executors.shipped import ServerImporter, ShippingLauncher, pool_sizes
-from surefeed._shipping.payload import pack
+from surefeed._executors.shipped import PackedHere, ShippingLauncher, pool_sizes
 
 _PLACEMENT_SECONDS = 10.0  # with no actor placed and no room, after which the rest share cores
 _all_idle: "weakref.WeakSet[IdleActors]" = weakref.WeakSet()
@@ -41,16 +40,23 @@ def _free_room(demand: dict[str, float]) -> float:
 
 class RayLauncher(ShippingLauncher):
     def __init__(
-        self, cluster: RayCluster, idle: IdleActors, spec: DatasetSpec, workers: int, waiting: Waiting | None
+        self,
+        cluster: RayCluster,
+        idle: IdleActors,
+        spec: DatasetSpec,
+        workers: int,
+        notices: Notices,
+        waiting: Waiting | None,
     ) -> None:
-        super().__init__(pack(spec, ServerImporter(waiting), workers, remote=True))
+        packed = PackedHere(spec, workers, waiting, remote=True)
+        super().__init__(packed, notices)
         connect(cluster)
         self._options, self._idle = cluster.actor_options, idle
         self._kind = ray.remote(Relay).options(**self._options)  # Ray checks the options here
         self._refuse_if_too_small(workers)
         _all_idle.add(idle)
         defaults = pool_sizes(self._options.get("num_cpus") or 1)
-        self._start = WorkerStart(ray.put(self.payload.contents()), defaults, self.payload.packer.code.libraries)
+        self._start = WorkerStart(ray.put(packed.payload.contents()), defaults, packed.summary.libraries)
 
     def _refuse_if_too_small(self, workers: int) -> None:
         demand = _demand(self._options)

@@ -131,6 +131,10 @@ class Relay:
         session = self._find(number)
         return session.worker.report() if session and session.worker and not session.ended else None
 
+    async def generators(self, number: int) -> bytes | None:
+        session = self._find(number)
+        return session.worker.generators() if session and session.worker and not session.ended else None
+
     async def stop(self, number: int, grace: float) -> list[Any]:
         """The worker's last messages, less its batches."""
         session = self._find(number)

@@ -105,7 +105,9 @@ class RayWorker:
         return self.post("rest")
 
     def answer(self, payload: Any, refusal: str | None) -> None:
-        self._listen_to(self._relay.answer.remote(self._session, payload.contents() if payload else None, refusal))
+        self._listen_to(
+            self._relay.answer.remote(self._session, payload.owner.contents() if payload else None, refusal)
+        )
 
     def read(self, fd: int) -> list[Any]:
         with contextlib.suppress(BlockingIOError):
@@ -134,6 +136,10 @@ class RayWorker:
 
     def _unknown(self) -> Report:
         return Report(self._actor.pid, Activity(Stage.STARTING, 0, time.perf_counter() - self._began, []), "")
+
+    def generators(self) -> bytes | None:
+        found: bytes | None = ray.get(self._relay.generators.remote(self._session), timeout=30 * _REPLY_SECONDS)
+        return found
 
     def report(self) -> Report:
         try:

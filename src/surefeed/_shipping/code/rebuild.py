@@ -205,3 +205,7 @@ class LeftBehind:
 
     __getattr__ = __call__ = __bool__ = __iter__ = __getitem__ = __len__ = __str__ = __eq__ = _refuse  # type: ignore[assignment]
     __hash__ = object.__hash__
+
+
+def type_alias(kind: Any, name: str, value: Any, parameters: tuple[Any, ...]) -> Any:
+    return kind(name, value, type_params=parameters)

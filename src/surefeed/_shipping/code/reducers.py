@@ -28,6 +28,7 @@ from surefeed._introspection.objects import is_atom, is_plain, is_python_class
 from surefeed._introspection.origins import namespace_of
 from surefeed._pickling import references
 from surefeed._shipping.code import hashes, lru, rebuild
+from surefeed._shipping.code.frozen import FrozenGlobals
 from surefeed._shipping.steps import Call, ignore
 
 _BASICS = ("__name__", "__file__", "__package__", "__doc__")
@@ -46,8 +47,8 @@ _STANDARD_ABCS = [
 class Namespace:
     """The globals of one of the user's modules. Unpickles as that module."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = values
+    def __init__(self, values: dict[str, Any], frozen: FrozenGlobals | None) -> None:
+        self.token, self.values = id(values), frozen.of(values) if frozen else values
         name = values.get("__name__")
         aliases = (name, getattr(values.get("__spec__"), "name", None), "__main__")
         found = [n for n in aliases if isinstance(n, str) and namespace_of(sys.modules.get(n)) is values]
@@ -60,7 +61,7 @@ class Namespace:
         basics = {name: self.values[name] for name in _BASICS if name in self.values}
         if "__path__" in self.values:
             basics["__path__"] = list(self.values["__path__"])
-        return rebuild.shell, (id(self.values), self.name, basics, frozenset(self.values.keys() - _NEVER_SHIPPED))
+        return rebuild.shell, (self.token, self.name, basics, frozenset(self.values.keys() - _NEVER_SHIPPED))
 
 
 def _is_code(value: Any) -> bool:
@@ -79,6 +80,7 @@ class CodePacker:
 
     def __init__(self, can_ship: Callable[[Any], bool], known: "CodePacker | None" = None) -> None:
         self.can_ship, self._known = can_ship, known
+        self.frozen: FrozenGlobals | None = known.frozen if known else None
         self.namespaces: dict[int, Namespace] = {}
         self.shipped: dict[int, Any] = {}
         self.libraries: set[str] = set()
@@ -96,7 +98,7 @@ class CodePacker:
 
     def namespace(self, values: dict[str, Any]) -> Namespace:
         if id(values) not in self.namespaces:
-            space = self.namespaces[id(values)] = Namespace(values)
+            space = self.namespaces[id(values)] = Namespace(values, self.frozen)
             if space.name and "." in space.name:
                 self._imported.append(sys.modules.get(space.name.rpartition(".")[0]))
         return self.namespaces[id(values)]
@@ -135,8 +137,7 @@ class CodePacker:
         library = origins.library_name(function.__globals__)
         home = sys.modules[library] if library else self.namespace(function.__globals__)
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES} | vars(function)
-        with contextlib.suppress(Exception):  # lazy ones may name what does not exist; the worker then has none
-            attributes["__annotations__"] = function.__annotations__
+        attributes["__annotations__"] = _annotations_of(function)
         steps = [Call(rebuild.fill_function, function, attributes), self._bind_itself(function, function.__globals__)]
         if id(function) not in self._without_globals:
             steps += self._globals_of([function])
@@ -154,7 +155,7 @@ class CodePacker:
         """Code first, so that data whose `__setstate__` or `__hash__` needs it finds it."""
         names = [name for name in names if name in space.values and name not in _NEVER_SHIPPED]
         space.bound.update(names)
-        if self._known and (sent := self._known.namespaces.get(id(space.values))):
+        if self._known and (sent := self._known.namespaces.get(space.token)):
             names = [name for name in names if name not in sent.bound]
         values = [(name, space.values[name]) for name in names]
         values.sort(key=lambda item: (not _is_code(item[1]), isinstance(item[1], (type, types.FunctionType))))
@@ -215,6 +216,11 @@ class CodePacker:
             for name, value in vars(kind).items()
             if name != "_abc_impl" and not (isinstance(value, _SLOT_TYPES) and value.__objclass__ is kind)
         }
+        names = set(vars(kind))
+        if members.pop("__annotate_func__", None) or "__annotations_cache__" in members:
+            members.pop("__annotations_cache__", None)
+            members["__annotations__"] = _annotations_of(kind)
+            names |= {"__annotations_cache__", "__annotations__"}
         at_birth = {
             name: members.pop(name) for name in ("__slots__", "__orig_bases__", "__module__") if name in members
         }
@@ -236,7 +242,7 @@ class CodePacker:
             self._globals_of(called),
             self._types_of_fields(kind),
             Call(rebuild.set_class_attributes, kind, members),
-            Call(rebuild.finish_class, kind, frozenset(vars(kind)), virtual),
+            Call(rebuild.finish_class, kind, frozenset(names), virtual),
             [Call(abc.ABCMeta.register, base, kind) for base in self._virtual_bases.get(id(kind), ())],
         ]
         arguments = references.register(kind), type(kind), kind.__name__, kind.__bases__, at_birth
@@ -245,7 +251,10 @@ class CodePacker:
     def _types_of_fields(self, kind: type) -> list[Call]:
         """The globals that a dataclass names in quoted annotations, for libraries that look them up."""
         values = namespace_of(sys.modules.get(kind.__module__))
-        texts = [field.type for field in vars(kind).get("__dataclass_fields__", {}).values()]
+        texts = [
+            getattr(field.type, "__forward_arg__", field.type)
+            for field in vars(kind).get("__dataclass_fields__", {}).values()
+        ]
         words = {word for text in texts if isinstance(text, str) for word in re.findall(r"\w+", text)} & values.keys()
         names = sorted(w for w in words if _is_code(values[w]) or type(values[w]).__module__ in ("typing", "types"))
         return self._bind(self.namespace(values), names) if names and not origins.library_name(values) else []
@@ -324,6 +333,15 @@ class CodePacker:
         new = {id(thing): thing for thing in things if id(thing) not in self._visited}
         self._visited.update(new)
         return list(new.values())
+
+
+def _annotations_of(thing: Any) -> dict[str, Any]:
+    """Since Python 3.14 they are computed on demand, by a function that holds the whole namespace."""
+    if sys.version_info < (3, 14):
+        return dict(thing.__annotations__)
+    import annotationlib
+
+    return annotationlib.get_annotations(thing, format=annotationlib.Format.FORWARDREF)
 
 
 def _same(thing: Any) -> Any:

@@ -9,6 +9,7 @@ import stat
 import sys
 from typing import Any, NamedTuple
 
+from surefeed._base import system
 from surefeed._shipping import descriptors
 from surefeed._shipping.descriptors import Packing
 from surefeed._shipping.steps import Unshippable
@@ -77,10 +78,12 @@ def _reduce_raw(file: io.FileIO, packer: Packing) -> Any:
         return _raw, (packer.sent.duplicate(fd, file, "a file open for writing"), file.mode, name, None)
     if stat.S_ISFIFO(os.fstat(fd).st_mode) or not file.seekable():
         raise Unshippable(file, "a pipe or device that only one reader can use", needs_this_process=True)
+    if system.is_locked(fd):
+        raise Unshippable(file, "a file that this process has locked, and a reopened one would not own the lock")
     if file.writable():
         packer.sent.share(file, "a file open for writing")
     identity = identify(fd, name, packer.sent.remote)
-    if identity is None and sys.platform != "linux":
+    if identity is None and not system.abilities().procfs:
         raise Unshippable(file, "an open file that has no path", needs_this_process=True)
     return _raw, (
         identity or packer.sent.duplicate(fd, file, "an open file that has no path"),

@@ -28,8 +28,10 @@ def refusal(reason: str, *, needs_this_process: bool = False) -> Reducer:
 
 
 def _thread_pool(pool: Any, _: Packing) -> Any:
-    initializer = getattr(pool, "_initializer", None), getattr(pool, "_initargs", ())
-    return type(pool), (pool._max_workers, pool._thread_name_prefix, *initializer)
+    if hasattr(pool, "_create_worker_context"):  # Python 3.14
+        context = pool._create_worker_context()
+        return type(pool), (pool._max_workers, pool._thread_name_prefix, context.initializer, context.initargs)
+    return type(pool), (pool._max_workers, pool._thread_name_prefix, pool._initializer, pool._initargs)
 
 
 def _process_pool(pool: Any, _: Packing) -> Any:
@@ -84,12 +86,14 @@ def _gzip(file: Any, _: Packing) -> Any:
         return files.reduce_file(file, _)
     if file.writable():
         raise Unshippable(file, "a compressed file that is open for writing")
-    return _reopen_compressed, (type(file), file.fileobj if isinstance(file, gzip.GzipFile) else file._fp, file.tell())
+    inner = file.fileobj if isinstance(file, gzip.GzipFile) else file._fp
+    options = getattr(getattr(file._buffer, "raw", None), "_decomp_args", {})  # a format, filters or a dictionary
+    return _reopen_compressed, (type(file), inner, {} if isinstance(file, gzip.GzipFile) else options, file.tell())
 
 
-def _reopen_compressed(kind: Any, inner: Any, position: int) -> Any:
+def _reopen_compressed(kind: Any, inner: Any, options: dict[str, Any], position: int) -> Any:
     inner.seek(0)
-    file = kind(fileobj=inner, mode="rb") if issubclass(kind, gzip.GzipFile) else kind(inner)
+    file = kind(fileobj=inner, mode="rb") if issubclass(kind, gzip.GzipFile) else kind(inner, **options)
     file.seek(position)
     return file
 
@@ -161,6 +165,8 @@ _TABLE: list[tuple[str, str, Reducer]] = [
     ("gzip", "GzipFile", _gzip),
     ("bz2", "BZ2File", _gzip),
     ("lzma", "LZMAFile", _gzip),
+    ("compression.zstd", "ZstdFile", _gzip),
+    ("compression.zstd", "ZstdDict", lambda words, _: (type(words), (words.dict_content,))),
     ("tempfile", "_TemporaryFileWrapper", _temporary_file),
     ("sqlite3", "Connection", sqlite.reduce_sqlite),
     ("sqlite3", "Cursor", sqlite.reduce_sqlite_cursor),

@@ -11,11 +11,7 @@ from typing import Any
 from surefeed._base import integrations
 from surefeed._batches.seeds import global_generators
 from surefeed._introspection import origins
-from surefeed._introspection.bytecode import facts_of, functions_in
-from surefeed._introspection.objects import attributes_of, is_atom
-from surefeed._pickling.direct import HOOKS
 from surefeed._shipping.code import rebuild
-from surefeed._shipping.steps import Unshippable
 
 
 def singletons() -> dict[int, Any]:
@@ -40,87 +36,6 @@ def library_sentinels() -> dict[int, tuple[Any, str]]:
 
 def _global_generator(name: str) -> Any:
     return global_generators()[name]
-
-
-def has_own_hooks(kind: type) -> bool:
-    hooks = (vars(base).get(name) for base in kind.__mro__ for name in (*HOOKS, "__setstate__"))
-    return any(map(origins.holds_own_code, hooks))
-
-
-def run_hooks(thing: Any) -> Any:
-    """All six parts of its own reduction. The object is left as it was, though some hooks edit it."""
-    values = attributes_of(thing)
-    before = dict(values)
-    try:
-        reduced = thing.__reduce_ex__(5)
-        if isinstance(reduced, str):  # a singleton, by its name in a module that is itself being shipped
-            return object.__new__, (type(thing),), before, None, None, rebuild.fill_missing
-        maker, arguments, state, *rest = (*reduced, None, None, None, None)[:6]
-        return maker, arguments, dict(state) if type(state) is dict else state, *rest
-    finally:
-        for name in values.keys() - before.keys():
-            del values[name]
-        values.update(before)
-
-
-def reduce_with_hooks(thing: Any, can_ship: Callable[[Any], bool]) -> Any:
-    """The user's hooks never ran under fork, so the program may rely on the attributes that they drop or change.
-
-    Those are put back. But where a handle stays behind, the flags that the hooks set, such as
-    `is_open = False`, stand.
-    """
-    if not hasattr(thing, "__dict__"):
-        return NotImplemented
-    before = dict(vars(thing))
-    maker, arguments, state, items, pairs, setter = run_hooks(thing)
-    kept = state if isinstance(state, dict) else {}
-    unchanged = {name: value for name, value in before.items() if name in kept and kept[name] is value}
-    extras = {}
-    for name, value in before.items():
-        if name in unchanged:
-            continue
-        if is_atom(value) or can_ship(value):
-            extras[name] = value
-        elif _needs(type(thing), name) and getattr(maker, "__name__", "") == "__newobj__" and kept.get(name) is None:
-            raise Unshippable(value, f"dropped by {type(thing).__name__}.__getstate__, and never made again")
-    if len(extras) + len(unchanged) < len(before):
-        extras = {name: value for name, value in extras.items() if not (name in kept and is_atom(value))}
-    elif hasattr(type(thing), "__setstate__"):
-        extras |= unchanged
-    return maker, arguments, (type(thing), state, setter, extras), items, pairs, _restore
-
-
-def _needs(kind: type, attribute: str) -> bool:
-    """Whether methods read the attribute, and none that a worker runs would set it."""
-    read = False
-    for base in kind.__mro__:
-        for name, member in vars(base).items():
-            for function in functions_in(member) if name not in ("__init__", *HOOKS) else ():
-                facts = facts_of(function.__code__)
-                remakes = name == "__setstate__" and (
-                    {"__init__", "setattr"} & facts.names or attribute in facts.strings
-                )
-                if remakes or attribute in facts.stored_attributes:
-                    return False
-                read = read or attribute in facts.names or attribute in facts.strings
-    return read
-
-
-def _restore(thing: Any, whole: tuple[Any, ...]) -> None:
-    kind, state, setter, extras = whole
-    if state is None:
-        pass
-    elif setter:
-        setter(thing, state)
-    elif hasattr(type(thing), "__setstate__"):
-        thing.__setstate__(state)
-    else:
-        attributes, slots = state if isinstance(state, tuple) else (state, None)
-        vars(thing).update(attributes or {})
-        for name, value in (slots or {}).items():
-            setattr(thing, name, value)
-    if type(thing) is kind:
-        vars(thing).update(extras)
 
 
 def reduce_thread_local(local: Any, can_ship: Callable[[Any], bool]) -> Any:

@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import os
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +30,7 @@ class Regions:
         self._descriptors: dict[tuple[int, str], int] | None = None
 
     def find(self, address: int, size: int, owner: Any) -> Region | None:
-        if sys.platform != "linux":
+        if not system.abilities().procfs:
             return _from_memmap(owner)
         if self._lines is None:
             with open("/proc/self/maps", errors="surrogateescape") as maps:

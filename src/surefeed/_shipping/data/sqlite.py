@@ -1,6 +1,7 @@
 """Reopen SQLite connections and cursors."""
 
 import importlib
+import os
 import sys
 from typing import Any
 from urllib.parse import quote
@@ -44,9 +45,28 @@ def reduce_sqlite(connection: Any, packer: Packing) -> Any:
     settings["case_sensitive_like"] = not rows("select 'a' like 'A'")[0][0]
     attributes = {name: getattr(connection, name) for name in ("row_factory", "text_factory", "isolation_level")}
     identities = {name: existing_file(path, connection, packer) for name, path in files.items()}
-    arguments = type(connection), identities, _detected_types(connection, cursor), settings
+    modes = {name: "ro" if _is_read_only(cursor, name, path) else "rw" for name, path in files.items()}
+    arguments = type(connection), identities, modes, _detected_types(connection, cursor), settings
     state = attributes | getattr(connection, "__dict__", {}), dict(sqlite.converters)
     return _sqlite, arguments, state, None, None, _set_sqlite_state
+
+
+def _is_read_only(cursor: Any, name: str, path: str) -> bool:
+    """Python can't ask. A read-only connection refuses a write before it asks for a lock, and this one is undone."""
+    sqlite, quoted = sys.modules["sqlite3"], name.replace('"', '""')
+    if not os.access(path, os.W_OK):
+        return True
+    timeout = cursor.execute("pragma busy_timeout").fetchone()[0]
+    cursor.execute("pragma busy_timeout = 0")
+    cursor.execute("begin")
+    try:
+        cursor.execute(f'pragma "{quoted}".user_version = 0')
+    except sqlite.OperationalError as error:
+        return "readonly" in str(error)
+    finally:
+        cursor.execute("rollback")
+        cursor.execute(f"pragma busy_timeout = {int(timeout)}")
+    return False
 
 
 def _detected_types(connection: Any, cursor: Any) -> int:
@@ -63,8 +83,10 @@ def _detected_types(connection: Any, cursor: Any) -> int:
     return int(by_name * sqlite.PARSE_COLNAMES | declared * sqlite.PARSE_DECLTYPES)
 
 
-def _sqlite(kind: type, files: dict[str, FileIdentity], detect_types: int, settings: dict[str, int]) -> Any:
-    addresses = {name: f"file:{quote(identity.check())}?mode=rw" for name, identity in files.items()}
+def _sqlite(
+    kind: type, files: dict[str, FileIdentity], modes: dict[str, str], detect_types: int, settings: dict[str, int]
+) -> Any:
+    addresses = {name: f"file:{quote(identity.check())}?mode={modes[name]}" for name, identity in files.items()}
     connection = kind.__new__(kind)  # type: ignore[call-overload]
     importlib.import_module("sqlite3").Connection.__init__(
         connection, addresses.pop("main"), uri=True, detect_types=detect_types, check_same_thread=False

@@ -4,6 +4,8 @@ A library's private state is left alone, since a flag such as `_initialized` is 
 process that set it. So are addresses, and thread counts that follow from the number of cores.
 """
 
+import collections
+import enum
 import functools
 import importlib
 import os
@@ -22,6 +24,7 @@ from surefeed._introspection import origins
 from surefeed._introspection.bytecode import facts_of
 from surefeed._introspection.objects import CONTAINERS, is_plain
 from surefeed._introspection.origins import namespace_of
+from surefeed._pickling import direct
 from surefeed._shipping.process.snapshots import CODE_TYPES, PATCHED_ONLY, fingerprint
 from surefeed._shipping.steps import Call
 
@@ -53,10 +56,10 @@ def _works_only_whole(place: Place) -> bool:
     return name == _COLLATE_TABLE or any(name in library.whole_tables for library in integrations.loaded())
 
 
-def _holds_address(value: Any) -> bool:
+def holds_address(value: Any) -> bool:
     """For a plain value. In another process, an address would point at nothing, or at something else."""
     if type(value) in CONTAINERS:
-        return any(map(_holds_address, [*value, *value.values()] if type(value) is dict else [*value]))
+        return any(map(holds_address, [*value, *value.values()] if type(value) is dict else [*value]))
     return type(value) is int and 1 << 32 <= value < 1 << 57 and memory.is_mapped(value)
 
 
@@ -68,7 +71,7 @@ def _is_portable(item: Any, place: Place) -> bool:
     """Plain data, or code of this same library. Other libraries add theirs when they are imported."""
     if issubclass(type(item), CODE_TYPES):
         return _package(item.__module__) == _package(place.module) and origins.is_importable(item)
-    return is_plain(item) and not _holds_address(item)
+    return is_plain(item) and not holds_address(item)
 
 
 def _entries_added(place: Place, table: Any, fresh: Any) -> Iterator[Setting]:
@@ -95,7 +98,7 @@ def _entries_added(place: Place, table: Any, fresh: Any) -> Iterator[Setting]:
 def _table_changes(place: Place, table: Any, fresh: Any) -> list[Setting]:
     _, owner, name = place
     if is_plain(table):
-        return [] if _STATE_WORDS.search(name) or _holds_address(table) else [place.set_to(table)]
+        return [] if _STATE_WORDS.search(name) or holds_address(table) else [place.set_to(table)]
     if isinstance(fresh, dict):
         return list(_entries_added(place, table, fresh))
     # A new table goes whole or not at all: it may hide a base class's, of which it began as a copy.
@@ -120,7 +123,7 @@ def _is_setting(place: Place) -> bool:
 
 def _is_flag(place: Place, value: Any) -> bool:
     module, _, name = place
-    if module == "builtins" or (_STATE_WORDS.search(name) and not isinstance(value, str)) or _holds_address(value):
+    if module == "builtins" or (_STATE_WORDS.search(name) and not isinstance(value, str)) or holds_address(value):
         return False
     if type(value) is int and _THREAD_COUNT.search(name) and value in (os.cpu_count(), system.allowed_cores()):
         return False
@@ -170,6 +173,17 @@ def judge(place: Place, value: Any, current: Any, fresh: Any, described: Contain
     return [place.set_to(value, holds_code=True, needs=name)] if _may_be_the_scripts(place, value, fresh) else []
 
 
+def _is_same_kind_of_state(current: Any, value: Any) -> bool:
+    """Whether the value can be written into the object that is there, which other code may hold."""
+    kind = type(value)
+    if type(current) is not kind:
+        return False
+    if kind is np.ndarray:
+        return bool((current.shape, current.dtype) == (value.shape, value.dtype) and current.flags.writeable)
+    is_instance = kind is types.SimpleNamespace or (kind.__dictoffset__ and direct.can_copy(kind))
+    return bool(is_instance) and not callable(value) and not issubclass(kind, (enum.Enum, *CONTAINERS, str, int, float))
+
+
 def _apply(module: str, owner: str, name: str, value: Any, merge: bool) -> None:
     target = importlib.import_module(module)
     target = getattr(target, owner) if owner else target
@@ -187,9 +201,13 @@ def _apply(module: str, owner: str, name: str, value: Any, merge: bool) -> None:
             target.register(kind, function)
     elif merge and current is not None:
         (current.extend if isinstance(current, list) else current.update)(value)
-    elif type(value) in (dict, list, set) and type(current) is type(value):
+    elif type(value) in (dict, list, set, collections.OrderedDict, collections.defaultdict) and type(current) is type(
+        value
+    ):
         current.clear()  # in place: other modules may have imported it by name
         (current.extend if isinstance(current, list) else current.update)(value)
+    elif _is_same_kind_of_state(current, value):
+        current.__setitem__(..., value) if type(value) is np.ndarray else vars(current).update(vars(value))
     elif isinstance(target, type):
         type.__setattr__(target, name, value)
     else:

@@ -2,7 +2,6 @@
 
 import contextlib
 import locale
-import logging
 import multiprocessing
 import os
 import re
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 
 from surefeed._base import torch_internals
+from surefeed._shipping.process import logs
 
 # Where unset, each worker gets its share of the cores, so that pools don't multiply past them.
 SHARED_POOLS = ("OPENCV_FOR_THREADS_NUM", "POLARS_MAX_THREADS", "RAYON_NUM_THREADS", "DASK_NUM_WORKERS")
@@ -104,7 +104,7 @@ def capture(environment_names: Iterable[str] | None) -> dict[str, Any]:
         "path": list(sys.path),
         "argv": list(sys.argv),
         "warnings": [(*f[:2], c.__module__, c.__qualname__, *f[3:]) for f in warnings.filters for c in _each(f[2])],
-        "logging": _logging_settings(),
+        "logging": logs.capture(),
         "locale": locale.setlocale(locale.LC_ALL),
         "start method": multiprocessing.get_start_method(allow_none=True),
         "libraries": {},
@@ -162,7 +162,7 @@ def apply(found: dict[str, Any], defaults: dict[str, str], forward_log: Callable
         torch_internals.pose_as_rank(*found["rank"])
     warnings.resetwarnings()
     warnings.filters[:] = [(*f[:2], _category(*f[2:4]), *f[4:]) for f in found["warnings"]]  # type: ignore[index]
-    _apply_logging(found["logging"], forward_log)
+    logs.forward(found["logging"], forward_log)
 
 
 def _apply_to_machine(machine: dict[str, Any], defaults: dict[str, str]) -> None:
@@ -195,48 +195,3 @@ class _ByName(type):
 def _category(module: str, qualname: str) -> type:
     """A stand-in for a warning's class, so that a filter does not import the library that defines it."""
     return _ByName(qualname, (Warning,), {"__module__": module, "__qualname__": qualname})
-
-
-def _logging_settings() -> tuple[int, dict[str, tuple[Any, ...]]]:
-    loggers = {"": logging.root, **logging.root.manager.loggerDict}
-    found = {}
-    for name, logger in loggers.items():
-        if isinstance(logger, logging.Logger):
-            levels = [h.level for h in logger.handlers if not isinstance(h, logging.NullHandler)]
-            if not name or logger.handlers or logger.level or logger.disabled or not logger.propagate:
-                handled = min(levels, default=logging.CRITICAL + 1) if logger.handlers else None
-                found[name] = logger.level, logger.propagate, logger.disabled, handled
-    return logging.root.manager.disable, found
-
-
-class _Forward(logging.Handler):
-    """Hands records to the training process, whose own handlers then write them."""
-
-    def __init__(self, logger: str, level: int, forward: Callable[[str, Any], None]) -> None:
-        super().__init__(level)
-        self._logger, self._forward = logger, forward
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            self.format(record)  # fills in the message and the text of any exception
-            fields = {
-                k: v if type(v) in (int, float, str, bool, type(None)) else repr(v) for k, v in vars(record).items()
-            }
-            self._forward(self._logger, fields | {"msg": record.message, "args": None, "exc_info": None})
-        except Exception:  # as every handler does: logging reports it
-            self.handleError(record)
-
-
-def _apply_logging(found: tuple[int, dict[str, Any]], forward: Callable[[str, Any], None]) -> None:
-    for name, (level, propagate, disabled, handled) in found[1].items():
-        logger = logging.getLogger(name)
-        logger.level, logger.propagate, logger.disabled = level, propagate, disabled
-        logger.handlers[:] = [] if handled is None else [_Forward(name, handled, forward)]
-    logging.disable(found[0])  # also clears the loggers' cached levels
-
-
-def handle_log(logger: str, fields: dict[str, Any]) -> None:
-    record = logging.makeLogRecord(fields)
-    for handler in logging.getLogger(logger).handlers:
-        if record.levelno >= handler.level:
-            handler.handle(record)

@@ -7,11 +7,8 @@ it is looped over. `copy()` and `list(d)` can't be interrupted; `list(d.items())
 import collections
 import contextlib
 import functools
-import pickle
 import re
-import sys
 import types
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -137,15 +134,3 @@ def take(module: Any) -> dict[str, Snapshot]:
             with contextlib.suppress(AttributeError):
                 found[name] = Snapshot(object.__getattribute__(value, "__dict__"))
     return {"": Snapshot(live, filled), **found}
-
-
-def describe(names: Iterable[str]) -> dict[str, bytes]:
-    """The pickled fingerprints of the loaded modules among `names`."""
-    found = {}
-    for name in names:
-        try:
-            owners = take(sys.modules.get(name)) if is_watched(name) else {}
-            found[name] = pickle.dumps({owner: snapshot.fingerprints for owner, snapshot in owners.items()})
-        except Exception:  # the training process meets the same fault in its own copy, and reports it
-            found[name] = pickle.dumps({})
-    return found

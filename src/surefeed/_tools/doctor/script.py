@@ -43,7 +43,7 @@ def examine_script(words: list[str], is_module: bool, trace: str | None) -> int:
             os._exit(int(bool(report.faults)))  # nothing else would stop the script
         raise _Examined
 
-    if system.platform() == "windows":
+    if not system.abilities().passes_descriptors:
         print("surefeed doctor needs surefeed's own workers, which Windows can't run.", file=sys.stderr)
         return 2
     inherit.arm(on_loader)

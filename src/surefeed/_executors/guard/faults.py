@@ -1,0 +1,57 @@
+"""What went wrong in a worker, and whether two workers had the same fault. No I/O happens here."""
+
+from typing import Literal, NamedTuple
+
+from surefeed._batches.status import WHOLE_BATCH, Activity, Stage
+from surefeed._executors import reports
+from surefeed._executors.handle import Report
+from surefeed._executors.local.liveness import Liveness, Stuck
+from surefeed._executors.local.worker import LocalWorker
+from surefeed._transport.messages import Suspect
+from surefeed._worker import tripwire
+
+What = Literal["crashed", "touched", "deadlocked", "stalled", "raised"]
+
+
+class Fault(NamedTuple):
+    what: What
+    held: list[tuple[int, int]]  # (request, place) of what it had in hand
+    detail: str = ""  # how it died, or the kind of its error
+    text: str = ""
+
+    @classmethod
+    def of_death(cls, report: Report) -> "Fault":
+        if report.code == -tripwire.SIGNAL:
+            return cls("touched", report.activity.held(), text="used a connection of the training process")
+        return cls("crashed", report.activity.held(), str(report.code), reports.how_it_ended(report))
+
+    @classmethod
+    def of_error(cls, suspect: Suspect) -> "Fault":
+        return cls("raised", [(suspect.number, WHOLE_BATCH)], suspect.kind, f"raised {suspect.summary:.200}")
+
+    @classmethod
+    def of_stuck(cls, what: Stuck, activity: Activity) -> "Fault":
+        return cls(what, activity.held(), text=what)
+
+    @property
+    def may_be_chance(self) -> bool:
+        """Then it is the fork's only if it comes again in a new fork."""
+        return self.what in ("crashed", "raised")
+
+    def is_repeat_of(self, first: "Fault") -> bool:
+        same_place = not set(self.held).isdisjoint(first.held) or not (self.held or first.held)
+        return (self.what, self.detail) == (first.what, first.detail) and same_place
+
+
+def progress_of(activity: Activity) -> object:
+    """Changes whenever a worker begins a sample or a stage."""
+    return activity.stage, activity.task, sorted((each.task, each.place) for each in activity.samples)
+
+
+def look_at(worker: LocalWorker, liveness: Liveness, stall_seconds: float, parent: int | None) -> Stuck | None:
+    """For a worker that has work to do. Until it has started, its parent is looked at."""
+    activity, pid = worker.activity(), worker.pid or parent
+    if pid is None or (activity.stage == Stage.IDLE and not activity.samples):
+        return None
+    # With `concurrency`, the main thread only waits for the others.
+    return liveness.look(pid, progress_of(activity), stall_seconds, but_main=activity.stage == Stage.IDLE)

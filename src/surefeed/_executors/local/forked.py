@@ -1,0 +1,101 @@
+"""Forked workers: forks of a template, which is itself one fork of the training process."""
+
+import contextlib
+import os
+import signal
+import traceback
+import warnings
+from typing import NoReturn
+
+from surefeed._base import forking, memory
+from surefeed._base.errors import warn
+from surefeed._batches.spec import DatasetSpec
+from surefeed._executors.handle import Waiting, Worker
+from surefeed._executors.local.worker import LocalWorker
+from surefeed._shipping.steps import CannotShip
+from surefeed._transport.channel import Channel
+from surefeed._transport.messages import Fork, Need, Unpacked
+from surefeed._worker import signals
+from surefeed._worker.inheritance import Inheritance
+from surefeed._worker.template import Template
+
+
+class _TemplateHandle:
+    def __init__(self, spec: DatasetSpec, guarded: bool) -> None:
+        inheritance = Inheritance(guarded=guarded)
+        self.connections = sorted(set(inheritance.connections.values()))
+        self.control, control = Channel.pair()
+        lifeline, self._lifeline = memory.pipe()
+        forking.keep_in_child(control)
+        forking.keep_in_child(lifeline)
+        with signals.signals_held(), warnings.catch_warnings():
+            filters = warnings.filters[:]
+            warnings.filterwarnings("ignore", ".*fork")  # that threads make a fork unsafe: the guard sees to it
+            self.pid = os.fork()
+            if self.pid == 0:
+                try:
+                    warnings.filters[:] = filters  # type: ignore[index]
+                    own = os.dup(control.fileno())
+                    control.close()
+                    Template(spec, inheritance, own).run(lifeline.fd)
+                except BaseException:  # the top of a process: it is shown, and the exit code reports it
+                    traceback.print_exc()
+                finally:
+                    os._exit(1)
+        control.close()
+        lifeline.close()
+        self._is_reaped = False
+
+    def has_ended(self, flags: int = os.WNOHANG) -> bool:
+        if not self._is_reaped:
+            try:
+                self._is_reaped = bool(os.waitpid(self.pid, flags)[0])
+            except ChildProcessError:  # the program reaps its children itself
+                self._is_reaped = True
+        return self._is_reaped
+
+    def close(self) -> None:
+        if not self.has_ended():
+            os.kill(self.pid, signal.SIGKILL)
+            self.has_ended(0)
+        self.control.close()
+        self._lifeline.close()
+
+
+class ForkLauncher:
+    dataset_bytes = 0
+
+    def __init__(self, spec: DatasetSpec, *, guarded: bool, shares_memory: bool) -> None:
+        self._spec, self._guarded, self.shares_memory = spec, guarded, shares_memory
+        self.template = _TemplateHandle(spec, guarded)
+
+    def start(self, count: int, waiting: Waiting | None) -> list[Worker]:
+        if self.template.has_ended():
+            warn("The workers' template has been killed, so new workers see the dataset as it is now.")
+            self.template.close()
+            self.template = _TemplateHandle(self._spec, self._guarded)
+        workers: list[Worker] = []
+        with contextlib.ExitStack() as on_failure:
+            for _ in range(count):
+                workers.append(self.fork(Fork()))
+                on_failure.callback(workers[-1].finish, 0)
+            on_failure.pop_all()
+        return workers
+
+    def fork(self, request: Fork) -> LocalWorker:
+        worker = LocalWorker()
+        self.template.control.send(request, worker.theirs)
+        worker.launched()
+        return worker
+
+    def synced_values(self) -> list[bytes]:
+        return []
+
+    def supplement(self, need: Need) -> NoReturn:
+        raise CannotShip("it was made after the worker was forked")
+
+    def explain(self, unpacked: Unpacked) -> Exception:
+        return RuntimeError(f"A forked worker could not start: {unpacked.failure and unpacked.failure.traceback}")
+
+    def close(self) -> None:
+        self.template.close()
