@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import publish
 
-SECTIONS = ("throughput", "bookkeeping", "startup", "memory", "waiting", "pauses", "arrays", "cluster", "gpu")
+SECTIONS = ("jobs", "throughput", "bookkeeping", "startup", "memory", "waiting", "pauses", "arrays", "cluster", "gpu")
 ON_REQUEST = ("soak", "full_shape")
 
 

@@ -1,7 +1,9 @@
 """Interleaved repeats, steady-state rates, memory of a process tree, and tables."""
 
+import compileall
 import contextlib
 import gc
+import importlib.util
 import signal
 import statistics
 import time
@@ -65,16 +67,32 @@ def steady_rate(
         getattr(iterator, "close", int)()
 
 
+def _kilobytes(path: str) -> dict[str, int]:
+    with open(path) as file:
+        return {line.split(":")[0]: int(line.split()[1]) for line in file if line.endswith(" kB\n")}
+
+
+def _megabytes(own: Callable[[dict[str, int]], int]) -> float:
+    total = _kilobytes("/proc/meminfo")["Shmem"]
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(OSError, KeyError):  # it has ended
+            total += own(_kilobytes(f"/proc/{process.pid}/smaps_rollup"))
+    return total * 1024 / 1e6
+
+
 def tree_megabytes() -> float:
     """PSS of this process and its descendants, with shared files that none of them has touched."""
-    total, files = 0, {}
-    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-        with contextlib.suppress(psutil.Error, OSError), open(f"/proc/{process.pid}/smaps_rollup") as file:
-            fields = {line.split(":")[0]: int(line.split()[1]) for line in list(file)[1:]}
-            total += fields["Pss"] - fields["Pss_Shmem"]
-    with open("/proc/meminfo") as file:
-        files = {line.split(":")[0]: int(line.split()[1]) for line in file}
-    return (total + files["Shmem"]) * 1024 / 1e6
+    return _megabytes(lambda fields: fields["Pss"] - fields["Pss_Shmem"])
+
+
+def private_megabytes() -> float:
+    """As `tree_megabytes`, less the pages of programs and other files on disk."""
+    return _megabytes(lambda fields: fields["Pss_Anon"])
+
+
+def compile_package() -> None:
+    """As pip does, and has done for torch."""
+    compileall.compile_dir(importlib.util.find_spec("surefeed").submodule_search_locations[0], quiet=2)
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]], *notes: str) -> str:

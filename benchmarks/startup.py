@@ -1,7 +1,5 @@
 """Time to the first batch, and memory, each in a new program."""
 
-import compileall
-import importlib.util
 import json
 import subprocess
 import sys
@@ -19,8 +17,7 @@ def in_new_program(*arguments: Any) -> tuple[float, ...]:
 
 
 def run() -> Iterator[str]:
-    package = importlib.util.find_spec("surefeed").submodule_search_locations[0]
-    compileall.compile_dir(package, quiet=2)  # as pip does, and has done for torch
+    measure.compile_package()
     found = measure.interleaved({k: lambda k=k: in_new_program(k, "jpeg", 2) for k in ("surefeed", "fork", "spawn")})
     rows = [[name, first, later] for name, (first, later, _) in found.items()]
     ratios = [

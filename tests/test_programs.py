@@ -17,7 +17,9 @@ def test_with_torchs_own_import_under_run(tmp_path, name):
     check(tmp_path, "-m", "surefeed", "run", PROGRAMS / f"{name}.py")
 
 
-@pytest.mark.parametrize("name", ["graphs_and_scans", "hugging_face", "accelerate_and_trainer", "notebook"])
+@pytest.mark.parametrize(
+    "name", ["graphs_and_scans", "hugging_face", "accelerate_and_trainer", "notebook", "compiled_readers"]
+)
 def test_frameworks(tmp_path, name):
     check(tmp_path, PROGRAMS / f"{name}.py")
 

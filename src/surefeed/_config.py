@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from surefeed._base import torch_internals
+from surefeed._base import cuda, torch_internals
 from surefeed._base.arguments import byte_count, whole_number
 from surefeed._batches.spec import DatasetSpec
 from surefeed._batches.status import MAX_CONCURRENCY
@@ -70,7 +70,8 @@ def _device(given: Any) -> torch.device:
     except RuntimeError as error:
         raise ValueError(f"device={given!r} is not a device: {error}") from None
     if device.type not in ("cpu", "meta"):
-        count = getattr(getattr(torch, device.type, None), "device_count", lambda: None)()
+        backend = cuda.runtime if device.type == "cuda" else getattr(torch, device.type, None)
+        count = getattr(backend, "device_count", lambda: None)()
         if count is not None and (device.index or 0) >= count:
             raise RuntimeError(
                 f"device={given!r} is not available: torch {torch.__version__} sees {count} {device.type} "

@@ -52,7 +52,10 @@ class OnPickle(OnUnpickle):
 def test_crash_matrix(stage, words):
     fault = FAULTS[words]
     options, where = {
-        "unpack": ({"dataset": [OnUnpickle(fault)] * 4, "collate_fn": len}, "unpacking"),
+        "unpack": (
+            {"dataset": [OnUnpickle(fault)] * 4, "collate_fn": len, "multiprocessing_context": "spawn"},
+            "unpacking",
+        ),
         "worker_init_fn": ({"worker_init_fn": lambda _: fault()}, "worker_init_fn"),
         "fetch": ({"dataset": Calling(lambda i: fault() if i == 3 else i)}, "sample 3"),
         "collate": ({"collate_fn": lambda _: fault()}, "collating samples [0, 1]"),
@@ -87,10 +90,10 @@ def test_without_a_seed_no_draw_is_replayed(tmp_path):
     assert len({value for row in rows for value in row[1:]}) == 60
 
 
-def test_a_replacement_has_the_first_dataset_and_hash_secret(tmp_path):
+def test_a_replacement_has_the_first_dataset_and_hash_secret(tmp_path, context):
     dataset = Calling(dying_once(tmp_path, {6}, lambda _: (dataset.label, "text".__hash__())), 10)
     dataset.label = 1
-    batches = iter(DataLoader(dataset, batch_size=None, num_workers=1))
+    batches = iter(DataLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context=context))
     dataset.label = 2
     with pytest.warns(LoaderWarning):
         rows = list(batches)
@@ -130,8 +133,9 @@ def test_the_budget_runs_out_and_refills(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::surefeed.LoaderWarning")
 @pytest.mark.parametrize("with_server", [False, True])
-def test_deaths_at_one_moment_count_once_and_the_servers_is_survived(with_server):
-    loader = DataLoader(Calling(lambda i: (i, os.getpid()), 60), batch_size=None, num_workers=3, max_restarts=1)
+def test_deaths_at_one_moment_count_once_and_their_parents_is_survived(with_server, context):
+    options = {"num_workers": 3, "max_restarts": 1, "multiprocessing_context": context}
+    loader = DataLoader(Calling(lambda i: (i, os.getpid()), 60), batch_size=None, **options)
     batches = iter(loader)
     head = [next(batches) for _ in range(3)]
     victims = [psutil.Process(pid) for _, pid in head]
@@ -145,7 +149,7 @@ def test_deaths_at_one_moment_count_once_and_the_servers_is_survived(with_server
 def test_workers_that_were_started_otherwise_are_replaced_too(tmp_path, start):
     items = [(f"path/{i}", i) for i in range(100_000)]  # enough to be unpacked in a template
     dataset = Calling(dying_once(tmp_path, {3}, lambda i: items[i][1], segfault), 12)
-    loader = DataLoader(dataset, num_workers=2, multiprocessing_context="fork" if start == "fork" else None)
+    loader = DataLoader(dataset, num_workers=2, multiprocessing_context="fork" if start == "fork" else "spawn")
     with pytest.warns(LoaderWarning, match=r"(?s)SIGSEGV while loading sample 3.*in segfault"):
         assert flat(loader) == list(range(12))
 

@@ -9,7 +9,7 @@ from surefeed import DataLoader
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_stats_count_and_name_the_slowest_sample(Loader, cluster, workers):
+def test_stats_count_and_name_the_slowest_sample(Loader, cluster, context, workers):
     loader = Loader(Calling(lambda i: time.sleep(0.4 * (i == 5)) or i, 10), batch_size=4, num_workers=workers)
     assert loader.stats().samples == 0
     list(loader)
@@ -17,7 +17,7 @@ def test_stats_count_and_name_the_slowest_sample(Loader, cluster, workers):
     assert (stats.samples, stats.batches, stats.restarts, stats.skipped_samples) == (10, 3, 0, 0)
     assert stats.slowest_samples[0][0] == "5" and stats.fetch_seconds >= stats.slowest_samples[0][1] >= 0.4
     assert stats.samples_per_second == pytest.approx(10 / stats.seconds) and 0 < stats.wait_fraction <= 1
-    assert stats.start_method == ("none" if not workers else "ray" if cluster else "fresh")
+    assert stats.start_method == ("none" if not workers else "ray" if cluster else "fresh" if context else "fork")
     assert "10 samples in 3 batches" in str(stats)
     with pytest.raises(dataclasses.FrozenInstanceError):
         stats.samples = 0

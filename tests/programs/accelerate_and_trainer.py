@@ -3,11 +3,11 @@
 import warnings
 
 import accelerate
-import psutil
 import torch
 import transformers
 
 import surefeed
+from surefeed._base import worker_context
 
 
 class Tokens(torch.utils.data.Dataset):
@@ -15,8 +15,7 @@ class Tokens(torch.utils.data.Dataset):
         return 24
 
     def __getitem__(self, index):
-        is_fresh = '["serve"' in " ".join(psutil.Process().cmdline())
-        assert is_fresh == INSTALLED
+        assert bool(worker_context.current()) == INSTALLED
         return {"input_ids": torch.randint(20, (6,)), "labels": index % 2}
 
 

@@ -141,13 +141,12 @@ class Mapping:
 
     address = 0
     is_private = False  # `make_private` has cut it off from its file
-    pin: Any = None  # whatever must be undone before the pages are unmapped
 
     def __init__(self, fd: int, size: int, *, shared: bool = True, offset: int = 0, populate: bool = False):
         flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE | _NO_RESERVE
         if fd < 0:
             flags |= mmap.MAP_ANON
-        if populate:
+        if populate and system.abilities().linux_calls:
             flags |= getattr(mmap, "MAP_POPULATE", 0)
         self._unmap = libc().munmap
         address = libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
@@ -176,11 +175,11 @@ class Mapping:
 
     def discard_pages(self) -> None:
         """Give the memory back, whoever else still maps it."""
-        if hasattr(mmap, "MADV_REMOVE"):
+        if system.abilities().linux_calls:
             libc().madvise(self.address, self.size, mmap.MADV_REMOVE)
 
     def __del__(self) -> None:
-        self.pin = None
+
         if self.address:
             self._unmap(self.address, self.size)
 

@@ -1,7 +1,9 @@
 """What this machine offers: its kind, cores, memory and threads."""
 
 import contextlib
+import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,12 +26,23 @@ _ABILITIES = {
 }
 
 
-def abilities() -> Abilities:
+_told: str | None = None
+
+
+def name() -> str:
     """Any other Unix counts as macOS. SUREFEED_PLATFORM forces a system, for tests."""
-    forced = os.environ.get("SUREFEED_PLATFORM", "").lower()
-    if forced not in ("macos", "windows"):
-        forced = {"linux": "linux", "win32": "windows"}.get(sys.platform, "macos")
-    return _ABILITIES[forced]
+    forced = _told or os.environ.get("SUREFEED_PLATFORM", "").lower()
+    return forced if forced in _ABILITIES else {"linux": "linux", "win32": "windows"}.get(sys.platform, "macos")
+
+
+def tell(system: str) -> None:
+    """For a process that the training process has started: both ends of a channel must agree."""
+    global _told
+    _told = system
+
+
+def abilities() -> Abilities:
+    return _ABILITIES[name()]
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
@@ -74,10 +87,39 @@ def string_hash() -> int:
 
 
 def ranks_on_machine() -> int:
-    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
+    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE"):
         if os.environ.get(name, "").isdigit():
             return max(1, int(os.environ[name]))
-    return 1
+    by_node = _slurm_tasks_by_node()
+    if by_node and max(by_node) > 1:  # one task on each node may start ranks of its own
+        node = os.environ.get("SLURM_NODEID", "")
+        return by_node[int(node)] if node.isdigit() and int(node) < len(by_node) else by_node[0]
+    # Lightning and `torch.multiprocessing.spawn` give only the size of the world.
+    distributed, world = sys.modules.get("torch.distributed"), os.environ.get("WORLD_SIZE", "")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        world = str(distributed.get_world_size())
+    if not world.isdigit() or int(world) <= 1:
+        return 1
+    if by_node:
+        return max(1, int(world) // len(by_node))
+    if re.fullmatch(r"|localhost|127\..*|::1", os.environ.get("MASTER_ADDR", "").lower()):
+        return int(world)
+    gpus = sys.modules["torch"].cuda.device_count() if "torch" in sys.modules else 0
+    return min(int(world), gpus or os.cpu_count() or 1)
+
+
+def _slurm_tasks_by_node() -> list[int]:
+    """Of the step that `srun` has started. Slurm writes "2(x3),1" for three nodes with two and one with one."""
+    text = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE")
+    parts = re.findall(r"(\d+)(?:\(x(\d+)\))?", text or os.environ.get("SLURM_NTASKS_PER_NODE", ""))
+    return [int(tasks) for tasks, nodes in parts for _ in range(int(nodes or 1))]
+
+
+def core_share() -> float:
+    """This rank's. An affinity that is narrower than the machine may be its own already."""
+    allowed, ranks = allowed_cores(), ranks_on_machine()
+    is_own = "SLURM_CPU_BIND" in os.environ and allowed * ranks <= (os.cpu_count() or 1)
+    return min(allowed / (1 if is_own else ranks), (quota_cores() or math.inf) / ranks)
 
 
 def memory_bytes() -> tuple[int, int]:

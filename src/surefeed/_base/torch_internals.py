@@ -35,10 +35,6 @@ def collate_with(samples: Any, collate_fn_map: dict[Any, Any]) -> Any:
     return _utils("collate").collate(samples, collate_fn_map=collate_fn_map)
 
 
-def pin_memory(batch: Any) -> Any:
-    return _utils("pin_memory").pin_memory(batch)
-
-
 @functools.cache
 def profiler_check() -> Callable[[], bool]:
     """A function that says whether torch's profiler is running."""

@@ -57,7 +57,7 @@ def seed_batch(seed: int, epoch: int, position: int, identity: bytes) -> None:
 def seed_worker(base_seed: int, worker_id: int) -> None:
     """Seed as torch's worker does."""
     random.seed(base_seed + worker_id)
-    torch.default_generator.manual_seed(base_seed + worker_id)
+    torch.manual_seed(base_seed + worker_id)  # every device's generator, once that device is used
     entropy = [worker_id, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
     np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
 

@@ -4,12 +4,12 @@ import copy
 import weakref
 from typing import Any, Protocol
 
+from surefeed._base import cuda
 from surefeed._base.errors import Notices, warn
 from surefeed._checkpoint import validation
 from surefeed._checkpoint.format import Resume, save
 from surefeed._checkpoint.position import Progress
 from surefeed._config import LoaderConfig
-from surefeed._epoch.device.delivery import chosen_gpu
 from surefeed._epoch.prefetch import AdaptivePrefetch
 from surefeed._epoch.stats import Counters, Stats
 from surefeed._executors.start_state import StartState
@@ -32,7 +32,7 @@ class LoaderState:
         self.progress: Progress | None = None
         self.notices = Notices()
         self.start = StartState(self.notices)
-        self.gpu = chosen_gpu()
+        self.gpu = cuda.runtime.chosen_device()
         self.counters, self.prefetch = Counters(), AdaptivePrefetch()
         self.epochs: weakref.WeakSet[OpenEpoch] = weakref.WeakSet()
 

@@ -1,5 +1,7 @@
 """From keys to delivered batches, for one epoch."""
 
+import functools
+import itertools
 from typing import Any
 
 from surefeed._base import torch_internals
@@ -20,6 +22,8 @@ from surefeed._executors.protocol import Executor
 from surefeed._executors.stall_timer import StallTimer
 from surefeed._pickling import failures
 
+_DELIVERED_AHEAD = 2
+
 
 class Pipeline:
     def __init__(
@@ -37,7 +41,7 @@ class Pipeline:
         self._is_between_steps = False
         self.supervisor.begin()
         if self._adapts:
-            self.supervisor.schedule.set_depth(state.prefetch.depth(config))
+            self.supervisor.schedule.set_depth(state.prefetch.depth(config, 0))
         if self.supervisor.schedule.prefetches or config.options.seed is not None:
             self._feeder.fill()
 
@@ -51,6 +55,8 @@ class Pipeline:
         """The next batch, after its worker and its result. None at the end."""
         supervisor, schedule = self.supervisor, self.supervisor.schedule
         self._is_between_steps = supervisor.timer.is_speaking = False
+        if self._delivery and schedule.prefetches and schedule.pending:
+            supervisor.listen(0)  # so that what has arrived is delivered ahead
         while True:
             if not schedule.pending:
                 self._feeder.fill()
@@ -92,7 +98,7 @@ class Pipeline:
         if self._adapts and counters.batches % JUDGED_EVERY == JUDGED_EVERY - 1:
             prefetch = self._state.prefetch
             prefetch.judge(counters.seconds, counters.waited, bool(supervisor.executor.transport_bytes()))
-            supervisor.schedule.set_depth(prefetch.depth(self._config))
+            supervisor.schedule.set_depth(prefetch.depth(self._config, supervisor.delivered))
         return self._deliver(self._delivery, batch) if self._delivery else supervisor.executor.open(result)
 
     def _look_into(self, batch: PendingBatch, result: BatchResult) -> BaseException | None:
@@ -110,22 +116,15 @@ class Pipeline:
         return self._skips.spend(batch, result) if result.skips or batch.skips else None
 
     def _deliver(self, delivery: Delivery, batch: PendingBatch) -> Any:
-        supervisor = self.supervisor
-
-        def begin(batch: PendingBatch) -> None:
-            assert batch.result
-            buffers = batch.result.buffers
-            batch.moving = [delivery.start(supervisor.executor.open(batch.result), buffers)]
-
-        if batch.moving is None:
-            begin(batch)
-        delivered = delivery.finish(batch.moving.pop())
-        if delivery.runs_ahead and supervisor.schedule.prefetches:
-            supervisor.listen(0)
-            following = supervisor.schedule.ready()
-            if following and following.result and following.result.count and following.result.error is None:
-                begin(following)
-        return delivered
+        supervisor, hand_out, batch.moving = self.supervisor, batch.moving, None
+        assert batch.result
+        if not supervisor.schedule.prefetches:
+            return delivery.now(supervisor.executor.open(batch.result))
+        hand_out = hand_out or delivery.ahead(functools.partial(supervisor.executor.open, batch.result))
+        for later in itertools.islice(supervisor.schedule.ready_ahead(), _DELIVERED_AHEAD):
+            if later.moving is None and later.result and later.result.count and later.result.error is None:
+                later.moving = delivery.ahead(functools.partial(supervisor.executor.open, later.result))
+        return hand_out()
 
     def _stand_in(self, batch: PendingBatch) -> bool:
         """Fill a batch that has lost every sample with another's, so that all ranks have as many batches."""

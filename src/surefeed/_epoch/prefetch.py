@@ -14,6 +14,7 @@ from surefeed._order.shuffle import Shuffle
 
 DEEP = 16
 JUDGED_EVERY = 64  # batches
+_BATCHES_A_STEP = 32
 _QUICK_SECONDS = 0.002
 _STARVED = 0.5  # of the loop's time
 
@@ -35,10 +36,13 @@ class AdaptivePrefetch:
         self.draws_nothing = False  # a worker has made batches without a random number
         self._last = 0.0, 0.0
 
-    def depth(self, config: LoaderConfig) -> int:
+    def depth(self, config: LoaderConfig, delivered: int) -> int:
+        """It rises with the batches `delivered`, so that an epoch that is cut short has loaded little in vain."""
         # After a `break`, persistent workers' generators stand wherever their last batch left them.
         leaves_no_trace = not config.persistent or config.options.seed is not None or self.draws_nothing
-        return DEEP if self.is_deep and leaves_no_trace else config.prefetch_factor
+        if not (self.is_deep and leaves_no_trace):
+            return config.prefetch_factor
+        return DEEP if config.persistent else max(config.prefetch_factor, min(DEEP, delivered // _BATCHES_A_STEP))
 
     def judge(self, seconds: float, waited: float, uses_slabs: bool) -> None:
         """Takes the loader's running totals, every `JUDGED_EVERY` batches."""

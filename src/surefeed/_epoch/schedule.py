@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from surefeed._batches.spec import BatchRequest, BatchResult, Key, Skip
@@ -22,7 +22,7 @@ class PendingBatch:
     is_own_failure = False  # the sampler raised in its place
     skips: tuple[Skip, ...] = ()  # samples that killed their worker
     stand_ins: Iterator[tuple[Key, tuple[int, ...]]] | None = None  # keys to try, once all its own samples are lost
-    moving: Any = None  # its copy to the device, if that has begun
+    moving: Callable[[], Any] | None = None  # hands it out, if its delivery has begun
 
     def __init__(self, position: int, key: Key, worker: int) -> None:
         self.number = next(_numbers)
@@ -79,6 +79,12 @@ class Schedule:
         for batch in self.pending.values():
             return batch if batch.result else None
         return None
+
+    def ready_ahead(self) -> Iterator[PendingBatch]:
+        """Those that can be handed out next, in their order."""
+        return itertools.takewhile(
+            lambda batch: batch.result, self.pending.values() if self._in_order else self._arrived
+        )
 
     def remove(self, batch: PendingBatch) -> None:
         del self.pending[batch.number]

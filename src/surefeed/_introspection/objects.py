@@ -1,6 +1,7 @@
 """What an object is made of, asking nothing of its own methods."""
 
 import enum
+import functools
 import pathlib
 import re
 import types
@@ -65,7 +66,13 @@ def is_plain(value: Any) -> bool:
     return False
 
 
+@functools.lru_cache(maxsize=1024)
+def _has_plain_values(kind: Any) -> bool:
+    """pickle finds the member of an enum by its value."""
+    return all(is_atom(member._value_) for member in kind.__members__.values())
+
+
 def _is_plain_type(kind: type) -> bool:
     if issubclass(kind, enum.Enum):
-        return kind.__module__ != "__main__" and "<" not in kind.__qualname__
+        return _has_plain_values(kind) and kind.__module__ != "__main__" and "<" not in kind.__qualname__
     return kind in _PLAIN_TYPES or (kind.__module__, kind.__name__) == ("torch", "dtype")

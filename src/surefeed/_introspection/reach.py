@@ -63,7 +63,7 @@ def _parts(thing: Any, path: str, items: int, with_constructors: bool) -> Iterat
             yield f"{path}.{name}", object.__getattribute__(thing, name)
     with contextlib.suppress(AttributeError, TypeError):
         yield from ((f"{path}.{name}", v) for name, v in dict(attributes_of(thing)).items())
-    if kind.__module__ != "builtins":
+    if any(map(origins.is_own_class, kind.__mro__)):
         yield kind.__name__, kind
 
 

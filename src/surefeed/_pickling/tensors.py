@@ -125,7 +125,9 @@ def reduce_values(tensor: torch.Tensor) -> Any:
         else:
             if array.size and array.flags.c_contiguous:
                 return from_code, (PickleBuffer(array), NUMPY_CODES[tensor.dtype], array.shape)
-    if tensor.is_quantized or tensor.is_nested or tensor.is_meta or _is_wrapper(kind):
+    if tensor.is_quantized:  # the reducer that torch gives multiprocessing drops the scale
+        return tensor.__reduce_ex__(5)
+    if tensor.is_nested or tensor.is_meta or _is_wrapper(kind):
         return NotImplemented
     if tensor.layout in SPARSE_LAYOUTS:
         return reduce_sparse(tensor)

@@ -8,7 +8,6 @@ Invariants:
 
 import collections
 import os
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,14 +21,14 @@ _held: dict[int, Mapping] = {}  # by the id of each lease
 
 
 class _Lease(View):
-    __slots__ = ("forks", "number", "on_end")
+    __slots__ = ("ended", "forks", "number")
     forks: int
     number: int
-    on_end: Callable[[int, Mapping], None]
+    ended: "collections.deque[int]"
 
     def __del__(self, held: Any = _held, fork: Any = forking) -> None:
         held.pop(id(self), None)
-        self.on_end(self.number if self.forks == fork.forks else -self.number, self.mapping)
+        self.ended.append(self.number if self.forks == fork.forks else -self.number)
 
 
 class Leases:
@@ -37,15 +36,6 @@ class Leases:
         self._mappings: dict[int, Mapping] = {}
         self._lent: set[int] = set()
         self._ended: collections.deque[int] = collections.deque()  # any thread may free a batch
-        ended = self._ended
-
-        def on_end(number: int, mapping: Mapping) -> None:
-            if mapping.pin is None:
-                ended.append(number)
-            else:
-                mapping.pin.after_copies(lambda: ended.append(number), mapping)
-
-        self._on_end = on_end
 
     def add(self, number: int, size: int, fd: int) -> None:
         try:
@@ -68,7 +58,7 @@ class Leases:
             if number not in wholes:
                 mapping = self._mappings[number]
                 lease = _Lease(mapping, 0, mapping.size)
-                lease.number, lease.forks, lease.on_end = number, forking.forks, self._on_end
+                lease.number, lease.forks, lease.ended = number, forking.forks, self._ended
                 _held[id(lease)] = mapping
                 self._lent.add(number)
                 wholes[number] = np.asarray(lease)
@@ -99,15 +89,8 @@ class Leases:
         return sum(mapping.size for mapping in list(self._mappings.values()))
 
 
-def mapping_of(buffer: Any) -> Mapping | None:
-    """The slab that a buffer from `Leases.views` lies in."""
-    while isinstance(buffer, np.ndarray):
-        buffer = buffer.base
-    return buffer.mapping if isinstance(buffer, _Lease) else None
-
-
 def make_kept_batches_private() -> None:
     """Before a fork: a worker that changes a kept batch in place must change only its own copy."""
     for mapping in list(_held.copy().values()):
-        if not mapping.is_private and mapping.pin is None:
+        if not mapping.is_private:
             mapping.make_private()

@@ -29,9 +29,13 @@ def new_record() -> memory.Descriptor:
     return file
 
 
-def write_generators(fd: int, states: bytes) -> None:
+def generators_area(fd: int) -> memoryview:
+    return memory.Mapping(fd, TEXT_START).array(STATUS_BYTES).data
+
+
+def write_generators(area: memoryview, states: bytes) -> None:
     """Leave the states of the random generators for a successor."""
-    os.pwrite(fd, len(states).to_bytes(4, "little") + states[: _GENERATORS_BYTES - 4], STATUS_BYTES)
+    area[: 4 + len(states)] = len(states).to_bytes(4, "little") + states
 
 
 def read_generators(fd: int) -> bytes | None:

@@ -12,13 +12,14 @@ import sys
 
 def main() -> None:
     gc.disable()  # importing torch is a fifth faster without it
-    role, arguments, sys.path[:] = json.loads(sys.argv[1])
+    role, arguments, system, sys.path[:] = json.loads(sys.argv[1])
     folder = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     if "surefeed" not in sys.modules:
         spec = importlib.util.spec_from_file_location("surefeed", os.path.join(folder, "__init__.py"))
         assert spec and spec.loader
         sys.modules["surefeed"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["surefeed"])
+    importlib.import_module("surefeed._base.system").tell(system)
     getattr(importlib.import_module("surefeed._worker.server"), role)(*arguments)
 
 

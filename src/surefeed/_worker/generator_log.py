@@ -24,7 +24,7 @@ _READERS: dict[str, Callable[[], Any]] = {
 
 class GeneratorLog:
     def __init__(self, fd: int) -> None:
-        self._fd = fd
+        self._area = record.generators_area(fd)
         self._states: dict[str, Any] = {}
         self._drawn: set[str] = set()
         self._next_look, self._batches = 0.0, 0
@@ -32,7 +32,7 @@ class GeneratorLog:
     def at_start(self) -> None:
         """Before the epoch's stream is opened."""
         self._states = {name: read() for name, read in _READERS.items()}
-        record.write_generators(self._fd, pickle.dumps((True, self._states)))
+        record.write_generators(self._area, pickle.dumps((True, self._states)))
 
     def after_batch(self, now: float, *, surely: bool = False) -> None:
         self._batches += 1
@@ -43,7 +43,7 @@ class GeneratorLog:
             states = {name: _READERS[name]() for name in names}
             self._drawn |= {name for name, state in states.items() if state != self._states[name]}
             self._states |= states
-            record.write_generators(self._fd, pickle.dumps((False, self._states)))
+            record.write_generators(self._area, pickle.dumps((False, self._states)))
 
 
 def restore(saved: bytes, *, at_start: bool) -> None:

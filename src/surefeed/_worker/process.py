@@ -27,7 +27,13 @@ def command(role: str, *arguments: Any) -> list[str]:
     flags = ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode + ["-s"] * sys.flags.no_user_site
     boot = os.path.join(os.path.dirname(__file__), "boot.py")
     path = [entry for entry in sys.path if isinstance(entry, str)]
-    return [sys.executable, *flags, f"-Xutf8={sys.flags.utf8_mode}", boot, json.dumps([role, arguments, path])]
+    return [
+        sys.executable,
+        *flags,
+        f"-Xutf8={sys.flags.utf8_mode}",
+        boot,
+        json.dumps([role, arguments, system.name(), path]),
+    ]
 
 
 def hold_lifeline(fd: int) -> None:

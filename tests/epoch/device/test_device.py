@@ -7,8 +7,6 @@ import torch
 from support import Calling
 
 from surefeed import DataLoader
-from surefeed._epoch import pipeline
-from surefeed._epoch.device.delivery import Delivery
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 Pair = collections.namedtuple("Pair", "left right")
@@ -45,21 +43,19 @@ def test_pin_memory_with_no_accelerator_warns_as_torch_does():
         assert not next(iter(DataLoader(range(3), pin_memory=True, num_workers=1))).is_pinned()
 
 
-def test_a_copy_that_runs_ahead_keeps_order_errors_and_the_checkpoint(monkeypatch):
-    """The order of calls that the CUDA copy gets, with a copy on the CPU in its place."""
+def test_a_tensordict_moves_by_its_own_method():
+    from tensordict import TensorDict
 
-    class Ahead(Delivery):
-        runs_ahead = True
+    rows = [TensorDict({"x": torch.ones(2), "more": {"y": torch.ones(2, 3)}}, [2], device="cpu")]
+    (batch,) = DataLoader(rows, batch_size=None, collate_fn=lambda x: x, device="meta", num_workers=1)
+    assert batch.device.type == "meta" and batch["more", "y"].is_meta and batch.batch_size == (2,)
 
-    monkeypatch.setattr(pipeline, "delivery_for", lambda *_: Ahead(torch.clone))
-    loader = DataLoader(Calling(lambda i: torch.full((20_000,), 1 // (i - 5) * 0 + i)), num_workers=2)
-    batches = iter(loader)
-    for index in range(8):
-        if index == 5:
-            with pytest.raises(ZeroDivisionError):
-                next(batches)
-        else:
-            assert next(batches).eq(index).all() and loader.state_dict()["batches"] == index + 1
+
+def test_workers_seed_every_device_as_torchs_do(monkeypatch):
+    seeded = []
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeded.append)
+    loader = DataLoader(Calling(lambda _: seeded[-1:] == [torch.initial_seed()], 2), batch_size=None, num_workers=2)
+    assert list(loader) == [True, True]
 
 
 @gpu
@@ -88,7 +84,7 @@ def test_another_thread_uses_the_ranks_device():
 
 
 @gpu
-def test_cuda_tensors_in_a_dataset_are_named_and_never_forked():
+def test_cuda_tensors_in_a_dataset_are_named():
     import surefeed
 
     loader = DataLoader(torch.utils.data.TensorDataset(torch.arange(2, device="cuda")), num_workers=1)

@@ -43,13 +43,14 @@ def test_persistent_workers_stay_until_close():
 
 
 @pytest.mark.long
-def test_a_thousand_epochs_leak_nothing():
-    loader, me = DataLoader(Calling(lambda i: torch.full((10_000,), i), 2), num_workers=1), psutil.Process()
+def test_hundreds_of_epochs_leak_nothing(context):
+    dataset, me = Calling(lambda i: torch.full((10_000,), i), 2), psutil.Process()
+    loader = DataLoader(dataset, num_workers=1, multiprocessing_context=context)
 
     def holdings(epochs):
         assert all(len(list(loader)) == 2 for _ in range(epochs))
         gc.collect()
-        server = max(me.children(), key=psutil.Process.create_time)
+        server = max(me.children(), key=psutil.Process.create_time) if context else me
         return (
             me.num_fds(),
             server.num_fds(),
@@ -58,11 +59,11 @@ def test_a_thousand_epochs_leak_nothing():
             len(me.memory_maps(False)),
         )
 
-    before, after = holdings(20), holdings(1000)
+    before, after = holdings(20), holdings(1000 if context else 400)
     assert all(late <= early + slack for early, late, slack in zip(before, after, (0, 0, 0, 500, 50), strict=True))
 
 
-@pytest.mark.parametrize("context", ["None", "'fork'"])
+@pytest.mark.parametrize("context", ["None", "'spawn'"])
 def test_sigkill_takes_stuck_workers_and_their_children_along(context):
     program = f"""{PREAMBLE}
 def stuck(index):
@@ -104,11 +105,12 @@ for _ in surefeed.DataLoader(Calling(lambda i: time.sleep(600 * i) or i), num_wo
         assert process.communicate(timeout=30)[1].count("KeyboardInterrupt") == 1
 
 
-def test_a_signal_to_every_process_lets_the_handler_save_within_next():
+def test_a_signal_to_every_process_lets_the_handler_save_within_next(context):
     program = f"""{PREAMBLE}
 import psutil, threading
 def make():
-    return surefeed.DataLoader(Calling(lambda i: time.sleep(1.5 * (i == 6)) or i, 12), 2, num_workers=2)
+    return surefeed.DataLoader(Calling(lambda i: time.sleep(1.5 * (i == 6)) or i, 12), 2, **options)
+options = dict(num_workers=2, multiprocessing_context={context!r})
 def signal_all():
     for process in (*psutil.Process().children(recursive=True), psutil.Process()):
         if process.pid != os.getpid():  # so that all four arrive at once, and their handlers nest

@@ -29,6 +29,46 @@ print(sorted(flat(surefeed.DataLoader(rows, 4, sampler=surefeed.ChunkSampler(row
     assert run("-c", program, env={"SUREFEED_PLATFORM": "macos"}) == ("True\n", "")
 
 
+# What a Mac does, as its manual pages and CPython's notes on passing descriptors describe it.
+AS_ON_A_MAC = """
+import errno, socket, sys
+sys.platform = "darwin"
+send, sendmsg = socket.socket.send, socket.socket.sendmsg
+def small_control_messages(self, data, ancillary=(), *rest):
+    if sum(len(bytes(part[2])) for part in ancillary) > 100:
+        raise OSError(errno.EMSGSIZE, "Message too long")
+    return sendmsg(self, data, ancillary, *rest)
+socket.socket.sendmsg = small_control_messages
+socket.socket.send = lambda self, data, flags=0: send(self, data, flags & ~socket.MSG_DONTWAIT)
+"""
+
+
+@pytest.mark.long
+def test_macos_shares_shared_memory_and_no_file_offset(tmp_path):
+    (tmp_path / "rows").write_bytes(b"".join(b"%09d" % i * 100 for i in range(2000)))
+    program = f"""{PREAMBLE}
+import psutil, time
+from multiprocessing import shared_memory
+{AS_ON_A_MAC}
+block = shared_memory.SharedMemory(create=True, size=32)
+seen, others = np.ndarray(4, "i8", block.buf), [torch.zeros(1).share_memory_() for _ in range(40)]
+list(surefeed.DataLoader(Calling(lambda i: seen.__setitem__(i, i + 1) or len(others), 4), num_workers=1))
+print(seen.tolist())
+block.unlink()
+file, unshippable = open({str(tmp_path / "rows")!r}, "rb", 0), (i for i in range(3))
+def row(i):
+    file.seek(i * 900), time.sleep(0), unshippable
+    return file.read(900) == b"%09d" % i * 100
+for context in (None, "fork"):
+    with warnings.catch_warnings(record=True) as said:
+        loader = surefeed.DataLoader(Calling(row, 2000), 8, num_workers=2, multiprocessing_context=context)
+        print(all(flat(loader)), loader.stats().start_method, len(said))
+many = surefeed.DataLoader(range(900_000), 300_000, num_workers=1, collate_fn=list, multiprocessing_context="fork")
+print([batch[-1] for batch in many], flush=True)
+"""
+    assert run("-c", program)[0] == "[1, 2, 3, 4]\nTrue none 1\nTrue fork 0\n[299999, 599999, 899999]\n"
+
+
 def test_windows_takes_torchs_workers_or_none_with_one_warning():
     program = f"""{PREAMBLE}
 for options in ({{}}, {{"seed": 0}}):

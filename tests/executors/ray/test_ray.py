@@ -41,12 +41,13 @@ def test_every_shared_test_and_those_below_pass_on_ray():
 @pytest.mark.long
 def test_starts_a_local_ray_which_ends_with_the_program():
     program = """
-import surefeed
+import signal, surefeed
+signal.signal(signal.SIGTERM, save := lambda *_: None)
 loader = surefeed.DataLoader(range(4), 4, num_workers=1, persistent_workers=True, cluster=surefeed.RayCluster())
-print("batch", *next(iter(loader)).tolist())
+print("batch", *next(iter(loader)).tolist(), signal.getsignal(signal.SIGTERM) is save)
 """
     with tempfile.TemporaryDirectory() as folder:
-        assert "batch 0 1 2 3" in run_apart("-c", program, env={"RAY_TMPDIR": folder})[0]
+        assert "batch 0 1 2 3 True" in run_apart("-c", program, env={"RAY_TMPDIR": folder})[0]
 
 
 def test_without_ray_the_error_gives_the_command():

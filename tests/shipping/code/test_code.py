@@ -17,6 +17,8 @@ import numpy as np
 import pytest
 from support import Calling, flat, fresh_loader, run, write
 
+import surefeed
+
 
 def in_worker(function, Loader=fresh_loader, **options):
     (value,) = Loader(
@@ -53,7 +55,8 @@ def test_a_program_with_no_file(how):
         class Numbers:
             __len__ = lambda self: 3
             __getitem__ = lambda self, i: i * scale
-        print(list(surefeed.DataLoader(Numbers(), 3, num_workers=2, collate_fn=lambda s: s, multiprocessing_context="spawn")))"""
+        options = {"num_workers": 2, "multiprocessing_context": "spawn"}
+        print(list(surefeed.DataLoader(Numbers(), 3, collate_fn=lambda s: s, **options)))"""
     assert (run("-c", program) if how == "-c" else run("-", input=program)) == ("[[0, 3, 6]]\n", "")
 
 
@@ -301,3 +304,18 @@ def test_a_read_only_view_of_a_dict_stays_one():
     table = {}
     view = types.MappingProxyType(table)
     assert flat(fresh_loader(Calling(lambda i: table.update(n=i) or view["n"], 2), num_workers=1)) == [0, 1]
+
+
+def test_a_global_that_is_fetched_late_has_the_value_of_the_epochs_start(modules):
+    config = modules(late_values="import numpy\nlevel, table, big = numpy.ones(2), [numpy.int8(1)], numpy.ones(10**6)")
+
+    def load(name):
+        batches = iter(
+            fresh_loader(Calling(lambda i: i > 5 and getattr(config, name.lower())[0] * 1), None, num_workers=1)
+        )
+        config.level[0], config.table, config.big[0] = 2, [2], 2
+        return list(batches)[-1]
+
+    assert load("LEVEL") == 1
+    with pytest.warns(surefeed.LoaderWarning, match="late_values.big by a computed name"):
+        assert load("BIG") == 2

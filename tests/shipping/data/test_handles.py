@@ -1,3 +1,5 @@
+import contextlib
+import copyreg
 import gzip
 import io
 import mmap
@@ -209,3 +211,57 @@ def test_many_small_objects_are_unpacked_once_for_all_workers():
     items = [(f"path/{i}", i) for i in range(150_000)]
     rows = list(fresh_loader(Calling(lambda i: (items[i][1], id(items), os.getppid()), 3), None, num_workers=3))
     assert [row[0] for row in rows] == [0, 1, 2] and len({tuple(row[1:]) for row in rows}) == 1
+
+
+class ClosesItsFile:
+    def __init__(self, path, other=None):
+        self.path, self.file, self.other = path, open(path, "rb"), other
+
+    def __getstate__(self):
+        self.file.close()
+        return {"path": self.path}
+
+    def __setstate__(self, state):
+        self.__init__(state["path"])
+
+
+@pytest.mark.parametrize(("other", "expected"), [(None, b"bc"), ((i for i in "ab"), b"abc")])
+def test_hooks_are_skipped_wholly_or_obeyed_wholly_and_the_original_is_unharmed(tmp_path, other, expected):
+    (tmp_path / "a").write_bytes(b"abc")
+    holder = ClosesItsFile(tmp_path / "a", other)
+    with holder.file:
+        holder.file.read(1)
+        assert each_worker(lambda: holder.file.read()) == [expected] * 2 and holder.file.read() == b"bc"
+
+
+def test_copyreg_teaches_a_handle(tmp_path):
+    class Reader:
+        def __init__(self, text):
+            self.text, self.letters = text, (letter for letter in text)
+
+    copyreg.pickle(Reader, lambda reader: (Reader, (reader.text,)))
+    reader = Reader("ab")
+    try:
+        assert each_worker(lambda: next(reader.letters)) == ["a", "a"]
+    finally:
+        del copyreg.dispatch_table[Reader]
+
+
+@pytest.mark.parametrize("mode", ["ro", "rw"])
+def test_a_database_keeps_its_mode_and_a_file_its_locking(tmp_path, mode):
+    import h5py
+
+    with contextlib.closing(sqlite3.connect(tmp_path / "a.db")) as made:
+        made.executescript("create table t (n); pragma user_version = 5")
+    h5py.File(tmp_path / "a.h5", "w").close()
+
+    def look():
+        try:
+            base.execute("insert into t values (1)")
+        except sqlite3.OperationalError as error:
+            return "readonly" in str(error), file.id.get_access_plist().get_file_locking()[0]
+        return False, file.id.get_access_plist().get_file_locking()[0]
+
+    base = sqlite3.connect(f"file:{tmp_path}/a.db?mode={mode}", uri=True, isolation_level=None)
+    with contextlib.closing(base), h5py.File(tmp_path / "a.h5", locking=False) as file:
+        assert each_worker(look) == [(mode == "ro", 0)] * 2 and base.execute("pragma user_version").fetchone() == (5,)

@@ -1,6 +1,7 @@
 """Finalizers and other threads change things while a dataset is being packed."""
 
 import contextlib
+import copyreg
 import gc
 import itertools
 import statistics
@@ -76,11 +77,15 @@ class Grows:
     def __init__(self, times):
         self.times = [times]
 
-    def __getstate__(self):
-        if self.times[0]:
-            self.times[0] -= 1
-            self.home[f"new {len(self.home)}"] = 0
-        return vars(self)
+
+def reduce_grows(entry):
+    if entry.times[0]:
+        entry.times[0] -= 1
+        entry.home[f"new {len(entry.home)}"] = 0
+    return Grows, (0,)
+
+
+copyreg.pickle(Grows, reduce_grows)
 
 
 def holding(entry):

@@ -185,3 +185,10 @@ def test_warning_filters():
         warnings.simplefilter("error", RuntimeWarning)
         with pytest.raises(RuntimeWarning, match="divide by zero"):
             in_worker(lambda: np.ones(1) / 0)
+
+
+def test_a_librarys_enum_whose_values_are_sentinels(monkeypatch):
+    from click._utils import Sentinel
+
+    monkeypatch.setattr(statistics, "DEFAULTS", {"size": Sentinel.UNSET}, raising=False)
+    assert in_worker(lambda: statistics.DEFAULTS["size"] is Sentinel.UNSET)

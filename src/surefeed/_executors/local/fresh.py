@@ -10,7 +10,7 @@ from surefeed._executors.shipped import Shipment, ShippingLauncher, pool_sizes
 class FreshLauncher(ShippingLauncher):
     def __init__(self, shipment: Shipment, workers: int, notices: Notices) -> None:
         super().__init__(shipment, notices)
-        self._defaults = pool_sizes(system.usable_cores() / (workers * system.ranks_on_machine()))
+        self._defaults = pool_sizes(system.core_share() / workers)
 
     def start(self, count: int, waiting: Waiting | None) -> list[Worker]:
         summary, payload = self.shipment.summary, self.shipment.descriptors

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+import signal
 from typing import Any
 
 # Each would keep actors alive or restart them behind the scheduler's back.
@@ -43,4 +44,9 @@ def connect(cluster: RayCluster) -> None:
     if not ray.is_initialized():
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         is_client = (cluster.address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://")
-        ray.init(cluster.address, **({} if is_client else {"include_dashboard": False}))
+        handler = signal.getsignal(signal.SIGTERM)
+        try:
+            ray.init(cluster.address, **({} if is_client else {"include_dashboard": False}))
+        finally:  # Ray installs a handler of its own over the one that saves the user's checkpoint
+            if handler is not None and signal.getsignal(signal.SIGTERM) is not handler:
+                signal.signal(signal.SIGTERM, handler)

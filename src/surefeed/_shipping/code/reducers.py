@@ -275,8 +275,8 @@ class CodePacker:
 
     def reduce_enum_member(self, member: Any) -> Any:
         kind = type(member)
-        if origins.is_importable(kind):
-            return NotImplemented
+        if origins.is_importable(kind):  # by name, as its value may be an `object()`
+            return (getattr, (kind, member._name_)) if member._name_ in kind.__members__ else NotImplemented
         base = kind._member_type_
         content = member._value_ if base is object or isinstance(member._value_, base) else base(member)
         arguments = kind, member._name_, member._value_, base, content

@@ -2,7 +2,11 @@
 
 import bisect
 import contextlib
+import gc
+import mmap
 import os
+import re
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +23,7 @@ class Region(NamedTuple):
     offset: int
     inode: int
     path: str
+    fd: int | None = None
 
 
 class Regions:
@@ -27,11 +32,12 @@ class Regions:
     def __init__(self) -> None:
         self._lines: list[str] | None = None
         self._starts: list[int] = []
+        self._shared_maps: list[Region] | None = None
         self._descriptors: dict[tuple[int, str], int] | None = None
 
     def find(self, address: int, size: int, owner: Any) -> Region | None:
         if not system.abilities().procfs:
-            return _from_memmap(owner)
+            return _from_memmap(owner) or self._among_maps(address, size)
         if self._lines is None:
             with open("/proc/self/maps", errors="surrogateescape") as maps:
                 self._lines = [line for line in maps if "/" in line]
@@ -51,7 +57,25 @@ class Regions:
             region = region._replace(end=more.end)
         return region if address + size <= region.end and SLAB_NAME not in region.path else None
 
+    def _among_maps(self, address: int, size: int) -> Region | None:
+        """Where the system lists no maps, Python's own are searched. A shared one must never be copied."""
+        if self._shared_maps is None:
+            self._shared_maps, things = [], gc.get_objects()
+            block = getattr(sys.modules.get("multiprocessing.shared_memory"), "SharedMemory", ())
+            blocks = {id(each._mmap): each._fd for each in things if issubclass(type(each), block)}
+            for each in things:
+                if type(each) is mmap.mmap and not each.closed and not re.search("ACCESS_(READ|COPY)", repr(each)):
+                    view = np.frombuffer(each, np.uint8)
+                    if view.flags.writeable:
+                        start = address_of(view)
+                        self._shared_maps.append(
+                            Region(start, start + view.size, True, True, 0, 0, "", blocks.get(id(each)))
+                        )
+        return next((each for each in self._shared_maps if each.start <= address and address + size <= each.end), None)
+
     def descriptor_of(self, region: Region) -> int | None:
+        if not system.abilities().procfs:
+            return region.fd
         if self._descriptors is None:
             self._descriptors = {}
             for fd in system.open_descriptors():

@@ -1,0 +1,156 @@
+"""Each test runs against the model, and against CUDA itself where there is a GPU."""
+
+import itertools
+import threading
+import time
+
+import cuda_model
+import pytest
+import torch
+from support import Calling
+
+from surefeed import DataLoader
+from surefeed._base import cuda
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture(params=[0, 1, pytest.param("real", marks=needs_gpu)])
+def gpu(request, monkeypatch):
+    if request.param == "real":
+        yield cuda_model.Real()
+        return
+    monkeypatch.setattr(cuda, "runtime", model := cuda_model.Model(request.param))
+    yield model
+    assert not model.faults
+
+
+def large(index):
+    return torch.full((20_000 + 4000 * (index % 5),), float(index))
+
+
+def loader_of(sample, **options):
+    return DataLoader(Calling(sample, 60), batch_size=None, collate_fn=lambda x: x, **{"num_workers": 2} | options)
+
+
+def count_wrong(reads):
+    reads = list(reads)
+    assert len(reads) == 60
+    return sum(not read().eq(index).all() for index, read in enumerate(reads))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_pinned_batches_that_are_copied_late_to_any_device(gpu, workers):
+    last = gpu.device_count() - 1
+
+    def read(batch):
+        assert gpu.is_pinned(batch)
+        return gpu.read_later(gpu.send(batch, last))
+
+    assert not count_wrong(map(read, loader_of(large, pin_memory=True, num_workers=workers)))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_on_a_device_that_are_read_late(gpu, workers):
+    last = gpu.device_count() - 1
+
+    def read(batch):
+        assert gpu.device_of(batch) == last
+        return gpu.read_later(batch)
+
+    assert not count_wrong(map(read, loader_of(large, device=f"cuda:{last}", num_workers=workers)))
+
+
+@pytest.mark.parametrize("lapse", ["no wait", "no record"])
+def test_the_model_notices_a_lapse(monkeypatch, lapse):
+    class Careless(cuda_model.Model):
+        def hand_over(self, copies, event, device):
+            super().hand_over(copies if lapse == "no wait" else [], event if lapse == "no record" else None, device)
+
+    monkeypatch.setattr(cuda, "runtime", model := Careless(0))
+    assert count_wrong(map(model.read_later, loader_of(large, device="cuda")))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_batch_whose_own_to_does_not_block(gpu, in_place):
+    class Own:
+        def __init__(self, values):
+            self.values = values
+
+        def to(self, device):
+            moved = gpu.send(self.values, getattr(device, "index", device))
+            if not in_place:
+                return Own(moved)
+            self.values = moved
+
+    batches = loader_of(lambda i: Own(large(i)), device="cuda")
+    assert not count_wrong(gpu.read_later(batch.values) for batch in batches)
+
+
+def test_a_numpy_leaf_that_the_loop_copies_itself(gpu):
+    batches = loader_of(lambda i: (large(i), large(i).numpy()), device="cuda")
+    assert not count_wrong(gpu.read_later(gpu.send(torch.from_numpy(leaf), 0)) for _, leaf in batches)
+
+
+@pytest.mark.parametrize("options", [{"device": "cuda"}, {"pin_memory": True}])
+def test_another_threads_capture_is_left_alone_and_the_thread_is_joined(gpu, options):
+    batches, reads = iter(loader_of(large, **options)), []
+
+    def take(count):
+        reads.extend(itertools.islice(batches, count))
+
+    take(5)
+    with gpu.capture():
+        thread = threading.Thread(target=take, args=(30,))
+        thread.start()
+        thread.join()
+    take(None)
+    assert not count_wrong(gpu.read_later(gpu.send(batch, 0)) for batch in reads)
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("surefeed-delivery")]
+
+
+def test_pinning_runs_ahead_off_the_loops_thread_and_honours_the_batchs_method(gpu):
+    pinned = []
+
+    class Own:
+        def __init__(self, index):
+            self.index = index
+
+        def pin_memory(self):
+            pinned.append((self.index, threading.current_thread()))
+            return self
+
+    batches = iter(loader_of(Own, pin_memory=True))
+    while len(pinned) <= next(batches).index + 1:
+        time.sleep(0.05)
+    assert [index for index, _ in pinned] == list(range(len(pinned)))
+    assert threading.current_thread() not in {thread for _, thread in pinned}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("options", [{"device": "cuda"}, {"pin_memory": True}])
+def test_expanded_and_quantized_tensors(gpu, options, workers):
+    things = torch.arange(3.0).expand(4, 3), torch.quantize_per_tensor(torch.tensor([0.5, 1.0]), 0.25, 3, torch.quint8)
+    expanded, quantized = next(iter(loader_of(lambda _: things, num_workers=workers, **options)))
+    assert gpu.read_later(gpu.send(expanded, 0))().tolist() == [[0, 1, 2]] * 4
+    assert (quantized.q_scale(), quantized.q_zero_point(), quantized.dequantize().tolist()) == (0.25, 3, [0.5, 1.0])
+
+
+def test_an_error_keeps_its_turn_and_the_checkpoint_counts_only_what_was_handed_out(gpu):
+    loader = DataLoader(Calling(lambda i: large(1 // (i - 5) * 0 + i)), batch_size=None, num_workers=2, device="cuda")
+    batches = iter(loader)
+    for index in range(8):
+        if index == 5:
+            with pytest.raises(ZeroDivisionError):
+                next(batches)
+        else:
+            assert gpu.read_later(next(batches))().eq(index).all() and loader.state_dict()["batches"] == index + 1
+
+
+@needs_gpu
+def test_epochs_share_one_stream_and_strand_no_memory():
+    loader, reserved = loader_of(large, device="cuda"), []
+    for _ in range(40):
+        assert sum(1 for _ in loader) == 60
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] <= 2 * reserved[2]

@@ -1,0 +1,48 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+from support import Calling, Sharded, Stateful, flat, noise
+
+from surefeed import DataLoader, LoaderWarning
+from surefeed._epoch import memory_account
+
+
+def leaking():
+    leaked = []
+    return lambda index: (
+        leaked.append(np.ones(20_000_000, "u1")) or torch.cat([noise(index), torch.tensor([os.getpid()])])
+    )
+
+
+@pytest.mark.parametrize("kind", [Calling, Stateful])
+def test_a_worker_that_outgrows_its_limit_is_replaced_with_the_same_draws(Loader, kind):
+    def rows(**options):
+        torch.manual_seed(0)
+        loader = Loader(kind(leaking(), 40), batch_size=2, num_workers=2, max_restarts=0, **options)
+        found = flat(loader)
+        return [row[:4] for row in found], len({row[4] for row in found}), loader.stats().restarts
+
+    (plain, two, _), (limited, many, restarts) = rows(), rows(max_worker_bytes=150e6)
+    assert limited == plain and (two, restarts) == (2, 0) and 4 <= many <= 12
+
+
+def test_a_stream_with_no_state_says_that_it_cannot_be_replaced():
+    with pytest.warns(LoaderWarning, match="can't be replaced.*state_dict") as said:
+        rows = flat(DataLoader(Sharded(leaking(), 8), num_workers=1, max_worker_bytes=60_000_000))
+    assert [row[0] for row in rows] == list(range(8)) and len(said) == 1
+
+
+def test_growth_gets_one_warning_that_names_the_records(monkeypatch):
+    monkeypatch.setattr(memory_account, "_WARN_BYTES", 50_000_000)
+
+    class Records(Calling):
+        def __getitem__(self, index):
+            return sum(len(record["text"]) for record in self.records[index :: self.length])
+
+    dataset = Records(None, 60)
+    dataset.names, dataset.records = ["a"] * 20_000, [{"text": f"{i:0400}"} for i in range(300_000)]
+    with pytest.warns(LoaderWarning, match=r"dataset\.records.*SharedList") as said:
+        assert sum(flat(DataLoader(dataset, num_workers=2))) == 400 * 300_000
+    assert len(said) == 1
