@@ -1,5 +1,6 @@
 """Whole jobs, each in a new program: from building the loader to the last batch."""
 
+import gc
 import itertools
 import json
 import statistics
@@ -59,6 +60,7 @@ def _measure_here(name: str, module: str, options: dict[str, Any]) -> list[float
 
     library = importlib.import_module(module)
     kind, job = library.DataLoader, JOBS[name](*[library.SharedList] if options.pop("shared", False) else [])
+    gc.collect()  # else one that is due would run in some loaders' workers, and not in others'
     before, most, weighing = measure.private_megabytes(), 0.0, 0.0
     began = time.perf_counter()
     loader = kind(job, job.batch_size, shuffle=True, num_workers=job.workers, **options)

@@ -24,6 +24,17 @@ def test_frameworks(tmp_path, name):
     check(tmp_path, PROGRAMS / f"{name}.py")
 
 
+def test_run_reaches_fastai_and_torchdata_and_says_what_it_did_not(tmp_path):
+    out, err = run("-m", "surefeed", "run", PROGRAMS / "other_loaders.py", cwd=tmp_path)
+    assert out == "ok\n" and err.endswith("surefeed never served the workers of: DataLoader.\n")
+
+
+def test_many_ranks(tmp_path):
+    for ranks in (3, 2):
+        torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+        check(tmp_path, *torchrun, PROGRAMS / "many_ranks.py", ranks=ranks)
+
+
 def test_library_settings(tmp_path):
     check(tmp_path, PROGRAMS / "library_settings.py")
 

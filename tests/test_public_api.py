@@ -14,18 +14,27 @@ TORCHS = (
     "*, prefetch_factor=None, persistent_workers=False, pin_memory_device='', in_order=True"
 )
 SHARED = "concurrency=1, max_skipped_samples=0, max_restarts=3, stall_warning_seconds=60.0"
+SHARED += ", max_worker_bytes=None, refill_skipped=False, max_retries=0, sample_timeout_seconds=None, seed=None"
 SIGNATURES = {
-    "DataLoader": f"{TORCHS}, {SHARED}, seed=None, device=None, cluster=None",
+    "DataLoader": f"{TORCHS}, {SHARED}, device=None, cluster=None, uneven_ranks=None",
     "DataLoader.set_epoch": "self, epoch",
     "DataLoader.state_dict": "self",
     "DataLoader.load_state_dict": "self, state_dict",
     "DataLoader.stats": "self",
     "DataLoader.close": "self",
     "DataLoader.__enter__": "self",
-    "install": f"*, {SHARED}",
+    "install": f"*, {SHARED}, num_workers=None",
+    "PerWorker": "open, /, *args, **kwargs",
+    "PerWorker.get": "self, *args, **kwargs",
+    "SharedList": "items",
+    "cached": "function, *, max_bytes=inspect.Parameter.empty",
+    "EvaluationSampler": "dataset, *, rank=None, num_replicas=None",
     "default_collate": "batch",
     "RayCluster": "address=None, **actor_options",
-    "ArrayDataset": "source, *, transform=None, batch_transform=None, cache_bytes=1073741824",
+    "ArrayDataset": "source, *, transform=None, batch_transform=None, cache_bytes=1073741824, "
+    "window=None, stride=1, storage_options=None",
+    "ArrayDataset.concatenate": "sources, *, variables=None, transform=None, batch_transform=None, "
+    "cache_bytes=1073741824, window=None, stride=1, storage_options=None",
     "ChunkSampler": "dataset, *, seed=0, rank=None, num_replicas=None, drop_last=False",
     "ChunkSampler.set_epoch": "self, epoch",
     "ChunkSampler.state_dict": "self",
@@ -39,11 +48,13 @@ BASES = {
 }
 STATS = (
     "samples batches seconds samples_per_second wait_fraction fetch_seconds collate_seconds send_seconds "
-    "slowest_samples shared_memory_bytes restarts skipped_samples start_method start_reason"
+    "slowest_samples shared_memory_bytes restarts skipped_samples start_method start_reason skipped retries "
+    "sample_timeouts batches_left num_workers num_workers_reason cache_hits cache_misses cache_bytes"
 )
 FLAGS = {
-    "run": "-m --concurrency --max-skipped-samples --max_skipped_samples --max-restarts --stall-warning-seconds",
-    "doctor": "-m --trace",
+    "run": "-m --concurrency --max-skipped-samples --max_skipped_samples --max-restarts --stall-warning-seconds "
+    "--seed --num-workers --max-retries --sample-timeout-seconds --max-worker-bytes --refill-skipped",
+    "doctor": "-m --trace --loader --scan",
     "": "--version",
 }
 

@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from surefeed._batches.collate import default_collate
     from surefeed._data.arrays.dataset import ArrayDataset
     from surefeed._data.arrays.sampler import ChunkSampler
+    from surefeed._data.cached import cached
     from surefeed._data.per_worker import PerWorker
+    from surefeed._data.sharded import EvaluationSampler
     from surefeed._data.shared_list import SharedList
     from surefeed._epoch.stats import Stats
     from surefeed._executors.ray.cluster import RayCluster
@@ -21,6 +23,7 @@ __all__ = [
     "ArrayDataset",
     "ChunkSampler",
     "DataLoader",
+    "EvaluationSampler",
     "FallbackWarning",
     "LoaderWarning",
     "PerWorker",
@@ -28,6 +31,7 @@ __all__ = [
     "SharedList",
     "Stats",
     "WorkerDiedError",
+    "cached",
     "default_collate",
     "install",
 ]
@@ -37,10 +41,12 @@ _HOMES = {
     "ArrayDataset": "._data.arrays.dataset",
     "ChunkSampler": "._data.arrays.sampler",
     "DataLoader": "._loader",
+    "EvaluationSampler": "._data.sharded",
     "PerWorker": "._data.per_worker",
     "RayCluster": "._executors.ray.cluster",
     "SharedList": "._data.shared_list",
     "Stats": "._epoch.stats",
+    "cached": "._data.cached",
     "default_collate": "._batches.collate",
     "install": "._tools.install",
 }

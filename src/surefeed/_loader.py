@@ -1,23 +1,26 @@
 """DataLoader: checks arguments, and puts the parts together."""
 
+import dataclasses
 import inspect
 import numbers
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch.utils.data import Dataset, Sampler
 
 from surefeed._base import integrations, torch_internals
-from surefeed._base.arguments import whole_number
+from surefeed._base.arguments import is_word, whole_number
 from surefeed._batches.collate import default_collate
 from surefeed._config import LoaderConfig, Options, clash
-from surefeed._epoch.iterator import start_iterator
+from surefeed._epoch.iterator import LoaderIterator, start_iterator
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._epoch.stats import Stats
 from surefeed._executors.ray.cluster import RayCluster
 from surefeed._executors.start_method import warm_up
+from surefeed._executors.worker_count import Auto, DrawnSeed, draw_seed
+from surefeed._order.samplers import nested
 from surefeed._order.shuffle import Shuffle
 
 T_co = TypeVar("T_co", covariant=True)
@@ -31,23 +34,39 @@ def _plain(value: Any) -> Any:
 
 
 def read(loader: "DataLoader[Any]") -> LoaderConfig:
-    return LoaderConfig(loader, Options.of(loader), loader._shuffled)
+    config = LoaderConfig(loader, Options.of(loader), loader._shuffled, is_own=True)
+    if _is_auto(loader.num_workers):
+        config.set_workers("auto", loader._loader_state.worker_count)
+        loader.num_workers = Auto(config.num_workers)
+    return config
+
+
+def _is_auto(num_workers: Any) -> bool:
+    return isinstance(num_workers, Auto) or is_word(num_workers, "auto")
 
 
 class DataLoader(_Base[T_co]):
-    """`torch.utils.data.DataLoader`, with workers that are forked from a clean server.
+    """`torch.utils.data.DataLoader`, without the ways that it fails.
 
     Every argument of torch's has the same meaning here. Each argument is an attribute of the same
     name, and is read when an epoch starts.
 
     Args:
+        num_workers: Also `"auto"`, which finds the number while it runs. The attribute is then the number in use.
+        multiprocessing_context: `None` forks under a guard. `"fork"` forks with no guard. `"spawn"` and
+            `"forkserver"` start fresh workers.
         seed: Gives the same batches, random draws included, for any number of workers.
         concurrency: Samples in flight in each worker: threads, or tasks if the dataset is async.
         device: Batches arrive on this device.
-        max_skipped_samples: Failing samples that are left out, with a warning, in each epoch.
+        max_skipped_samples: Distinct failing samples that are left out, with a warning, in each epoch.
         max_restarts: Dead workers that are replaced in each epoch.
         stall_warning_seconds: After this long with no batch, a warning says where the workers are.
         cluster: Runs the workers on other machines.
+        max_worker_bytes: A worker whose private memory passes this is replaced between batches.
+        refill_skipped: A skipped sample's place is filled, so that batches stay whole.
+        max_retries: Further tries for a sample whose storage fails for a moment.
+        sample_timeout_seconds: A worker that is stuck this long on one sample is replaced.
+        uneven_ranks: `"stop"` ends the epoch on all ranks at the same step.
     """
 
     def __init__(
@@ -57,7 +76,7 @@ class DataLoader(_Base[T_co]):
         shuffle: bool | None = None,
         sampler: Sampler[Any] | Iterable[Any] | None = None,
         batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -78,12 +97,25 @@ class DataLoader(_Base[T_co]):
         stall_warning_seconds: float | None = 60.0,
         cluster: RayCluster | None = None,
         max_worker_bytes: int | None = None,
+        refill_skipped: bool = False,
+        max_retries: int = 0,
+        sample_timeout_seconds: float | None = None,
+        uneven_ranks: Literal["stop"] | None = None,
     ) -> None:
+        is_auto = _is_auto(num_workers)
+        if is_auto and cluster is not None:
+            raise ValueError('num_workers="auto" measures this machine only. With cluster, give a number.')
+        if isinstance(num_workers, str) and not is_auto:
+            raise ValueError(f'num_workers must be an integer or "auto", not {num_workers!r}')
+        workers = Auto(1) if is_auto else _plain(num_workers)
+        seed = draw_seed(generator) if is_auto and seed is None else seed
         self.seed, self.concurrency, self.device, self.cluster = seed, concurrency, device, cluster
         self.max_skipped_samples, self.max_restarts = max_skipped_samples, max_restarts
         self.stall_warning_seconds, self.max_worker_bytes = stall_warning_seconds, max_worker_bytes
+        self.refill_skipped, self.max_retries = refill_skipped, max_retries
+        self.sample_timeout_seconds, self.uneven_ranks = sample_timeout_seconds, uneven_ranks
         options = Options.of(self)
-        if problem := clash(options, generator, num_workers):
+        if problem := clash(options, None if isinstance(seed, DrawnSeed) else generator, workers):
             raise ValueError(problem)
         if hasattr(type(dataset), "__aiter__") and not hasattr(type(dataset), "__getitem__"):
             torch.utils.data.IterableDataset.register(type(dataset))  # type: ignore[attr-defined]
@@ -98,7 +130,7 @@ class DataLoader(_Base[T_co]):
             shuffle=shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,
-            num_workers=_plain(num_workers),
+            num_workers=workers,
             collate_fn=collate_fn,
             pin_memory=pin_memory,
             drop_last=drop_last,
@@ -117,37 +149,39 @@ class DataLoader(_Base[T_co]):
         self._chose_prefetch = prefetch_factor is not None
         self._shuffled = own_shuffle or isinstance(sampler, Shuffle)
         self._loader_state = LoaderState(sampler.clock if isinstance(sampler, Shuffle) else None)
-        if self.num_workers:
+        if self.num_workers or options.seed is not None:
             config = read(self)
+            self._loader_state.note_seeds(config)
             warm_up(config.spec, config.workers)
+
+    def __iter__(self) -> Any:
+        if _is_auto(self.num_workers):
+            read(self)  # torch's method needs the number
+        iterator: Any = super().__iter__()
+        is_kept = self.uneven_ranks and iterator is self._iterator and isinstance(iterator, LoaderIterator)
+        return iterator.for_one_loop() if is_kept else iterator
+
+    def _own_arguments(self) -> dict[str, Any]:
+        """Those that torch's loader does not have."""
+        return {name: getattr(self, name) for name in vars(Options.of(self))}
 
     def _get_iterator(self) -> Any:
         return start_iterator(self, read, self._loader_state)
 
     def check_worker_number_rationality(self) -> None:
-        if self.cluster is None:
+        if self.cluster is None and not _is_auto(self.num_workers):
             super().check_worker_number_rationality()
 
     @property
     def multiprocessing_context(self) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "")
-        for framework in integrations.loaded():
-            if call := framework.rebuilds_loader(caller):
-                self._warn_of_rebuilding(call)
+        for framework in integrations.loaded() if not caller.startswith(("surefeed.", "torch.")) else ():
+            framework.on_arguments_read(caller, self)
         return _Base.multiprocessing_context.fget(self)  # type: ignore[attr-defined]
 
     @multiprocessing_context.setter
     def multiprocessing_context(self, context: Any) -> None:
         _Base.multiprocessing_context.fset(self, context)  # type: ignore[attr-defined]
-
-    def _warn_of_rebuilding(self, call: str) -> None:
-        if not torch_internals.iterators_are_replaced() and self.num_workers:
-            text = "so its workers are torch's forked ones. Call surefeed.install() first to keep surefeed's."
-        elif lost := [name for name, value in vars(Options.of(self)).items() if value != getattr(Options, name)]:
-            text = f"which does not have {', '.join(lost)}. Pass what surefeed.install() takes to it instead."
-        else:
-            return
-        self._loader_state.notices.warn_once("rebuilt", f"{call} replaces this loader by a torch loader, {text}")
 
     def set_epoch(self, epoch: int) -> None:
         """Say which epoch the next `iter()` is, also to a sampler or dataset that has `set_epoch`."""
@@ -162,11 +196,19 @@ class DataLoader(_Base[T_co]):
 
         Raises ValueError, and changes nothing, if the state does not fit this loader.
         """
-        self._loader_state.load(read(self), state_dict)
+        saved = state_dict.get("seed") if isinstance(state_dict, dict) else None
+        config = read(self)
+        if isinstance(self.seed, DrawnSeed) and isinstance(saved, int):
+            config.options = dataclasses.replace(config.options, seed=saved)
+        self._loader_state.load(config, state_dict)
+        if isinstance(self.seed, DrawnSeed) and isinstance(saved, int):
+            self.seed = DrawnSeed(saved)
+            for shuffle in (each for each in nested(config.index_sampler) if isinstance(each, Shuffle)):
+                shuffle.seed = saved
 
     def stats(self) -> Stats:
         """Speed, waiting, slow samples and faults, over all epochs so far. It prints as a table."""
-        return self._loader_state.stats()
+        return self._loader_state.stats(read(self).spec)
 
     def close(self) -> None:
         """Stop all workers. Batches stay readable, and a later `iter()` starts new workers."""

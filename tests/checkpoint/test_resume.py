@@ -1,14 +1,17 @@
+import functools
 import io
 import itertools
 import json
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support import Calling, Sharded, Stateful, flat, noise
 from torch.utils import data
 
+import surefeed
 from surefeed import DataLoader, LoaderWarning
 
 
@@ -17,24 +20,26 @@ def through_a_file(state):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-def check_every_step(make, remake=None):
-    """A state from any step gives the rest of its epoch, and then the same next epoch."""
-    loader, states = make(), []
-    batches = iter(loader)
-    states.append(loader.state_dict())
-    first = []
-    for batch in batches:
-        first.append(batch.tolist())
-        states.append(loader.state_dict())
-    after, second = loader.state_dict(), [batch.tolist() for batch in loader]
-    assert len(first) > 2
-    for step, state in enumerate([*states, after]):
-        resumed = (remake or make)()
-        resumed.load_state_dict(through_a_file(state))
-        assert resumed.state_dict() == state
-        if state is not after:
-            assert [batch.tolist() for batch in resumed] == first[step:], step
-        assert [batch.tolist() for batch in resumed] == second, step
+def check_every_step(make, remake=None, live=False):
+    """A state from any step of two epochs gives the rest of its epoch, and then the same next epoch."""
+    loader, states, epochs = make(), [], []
+    for epoch in range(3):
+        batches = iter(loader)
+        epochs.append([])
+        states.append((epoch, 0, loader.state_dict()))
+        for batch in batches:
+            epochs[-1].append(batch.tolist())
+            states.append((epoch, len(epochs[-1]), loader.state_dict()))
+        states.append((epoch, None, loader.state_dict()))
+    assert len(epochs[0]) > 2
+    for epoch, step, state in states:
+        if epoch == 0 or (epoch == 1 and step in (1, None)):
+            resumed = loader if live else (remake or make)()
+            resumed.load_state_dict(through_a_file(state))
+            assert resumed.state_dict() == state
+            if step is not None:
+                assert [batch.tolist() for batch in resumed] == epochs[epoch][step:], (epoch, step)
+            assert [batch.tolist() for batch in resumed] == epochs[epoch + 1], (epoch, step)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -87,6 +92,81 @@ class _Count:
 )
 def test_the_order_is_exact_with_any_seeded_sampler(order, workers):
     check_every_step(lambda: DataLoader(range(9), batch_size=2, num_workers=workers, **order()))
+
+
+class Buckets:
+    """It draws from NumPy's global generator at its start, and from `random`'s as it goes."""
+
+    def __iter__(self):
+        indices = np.random.permutation(9).tolist()
+        while indices:
+            yield [indices.pop(random.randrange(len(indices))) for _ in range(min(2, len(indices)))]
+
+
+def chunks():
+    rows = surefeed.ArrayDataset(np.arange(9))
+    return {"dataset": rows, "sampler": surefeed.ChunkSampler(rows)}
+
+
+SAMPLERS = {
+    "shuffle": lambda: {"shuffle": True},
+    "random": lambda: {"sampler": data.RandomSampler(range(9))},
+    "weighted": lambda: {"sampler": data.WeightedRandomSampler([1.0] * 9, 9)},
+    "subset": lambda: {"sampler": data.SubsetRandomSampler(range(9))},
+    "buckets": lambda: {"batch_sampler": Buckets(), "batch_size": 1},
+    "chunks": chunks,
+}
+
+
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_seed_reaches_every_kind_of_sampler_in_new_and_live_loaders(name, live):
+    def make(seed=0):
+        options = {"dataset": Calling(noise, 9), "batch_size": 2, "num_workers": int(live), "persistent_workers": live}
+        torch.rand(3), np.random.rand(), random.random()
+        return DataLoader(seed=seed, **options | SAMPLERS[name]())
+
+    check_every_step(make, live=live)
+    loader = make()
+    first, second = flat(loader), flat(loader)
+    loader.load_state_dict({})
+    assert flat(loader) == first != second and (name == "chunks" or first != flat(make(seed=1)))
+
+
+def test_a_state_dict_that_raises_reaches_the_caller(Loader):
+    class Failing(Stateful):
+        def state_dict(self):
+            return {"done": self.done, "shards": {}["table"] if self.done == 3 else None}
+
+    for workers in (0, 1):
+        batches = iter(loader := Loader(Failing(), batch_size=None, num_workers=workers))
+        assert list(itertools.islice(batches, 3)) == [0, 1, 2]
+        with pytest.raises(RuntimeError, match="state_dict.*KeyError: 'table'") as caught:
+            loader.state_dict()
+        assert type(caught.value.__cause__) is KeyError and next(batches) == 3 and loader.state_dict()["batches"] == 4
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("order origin", None),
+        ("order origin generators torch", "0000"),
+        ("order origin generators", {}),
+        ("order origin epochs", []),
+        ("order origin states", [None, [1]]),
+        ("order state", []),
+        ("workers", []),
+        ("rank_seeds", [1]),
+        ("earlier", [[2]]),
+    ],
+)
+def test_damage_within_a_state_is_refused_on_loading(path, value):
+    loader = DataLoader(range(10), batch_size=2, shuffle=True)
+    next(iter(loader))
+    *parents, last = path.split()
+    functools.reduce(dict.get, parents, state := loader.state_dict())[last] = value
+    with pytest.raises(ValueError, match=f"damaged.*{last}"):
+        loader.load_state_dict(state)
 
 
 def test_the_rest_of_an_unseeded_shuffle_is_exact():
@@ -147,7 +227,7 @@ def test_an_empty_state_starts_afresh_and_states_are_fresh_dicts():
         ({"batch_size": 3}, "batch_size=3"),
         ({"world_size": 2}, "world_size=2"),
         ({"seed": 1}, "seed=1"),
-        ({"format": 2}, "format 2"),
+        ({"format": 3}, "format 3"),
         ({"format": None}, "'format'"),
         ({"batches": "2"}, "'batches'"),
         ({"batches": 99}, "'batches'"),
@@ -173,10 +253,6 @@ def test_a_streams_state_needs_its_own_rank_and_workers(change):
 
 
 def saved_loaders():
-    import numpy as np
-
-    import surefeed
-
     table = surefeed.ArrayDataset(np.arange(12))
     return {
         "seed": DataLoader(Calling(noise, 12), batch_size=2, shuffle=True, seed=5),
@@ -190,5 +266,24 @@ def saved_loaders():
 def test_states_of_format_1_still_open(name):
     saved = json.loads((Path(__file__).parent / "format_1.json").read_text())[name]
     loader = saved_loaders()[name]
+    loader.load_state_dict(saved["state"])
+    assert flat(loader) == saved["rest"]
+
+
+def saved_in_format_2():
+    def bad(index):
+        return 1 // (index != 1) * index
+
+    return {
+        "weighted": DataLoader(range(12), 2, sampler=data.WeightedRandomSampler([1.0] * 12, 12), seed=3),
+        "resharded": DataLoader(range(30), 2, sampler=data.DistributedSampler(range(30), 3, 1), seed=0),
+        "skipped": DataLoader(Calling(bad), 2, sampler=[1, 0, 2, 1, 3, 4], max_skipped_samples=1),
+    }
+
+
+@pytest.mark.parametrize("name", ["weighted", "resharded", "skipped"])
+def test_states_of_format_2_still_open(name):
+    saved = json.loads((Path(__file__).parent / "format_2.json").read_text())[name]
+    loader = saved_in_format_2()[name]
     loader.load_state_dict(saved["state"])
     assert flat(loader) == saved["rest"]

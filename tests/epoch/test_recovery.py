@@ -170,3 +170,11 @@ def test_a_lost_node_is_one_restart_however_slowly_it_is_noticed():
     lose = lambda worker, now, node: recovery.died(worker, [], now=now, lost_machine=node, **same)
     assert not any(lose(worker, 5.0 * worker, "a").over_budget for worker in range(4))
     assert lose(4, 21.0, "b").over_budget
+
+
+@pytest.mark.filterwarnings("ignore::surefeed.LoaderWarning")
+def test_two_samples_that_each_kill_once_are_not_one_that_did_twice(tmp_path):
+    dying = dying_once(tmp_path, {0, 1})
+    dataset = Calling(lambda i: time.sleep(0.3 if i == 0 else 0.05) or dying(i))
+    loader = DataLoader(dataset, None, num_workers=1, concurrency=3, multiprocessing_context="fork")
+    assert list(loader) == list(range(8)) and loader.stats().restarts == 2

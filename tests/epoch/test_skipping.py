@@ -1,4 +1,10 @@
+import itertools
+import re
+import warnings
+
+import numpy as np
 import pytest
+import torch
 from support import Calling, Sharded, flat, noise, segfault
 from torch.utils.data import IterableDataset
 
@@ -59,3 +65,108 @@ def test_a_stream_is_skipped_in_only_if_its_iterator_survives():
         assert flat(DataLoader(Sturdy(), 2, num_workers=1, max_skipped_samples=1)) == [0, 1, 3, 4]
     with pytest.raises(OSError, match="file 2"):
         list(DataLoader(Sharded(failing_at(2)), 2, num_workers=1, max_skipped_samples=1))
+
+
+def quietly(loader):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Skipped sample")
+        return [batch.tolist() for batch in loader]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"concurrency": 3}])
+@pytest.mark.parametrize("kind", [Calling, Whole])
+def test_a_gap_is_refilled_from_its_own_batch(kind, options):
+    loader = DataLoader(kind(failing_at(1, 4, 7), 10), 4, max_skipped_samples=3, refill_skipped=True, **options)
+    assert quietly(loader) == [[0, 0, 2, 3], [5, 5, 6, 6], [8, 9]]
+
+
+def test_a_refill_has_draws_of_its_own_and_repeats_through_a_resume():
+    def make(workers):
+        options = {"seed": 0, "shuffle": True, "max_skipped_samples": 2, "refill_skipped": True}
+        return DataLoader(Calling(failing_at(1, 6, function=noise), 12), 4, num_workers=workers, **options)
+
+    whole, loader, resumed = quietly(make(2)), make(0), make(1)
+    assert len({row[1] for batch in whole for row in batch}) == 12
+    head = quietly(itertools.islice(loader, 1))
+    resumed.load_state_dict(loader.state_dict())
+    assert head + quietly(resumed) == whole
+
+
+class Mapped(IterableDataset):
+    def __init__(self, function, length):
+        self.function, self.length = function, length
+
+    def __iter__(self):
+        return map(self.function, range(self.length))
+
+
+@pytest.mark.filterwarnings("ignore:This stream has no exact state")
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"concurrency": 2}])
+def test_a_stream_is_refilled_with_its_next_sample(options):
+    options |= {"batch_size": 3, "drop_last": True, "max_skipped_samples": 3, "refill_skipped": True}
+    loader, resumed = (DataLoader(Mapped(failing_at(1, 2, 12), 14), **options) for _ in range(2))
+    head = quietly(itertools.islice(loader, 1))
+    resumed.load_state_dict(loader.state_dict())
+    assert head + quietly(resumed) == quietly(loader) == [[0, 3, 4], [5, 6, 7], [8, 9, 10]]
+
+
+@pytest.mark.parametrize("size", range(1, 7))
+def test_a_streams_last_sample_is_skipped_and_a_generators_end_is_not_at_any_batch_size(size):
+    assert flat(quietly(DataLoader(Mapped(failing_at(5), 6), size, max_skipped_samples=9))) == [0, 1, 2, 3, 4]
+
+    class Wrapping(IterableDataset):
+        def __iter__(self):
+            return map(int, Sharded(failing_at(2), 6))
+
+    with pytest.raises(OSError, match="file 2"):
+        list(DataLoader(Wrapping(), size, max_skipped_samples=9))
+
+
+def test_a_sample_that_is_drawn_again_and_again_counts_once_also_after_a_resume():
+    def make():
+        return DataLoader(Calling(failing_at(3)), 2, sampler=[3, 0, 3, 3, 1, 3], max_skipped_samples=1)
+
+    loader, resumed = make(), make()
+    with pytest.warns(LoaderWarning) as said:
+        assert flat(loader) == [0, 1]
+    assert len(said) == loader.stats().skipped_samples == 1
+    quietly(itertools.islice(loader, 1))
+    resumed.load_state_dict(loader.state_dict())
+    assert flat(resumed) == [1]
+
+
+def padded(samples):
+    return torch.nn.utils.rnn.pad_sequence(samples, batch_first=True)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("collate", [None, padded])
+def test_the_odd_one_out_is_named_and_skipped(collate, size):
+    dataset = Calling(lambda i: torch.full((5 + i % 3 * bool(collate), 2 if i == 4 else 3), i))
+    with pytest.raises(RuntimeError) as caught:
+        list(DataLoader(dataset, size, collate_fn=collate))
+    assert re.search(
+        r"sample 4: sample has shape \(., 2\), and the others have shape \(., 3\)", caught.value.__notes__[0]
+    )
+    loader = DataLoader(dataset, size, collate_fn=collate, num_workers=1, max_skipped_samples=1, refill_skipped=True)
+    assert [row[0][0] for batch in quietly(loader) for row in batch] == [0, 1, 2, 3, 5, 5, 6, 7]
+
+
+def test_an_error_of_collate_fn_itself_blames_no_sample():
+    dataset = Calling(lambda i: torch.zeros(1 + (i == 2)))
+    with pytest.raises(ZeroDivisionError):
+        list(DataLoader(dataset, 4, collate_fn=lambda _: 1 // 0, max_skipped_samples=5))
+
+
+def test_a_sample_is_named_through_wrappers_with_its_file(tmp_path):
+    (tmp_path / "b.jpg").touch()
+    pictures = Calling(failing_at(1), 3)
+    pictures.root, pictures.classes, pictures.samples = tmp_path, list("abc"), [(f"{name}.jpg", 0) for name in "abc"]
+    dataset = torch.utils.data.Subset(torch.utils.data.ConcatDataset([range(5), pictures]), np.array([0, 6, 6]))
+    name = f"1 of datasets[1] ({tmp_path}/b.jpg; index 1 of the Subset)"
+    with pytest.raises(OSError) as caught:
+        list(DataLoader(dataset))
+    assert name in caught.value.__notes__[0]
+    loader = DataLoader(dataset, 3, num_workers=1, max_skipped_samples=1)
+    assert quietly(loader) == [[0]] and loader.stats().skipped == ((name, "OSError: file 1 is cut off"),)
+    assert name in str(loader.stats())

@@ -51,6 +51,8 @@ class Model(lightning.LightningModule):
         return loss
 
     def validation_step(self, batch, _):
+        sampler = self.trainer.val_dataloaders.sampler
+        assert isinstance(self.trainer.datamodule, Weighted) == isinstance(sampler, surefeed.EvaluationSampler)
         self.log("mean", batch[0].mean(), sync_dist=True)
 
     def configure_optimizers(self):
@@ -110,12 +112,30 @@ assert seen.tolist() == [2] * 64 and steps[0][0] != steps[len(steps) // 2][0]
 
 class Stream(Data):
     def train_dataloader(self):
-        return self.kind(Stateful(Points().__getitem__, 32), **self.options)
+        offset = 100 * self.trainer.global_rank
+        return self.kind(Stateful(lambda index: Points()[index + offset], 32), **self.options)
 
 
-if RANKS == 1:
-    shutil.rmtree("saved")
-    whole, _ = fit(Stream(surefeed.DataLoader, seed=1), save=True)
-    for step in (3, 7, 10):
-        assert fit(Stream(surefeed.DataLoader, seed=1), f"saved/step={step}.ckpt")[0] == whole[step:], step
+class Weighted(Data):
+    def train_dataloader(self):
+        return self.kind(Points(), sampler=torch.utils.data.WeightedRandomSampler(torch.ones(32), 32), **self.options)
+
+    def val_dataloader(self):
+        return self.kind(Points(), batch_size=4, sampler=surefeed.EvaluationSampler(range(5)))
+
+
+def check_resume(make, *steps):
+    if RANKS > 1:
+        torch.distributed.barrier()
+    if RANKS == 1 or torch.distributed.get_rank() == 0:
+        shutil.rmtree("saved")
+    whole, _ = fit(make(), save=True)
+    for step in steps:
+        assert fit(make(), f"saved/step={step}.ckpt")[0] == whole[step:], step
+
+
+check_resume(lambda: Stream(surefeed.DataLoader, seed=1), 3, 7, 10)
+check_resume(lambda: Weighted(surefeed.DataLoader, seed=1, num_workers=0), 2, 8 // RANKS + 1)
+surefeed.install(seed=2)
+check_resume(lambda: Data(torch.utils.data.DataLoader, num_workers=0), 2, 8 // RANKS + 1)
 print("ok")

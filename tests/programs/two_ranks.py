@@ -6,7 +6,7 @@ import accelerate
 import dask.array
 import torch
 import torch.distributed as dist
-from support import Calling, flat, noise
+from support import Calling, Stateful, flat, noise
 from torch.utils.data import DataLoader, DistributedSampler
 
 import surefeed
@@ -46,7 +46,9 @@ with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "Stock starts workers")
     assert losses(DataLoader) == losses(Stock)
 
-one, other = everyones(flat(surefeed.DataLoader(Calling(noise), shuffle=True, seed=0)))
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "All 2 ranks get the same batches")
+    one, other = everyones(flat(surefeed.DataLoader(Calling(noise), shuffle=True, seed=0)))
 assert one == other
 
 bad = Calling(lambda index: 1 // (index not in (0, 2, 8, 10)) * index, 12)
@@ -72,6 +74,24 @@ except RuntimeError as error:
     assert "num_replicas=1" in str(error)
 loader = accelerator.prepare(DataLoader(rows, 4, sampler=surefeed.ChunkSampler(rows, num_replicas=1)))
 assert sorted(flat(everyones(flat(loader)))) == list(range(40))
+
+
+def prepared(dataset, **options):
+    accelerator = accelerate.Accelerator(cpu=True)
+    return accelerator, accelerator.prepare(surefeed.DataLoader(dataset, 2, seed=0, num_workers=1, **options))
+
+
+for dataset, options in ((Calling(noise, 24), {"shuffle": True}), (Stateful(noise, 24), {})):
+    (accelerator, loader), whole = prepared(dataset, **options), []
+    for batch in (batch for _ in range(3) for batch in loader):
+        whole.append(batch.tolist())
+        if len(whole) == 8:
+            accelerator.save_state("saved")
+            dist.barrier()
+    accelerator, loader = prepared(dataset, **options)
+    accelerator.load_state("saved")
+    assert [batch.tolist() for _ in range(2) for batch in loader] == whole[8:] and len(whole) == 18
+    assert sorted(row[0] for row in flat(flat(everyones(whole[:6])))) == list(range(24))
 dist.barrier()
 dist.destroy_process_group()
 print("ok")

@@ -20,3 +20,7 @@ def whole_number(name: str, value: Any, minimum: int | None = 0) -> int:
 def byte_count(name: str, value: Any, minimum: int = 0) -> int:
     """As `whole_number`, but 256e6 passes too."""
     return whole_number(name, int(value) if isinstance(value, float) and value % 1 == 0 else value, minimum)
+
+
+def is_word(value: Any, word: str) -> bool:
+    return isinstance(value, str) and value.strip().lower() == word

@@ -82,6 +82,10 @@ class Integration:
         """Entries for torch's table of collate functions."""
         return {}
 
+    def reduce_for_cache(self, thing: Any) -> Any:
+        """A faster reduction for `cached`, or None. A `PickleBuffer` of `bytes` comes back as a read-only view."""
+        return None
+
     def streams_in(self, dataset: Any) -> bool:
         """Whether the dataset is or wraps a stream whose state is of no use in another epoch."""
         return False
@@ -106,9 +110,19 @@ class Integration:
         """If the caller takes a batch ahead of its loop: a function that says whether it holds one."""
         return None
 
-    def rebuilds_loader(self, caller: str) -> str | None:
-        """The name of the call, if this module reads a loader's arguments only to build another from them."""
-        return None
+    def saves_one_rank(self) -> bool:
+        """Whether the caller asks every rank for its state, and writes only rank 0's."""
+        return False
+
+    def batches_left_out(self, sampler: Any) -> int:
+        """How many of an epoch's first batches this sampler leaves out, to resume."""
+        return 0
+
+    def on_arguments_read(self, caller: str, loader: Any) -> None:
+        """This module reads a surefeed loader's arguments, perhaps to build another loader from them."""
+
+    def on_install(self, installed: Any) -> None:
+        """Reach loaders that `install` would miss. Called whenever a loader is built from then on."""
 
     def refuse_second_sharding(self) -> None:
         """Raise if the caller is about to shard a sampler that has sharded already."""

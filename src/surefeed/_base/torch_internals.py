@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import inspect
 import os
 from collections.abc import Callable
 from typing import Any, Literal
@@ -10,6 +9,8 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, graph_settings
+
+from surefeed._base import system
 
 
 @functools.cache
@@ -43,11 +44,11 @@ def profiler_check() -> Callable[[], bool]:
 
 def stock_iterator(loader: Any) -> Any:
     """torch's own, whether or not `replace_iterators` has run."""
-    return inspect.unwrap(torch.utils.data.DataLoader._get_iterator)(loader)
-
-
-def iterators_are_replaced() -> bool:
-    return hasattr(torch.utils.data.DataLoader._get_iterator, "__wrapped__")
+    if not loader.num_workers:
+        return dataloader._SingleProcessDataLoaderIter(loader)
+    iterator = object.__new__(dataloader._MultiProcessingDataLoaderIter)
+    iterator.__init__(loader)  # type: ignore[misc]
+    return iterator
 
 
 def replace_iterators(get_iterator: Callable[[Any], Any], on_foreign: Callable[[Any], None]) -> None:
@@ -62,7 +63,15 @@ def replace_iterators(get_iterator: Callable[[Any], Any], on_foreign: Callable[[
         stock_init(iterator, loader, *arguments, **keywords)
 
     base.__init__ = init
-    loaders._get_iterator = functools.wraps(loaders._get_iterator)(lambda loader: get_iterator(loader))
+    loaders._get_iterator = get_iterator
+    kind: Any = dataloader._MultiProcessingDataLoaderIter
+
+    def new(wanted: type, *arguments: Any, **_: Any) -> Any:
+        """For code that builds torch's iterator itself. A subclass of that has ways of its own."""
+        is_ours = wanted is kind and system.abilities().passes_descriptors
+        return get_iterator(arguments[0]) if is_ours else object.__new__(wanted)
+
+    kind.__new__ = new
 
 
 def drop_stock_iterator(loader: Any) -> None:
@@ -73,6 +82,10 @@ def drop_stock_iterator(loader: Any) -> None:
 
 def kind_of(loader: Any) -> Literal["map", "stream"]:
     return "stream" if loader._dataset_kind == dataloader._DatasetKind.Iterable else "map"
+
+
+def is_batched(loader: Any) -> bool:
+    return bool(loader._auto_collation)
 
 
 def index_sampler(loader: Any) -> Any:
@@ -97,6 +110,10 @@ def rank_and_world() -> tuple[int, int]:
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
 
 
 def pose_as_rank(rank: int, world_size: int, backend: str) -> None:

@@ -3,6 +3,7 @@
 import abc
 import collections
 import contextlib
+import functools
 import inspect
 import queue
 import threading
@@ -76,17 +77,19 @@ class ConcurrentFetcher(abc.ABC):
     def _seeding(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._in_worker else self._fetcher.keeping_generators()
 
-    def _sifted(self, entry: _Open) -> tuple[list[Any], list[Key]]:
+    def _gathered(self, entry: _Open) -> list[Any]:
         partial, places = entry.partial, range(len(entry.indices))
         self._fetcher.note_slow(entry.result, [partial.seconds.get(place, 0.0) for place in places], entry.indices)
-        samples = [partial.samples.get(place) for place in places]
-        return self._fetcher.sift(entry.result, samples, entry.indices, entry.request.omit)
+        return [partial.samples.get(place) for place in places]
 
-    def _collate_at(self, position: int, entry: _Open, samples: Any, indices: Key) -> None:
+    def _collate_at(self, position: int, entry: _Open, whole: tuple[Any, Key] | None = None) -> None:
         fetcher = self._fetcher
         fetcher.status.cells[TASK] = entry.request.number
         with self._seeding():
             fetcher.seed(position, entry.request.key)
+            samples, indices = whole or fetcher.mend(
+                entry.result, self._gathered(entry), entry.indices, entry.request.omit
+            )
             fetcher.collate(entry.result, samples, indices)
         entry.result.fetch_seconds = sum(entry.partial.seconds.values()) / fetcher.config.concurrency
 
@@ -115,14 +118,19 @@ class ConcurrentMapFetcher(ConcurrentFetcher):
         dataset = fetcher.spec.dataset
         wanted = [(place, index) for place, index in enumerate(entry.indices) if place not in request.omit]
         if self._is_async:
-            self._runner.await_all(partial, [(place, dataset[index]) for place, index in wanted])
+            load = (
+                functools.partial(fetcher.retrier.await_call, dataset.__getitem__)
+                if fetcher.retrier
+                else dataset.__getitem__
+            )
+            self._runner.await_all(partial, [(place, load(index)) for place, index in wanted])
         else:
             for place, index in wanted:
-                self._runner.call(partial, place, dataset.__getitem__, index)
+                self._runner.call(partial, place, fetcher.load, index)
         partial.expect(len(wanted))
 
     def _collate(self, entry: _Open) -> None:
-        whole = entry.partial.samples[WHOLE_BATCH] if self._fetcher.read_batch else self._sifted(entry)
+        whole = entry.partial.samples[WHOLE_BATCH] if self._fetcher.read_batch else None
         if isinstance(whole, Raised):
             raise whole.error
         if self._race_checks:
@@ -130,8 +138,7 @@ class ConcurrentMapFetcher(ConcurrentFetcher):
             if seeds.fingerprint() != self._undrawn:
                 self._race_checks = 0
                 warn(_RACE)
-        samples, indices = whole
-        self._collate_at(entry.request.position, entry, samples, indices)
+        self._collate_at(entry.request.position, entry, whole)
         if self._race_checks:
             self._undrawn = seeds.fingerprint()
         self._fetcher.note_state(entry.result)
@@ -185,8 +192,7 @@ class ConcurrentStreamFetcher(ConcurrentFetcher):
     def _collate(self, entry: _Open) -> None:
         result = entry.result
         if result.cursor and not result.end and not result.error:
-            samples, indices = self._sifted(entry)
-            self._collate_at(-1 - result.cursor.batches, entry, samples, indices)
+            self._collate_at(-1 - result.cursor.batches, entry)
 
     def close(self) -> None:
         self._closed = True

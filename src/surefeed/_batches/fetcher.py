@@ -6,16 +6,16 @@ import heapq
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from surefeed._base import torch_internals
 from surefeed._base.errors import add_note
-from surefeed._batches import collate, seeds
+from surefeed._batches import collate, forms, seeds
 from surefeed._batches.placing import Placer, has_large_part
 from surefeed._batches.sample_runner import EventLoop, Raised
-from surefeed._batches.spec import BatchRequest, BatchResult, DatasetSpec, EpochConfig, Key, Skip, name_index
+from surefeed._batches.spec import BatchRequest, BatchResult, DatasetSpec, EpochConfig, Key, Located, Skip, name_index
 from surefeed._batches.status import MAX_STAMPS, SINCE, STAGE, TASK, Stage, WorkerStatus
 from surefeed._batches.stream import is_awaitable
 
@@ -23,6 +23,14 @@ SLOWEST_KEPT = 5
 # Looking for slow samples in a batch that took less would cost more than loading it.
 _WORTH_TIMING_SECONDS = 0.001
 _FETCHING, _COLLATING = float(Stage.FETCHING), float(Stage.COLLATING)
+
+
+_MORE_VOTERS, _ODD_ONES_NAMED = 7, 4
+
+
+class Samples(NamedTuple):
+    values: list[Any]
+    indices: list[Key]
 
 
 class Fetcher(abc.ABC):
@@ -38,12 +46,18 @@ class Fetcher(abc.ABC):
         self._default_collate = spec.collate_fn in (collate.default_collate, torch_internals.stock_collate())
         self._placing: bool | None = None if self._default_collate and spec.batched else False
         self._awaits: bool | None = None
+        self._held: dict[str, Any] = {}  # the dataset's own generators, if `seed` is to reach them
+
+    def configure(self, config: EpochConfig) -> None:
+        """The part of `begin` that touches nothing."""
+        self.config = config
+        self._held = {} if config.seed is None else self._generators_to_seed()
 
     def begin(self, config: EpochConfig) -> None:
-        self.config = config
         self._slowest = [0.0] * SLOWEST_KEPT
         if config.dataset_epoch is not None:
             self.spec.dataset.set_epoch(config.dataset_epoch)
+        self.configure(config)
         if config.pipe_seed is not None:
             torch_internals.seed_pipe(self.spec.dataset, config.pipe_seed)
 
@@ -52,8 +66,18 @@ class Fetcher(abc.ABC):
         """The base of the seed that `get_worker_info` shows."""
 
     @abc.abstractmethod
-    def name(self, index: Key) -> str:
-        """A sample, as it follows the word "sample" in a message."""
+    def locate(self, index: Key, error: BaseException | None = None) -> Located: ...
+
+    @abc.abstractmethod
+    def _generators_to_seed(self) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def _refill(self, result: BatchResult, found: Samples, gaps: list[int]) -> Samples:
+        """Make up for the samples that were skipped at these places."""
+
+    def _more_voters(self, count: int) -> list[Any]:
+        """Other samples, to tell by which of a few is the odd one out."""
+        return []
 
     @abc.abstractmethod
     def name_batch(self, key: Key) -> str: ...
@@ -78,11 +102,14 @@ class Fetcher(abc.ABC):
     def seed(self, position: int, key: Key) -> None:
         config = self.config
         if config.seed is not None:
-            seeds.seed_batch(config.seed, config.epoch, position, self._identity(key))
+            identity = self._identity(key)
+            seeds.seed_batch(config.seed, config.epoch, position, identity)
+            if self._held:
+                seeds.seed_held(self._held, config.seed, config.epoch, position, identity)
 
     def keeping_generators(self) -> contextlib.AbstractContextManager[None]:
         """For the training process: afterwards, the generators that `seed` touches are as they were."""
-        return contextlib.nullcontext() if self.config.seed is None else seeds.preserved()
+        return contextlib.nullcontext() if self.config.seed is None else seeds.preserved(self._held.values())
 
     def event_loop(self) -> EventLoop:
         with self._event_loop_lock:
@@ -128,26 +155,34 @@ class Fetcher(abc.ABC):
         if isinstance(error, StopIteration) or not isinstance(error, Exception):
             cause, error = error, RuntimeError(f"the dataset raised {type(error).__name__}")
             error.__cause__ = cause  # left as it is, it would pass for the end of the epoch or of the program
-        add_note(error, f"Raised while loading sample {self.name(index)}.")
+        add_note(error, f"Raised while loading sample {self.locate(index, error)}.")
         return error
 
     def sift(
         self, result: BatchResult, samples: list[Any], indices: Sequence[Key], omit: tuple[int, ...] = ()
-    ) -> tuple[list[Any], list[Key]]:
-        """The good samples and their indices. A bad one is noted as skipped, or raised."""
-        good, kept = [], []
+    ) -> Samples:
+        """The good samples. A bad one is noted as skipped, or raised."""
+        good = Samples([], [])
         for place, (sample, index) in enumerate(zip(samples, indices)):
             if isinstance(sample, Raised):
                 error = self._blame(sample.error, index)
                 if not self.config.may_skip:
                     raise error
-                result.skips += (Skip(place, self.name(index), error),)
+                result.skips += (Skip(place, self.locate(index, error), error),)
             elif place in omit:
                 result.omitted = True
             else:
-                good.append(sample)
-                kept.append(index)
-        return good, kept
+                good.values.append(sample)
+                good.indices.append(index)
+        return good
+
+    def mend(
+        self, result: BatchResult, samples: list[Any], indices: Sequence[Key], omit: tuple[int, ...] = ()
+    ) -> Samples:
+        """`sift`, and with `refill_skipped` fill the gaps."""
+        good = self.sift(result, samples, indices, omit)
+        gaps = [place for place, sample in enumerate(samples) if isinstance(sample, Raised) or place in omit]
+        return self._refill(result, good, gaps) if gaps and self.config.refill else good
 
     def _durations(self, result: BatchResult, count: int) -> Sequence[float]:
         now = perf_counter()
@@ -161,25 +196,61 @@ class Fetcher(abc.ABC):
             for place in heapq.nlargest(SLOWEST_KEPT, range(len(seconds)), key=seconds.__getitem__):
                 if seconds[place] > self._slowest[0]:
                     heapq.heapreplace(self._slowest, seconds[place])
-                    result.slow += ((seconds[place], self.name(indices[place])),)
+                    result.slow += ((seconds[place], self._short_name(indices[place])),)
+
+    def _short_name(self, index: Key) -> str:
+        return name_index(index)
 
     def collate(self, result: BatchResult, samples: Any, indices: Any) -> None:
         cells = self.status.cells
         fetched = cells[SINCE] = perf_counter()
         cells[STAGE] = _COLLATING
         result.fetch_seconds = fetched - result.started
-        count = len(indices) if hasattr(indices, "__len__") else 1
-        if not count and (result.skips or result.omitted):
-            return
-        try:
-            result.batch = self._collated(samples, indices)
-        except Exception as error:  # passed on, with the samples' names
-            add_note(error, f"Raised while collating samples {name_index(indices)}.")
-            if isinstance(error, StopIteration):
-                raise RuntimeError("collate_fn raised StopIteration") from error
-            raise
-        result.count = count or 1
+        while (count := len(indices) if hasattr(indices, "__len__") else 1) or not (result.skips or result.omitted):
+            # The user's function may sort or change its list.
+            as_given = samples[:] if type(samples) is list and not self._default_collate else samples
+            try:
+                result.batch = self._collated(samples, indices)
+            except Exception as error:  # passed on with the samples' names, unless some of them are to blame
+                samples, indices = self._without_odd_ones(result, as_given, indices, error)
+            else:
+                result.count = count or 1
+                break
         result.collate_seconds = perf_counter() - fetched
+
+    def _without_odd_ones(self, result: BatchResult, samples: Any, indices: Any, error: Exception) -> Samples:
+        is_batch = self.spec.batched and isinstance(samples, Sequence) and len(samples) == len(indices) > 1
+        odd = self._odd_ones(list(samples), list(indices)) if is_batch else {}
+        if odd and self.config.may_skip:
+            marked = [Raised(RuntimeError(odd[at])) if at in odd else sample for at, sample in enumerate(samples)]
+            return self.mend(result, marked, list(indices))
+        for place, how in list(odd.items())[:_ODD_ONES_NAMED]:
+            sample = self.locate(indices[place])
+            add_note(error, f"The odd one out is sample {sample}: {how}. Mend it, or set max_skipped_samples.")
+        add_note(error, f"Raised while collating samples {name_index(indices)}.")
+        if isinstance(error, StopIteration):
+            raise RuntimeError("collate_fn raised StopIteration") from error
+        raise error
+
+    def _odd_ones(self, samples: list[Any], indices: list[Key]) -> dict[int, str]:
+        """Those with another form than the rest, which collate without them and not with them."""
+        found = [*map(forms.form_of, samples)]
+        if all(form == found[0] for form in found):
+            return {}
+        voters = list(dict(zip(map(name_index, indices), found)).values())  # a sample that is drawn twice votes once
+        voters += map(forms.form_of, self._more_voters(_MORE_VOTERS))
+        odd = forms.unlike_most(found, voters)
+        rest = [sample for place, sample in enumerate(samples) if place not in odd]
+        if not rest or not self._collates(rest):
+            return odd if not rest and self._collates(self._more_voters(2)) else {}
+        return {place: how for place, how in odd.items() if not self._collates([*rest, samples[place]])}
+
+    def _collates(self, samples: list[Any]) -> bool:
+        try:
+            self._collated(samples[:], None)
+        except Exception:  # that is the answer
+            return False
+        return bool(samples)
 
     def _collated(self, samples: Any, indices: Any) -> Any:
         if not self.spec.batched:

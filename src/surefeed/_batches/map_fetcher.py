@@ -1,5 +1,6 @@
 """Batches of a map-style dataset."""
 
+import itertools
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 from torch.utils.data import Subset
 
 from surefeed._base.errors import add_note
-from surefeed._batches import seeds, states
-from surefeed._batches.fetcher import Fetcher
+from surefeed._batches import forms, naming, seeds, states
+from surefeed._batches.fetcher import Fetcher, Samples
+from surefeed._batches.generators import held_generators
+from surefeed._batches.retries import Retrier
 from surefeed._batches.sample_runner import Raised
-from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Key, name_index
+from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Key, Located, name_index
 from surefeed._batches.status import MAX_STAMPS, SINCE
 
 
@@ -23,20 +26,77 @@ def _batch_reader(dataset: Any) -> Callable[[Key], Any] | None:
     return getattr(dataset, "__getitems__", None) or None
 
 
+class _Retried:
+    def __init__(self, load: Callable[[Key], Any]) -> None:
+        self._load = load
+
+    def __getitem__(self, index: Key) -> Any:
+        return self._load(index)
+
+
 class MapFetcher(Fetcher):
     def begin(self, config: EpochConfig) -> None:
+        super().begin(config)
         dataset = self.spec.dataset
         self.read_batch = _batch_reader(dataset) if self.spec.batched else None
         self._stateful = states.is_stateful(dataset)
-        super().begin(config)
-        if config.cursor and config.cursor.state is not None:
+        self.retrier = Retrier(config.max_retries, self.status, self._rewinder) if config.max_retries else None
+        if config.cursor and states.is_exact(config.cursor.state):
             states.resume(dataset, config.cursor.state, lambda _: None)
+        if config.concurrency > 1 and config.seed is not None:  # so that workers do not begin with the same draws
+            seeds.seed_held(self._held, config.seed, config.epoch, -1 - config.worker_id, b"")
+
+    def _rewinder(self) -> Callable[[], object]:
+        """With `seed`, a failed try must leave no trace in the draws."""
+        is_exact = self.config.seed is not None and self.config.concurrency == 1
+        return seeds.rewinder(self._held.values()) if is_exact else int
+
+    def load(self, index: Key) -> Any:
+        """One sample, awaited and retried."""
+        return self._call(self.spec.dataset.__getitem__, index)
+
+    def _call(self, read: Callable[[Key], Any], key: Key) -> Any:
+        if self.retrier is None:
+            return self.awaited(read(key))
+        return self.retrier.call(lambda key: self.awaited(read(key)), key)
+
+    def _generators_to_seed(self) -> dict[str, Any]:
+        return held_generators(self.spec.roots())
+
+    def _refill(self, result: BatchResult, found: Samples, gaps: list[int]) -> Samples:
+        """Each gap gets another of the batch's indices, loaded anew, so that it has random draws of its own."""
+        good = list(zip(found.values, found.indices))
+        for place, (sample, index) in zip(gaps, itertools.cycle(good)):
+            again = self._try(index)
+            same_form = not isinstance(again, Raised) and forms.form_of(again) == forms.form_of(sample)
+            found.values.insert(place, again if same_form else sample)
+            found.indices.insert(place, index)
+        return found
+
+    def _try(self, index: Key) -> Any:
+        try:
+            return self._call(self.read_batch, [index])[0] if self.read_batch else self.load(index)
+        except Exception as error:  # it is no sample of this batch's, or has been loaded once already
+            return Raised(error)
+
+    def _more_voters(self, count: int) -> list[Any]:
+        try:
+            length = len(self.spec.dataset)
+        except (TypeError, NotImplementedError):  # it has none
+            return []
+        with seeds.preserved(self._held.values()):
+            found = [self._try(index) for index in sorted({at * length // count for at in range(count)})]
+        return [sample for sample in found if not isinstance(sample, Raised)]
+
+    def seed(self, position: int, key: Key) -> None:
+        if self.config.seed is not None:
+            super().seed(position + self.config.first_position, key)
 
     def worker_seed(self, config: EpochConfig) -> int:
         return config.base_seed if config.fresh_seed is None else config.fresh_seed
 
-    def name(self, index: Key) -> str:
-        return name_index(index)
+    def locate(self, index: Key, error: BaseException | None = None) -> Located:
+        return naming.locate(self.spec.dataset, index, error)
 
     def name_batch(self, key: Key) -> str:
         return f"samples {name_index(key)}"
@@ -45,6 +105,8 @@ class MapFetcher(Fetcher):
         return seeds.key_bytes(key)
 
     def note_state(self, result: BatchResult) -> None:
+        if self.retrier:
+            result.retries = self.retrier.take_count()
         if self._stateful:
             result.cursor = Cursor(state=states.snapshot(self.spec.dataset, None))
 
@@ -60,14 +122,14 @@ class MapFetcher(Fetcher):
                 samples, failed = self._read_each(indices, request.omit)
                 self.note_slow(result, self._durations(result, len(indices)), indices)
                 if request.omit or failed:
-                    samples, indices = self.sift(result, samples, indices, request.omit)
+                    samples, indices = self.mend(result, samples, indices, request.omit)
             self.collate(result, samples, indices)
         finally:
             self.note_state(result)
 
     def _read_each(self, indices: list[Key], omit: tuple[int, ...]) -> tuple[list[Any], bool]:
         """The samples, and whether a `Raised` is among them."""
-        dataset = self.spec.dataset
+        dataset, may_skip = _Retried(self.load) if self.retrier else self.spec.dataset, self.config.max_skipped
         stamps = self.status.stamps if len(indices) < MAX_STAMPS else [0.0] * len(indices)
         finish = self._finisher(len(indices))
         samples: list[Any] = []
@@ -82,7 +144,7 @@ class MapFetcher(Fetcher):
             except Exception as error:  # `sift` raises it or counts it as skipped
                 samples.append(Raised(error))
                 failed = True
-                if not self.config.may_skip:
+                if not may_skip:
                     break
         return samples, failed
 
@@ -92,21 +154,24 @@ class MapFetcher(Fetcher):
         read, indices, failure = self.read_batch, request.key, None
         if not request.alone and not request.omit:
             try:
-                return self.awaited(read(indices)), indices
+                return self._call(read, indices), indices
             except Exception as error:  # raised below, unless a single sample is found to be its cause
                 failure = error
         probes: list[Any] = []
         for place, index in enumerate(indices):
             self.status.stamps[place % MAX_STAMPS] = perf_counter()
             try:
-                probes.append(None if place in request.omit else self.awaited(read([index])))
+                probes.append(None if place in request.omit else self._call(read, [index]))
             except Exception as error:  # `sift` raises it or counts it as skipped
                 probes.append(Raised(error))
-        _, kept = self.sift(result, probes, list(indices), request.omit)
+        kept = self.sift(result, probes, list(indices), request.omit).indices
+        gaps = [place for place, probe in enumerate(probes) if isinstance(probe, Raised) or place in request.omit]
+        for place, index in zip(gaps, itertools.cycle(kept[:])) if self.config.refill else ():
+            kept.insert(place, index)
         if failure and not result.skips:
             add_note(failure, f"Raised while loading samples {name_index(indices)} together.")
             raise failure
         self.status.cells[SINCE] = perf_counter()  # no single sample is in hand from here on
         if self.config.concurrency == 1 or request.alone:
             self.seed(request.position, request.key)
-        return (self.awaited(read(kept)) if kept else []), kept
+        return (self._call(read, kept) if kept else []), kept

@@ -7,7 +7,7 @@ import hashlib
 import random
 import struct
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,6 +26,11 @@ def _digest(purpose: bytes, seed: int, epoch: int, position: int, rest: bytes) -
 def derive(purpose: bytes, seed: int, epoch: int = 0, position: int = 0) -> int:
     """A 62-bit number that depends on every argument."""
     return int.from_bytes(_digest(purpose, seed, epoch, position, b"")[:8], "little") >> 2
+
+
+def workers_seed(seed: int, epoch: int, rank: int) -> int:
+    """What stands for torch's base seed."""
+    return derive(b"workers", seed, epoch, rank)
 
 
 def key_bytes(key: Any) -> bytes:
@@ -52,6 +57,33 @@ def seed_batch(seed: int, epoch: int, position: int, identity: bytes) -> None:
     torch.default_generator.manual_seed(for_torch >> 1)  # torch.manual_seed would seed CUDA's too
     np.random.seed(for_numpy)
     random.seed(for_random)
+
+
+def seed_held(generators: dict[str, Any], seed: int, epoch: int, position: int, identity: bytes) -> None:
+    """Seed a dataset's own generators for one batch. Each one's path keeps it apart from the others."""
+    for path, generator in generators.items():
+        digest = _digest(b"held", seed, epoch, position, identity + path.encode(errors="replace"))
+        number = int.from_bytes(digest[:8], "little") >> 1
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(number)
+        elif isinstance(generator, random.Random):
+            random.Random.seed(generator, number)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(number).state
+        else:
+            generator.set_state(np.random.RandomState(type(generator._bit_generator)(number)).get_state(legacy=False))
+
+
+def rewinder(held: Iterable[Any] = ()) -> Callable[[], None]:
+    """A function that puts the global generators, and these, back as they are now."""
+    state, own = global_state(), [(each, generator_state(each)) for each in held]
+
+    def rewind() -> None:
+        set_global_state(state)
+        for generator, saved in own:
+            set_generator_state(generator, saved)
+
+    return rewind
 
 
 def seed_worker(base_seed: int, worker_id: int) -> None:
@@ -85,12 +117,12 @@ def _flat(state: Any) -> Any:
 
 
 @contextmanager
-def preserved() -> Iterator[None]:
-    state = global_state()
+def preserved(held: Iterable[Any] = ()) -> Iterator[None]:
+    rewind = rewinder(held)
     try:
         yield
     finally:
-        set_global_state(state)
+        rewind()
 
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)

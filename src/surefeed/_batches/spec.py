@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Union
 
 if TYPE_CHECKING:
     from surefeed._pickling.failures import Failure
 
 Kind = Literal["map", "stream"]
 Key = Any  # what a sampler yields: an index or a list of them. For a stream, the number of samples to take.
+
+
+# A pickled state; None where there is none; or the error that `state_dict()` raised instead.
+State = Union[bytes, None, "Failure"]
 
 
 @dataclass
@@ -34,7 +38,7 @@ class Cursor(NamedTuple):
     batches: int = 0
     samples: int = 0
     ended: bool = False
-    state: bytes | None = None  # pickled (dataset's state, iterator's state), if they give an exact one
+    state: "State" = None  # pickled (dataset's state, iterator's state), if they give an exact one
     check: int | None = None  # of the first samples of a stream that has none, to verify a replay by
 
 
@@ -49,7 +53,12 @@ class EpochConfig(NamedTuple):
     num_workers: int
     concurrency: int
     in_order: bool
-    may_skip: bool
+    max_skipped: int
+    refill: bool
+    max_retries: int
+    sample_timeout: float | None
+    batch_size: int  # as far as it is known
+    first_position: int  # of the epoch's first batch, if a framework's sampler has left out earlier ones
     dataset_epoch: int | None  # for the dataset's set_epoch
     pipe_seed: int | None
     may_be_spent: bool  # a loaded state may have left the stream at its end
@@ -57,8 +66,13 @@ class EpochConfig(NamedTuple):
     cursor: Cursor | None = None  # where to go on from
     fresh_seed: int | None = None  # for a replacement, which must not replay its predecessor's draws
     generators: bytes | None = None  # for a successor, which goes on with its predecessor's draws
+    logged_batches: int = 0  # the first so many are made ahead of their epoch, and say which files they read
     max_worker_bytes: int | None = None
     own_errors: frozenset[str] | None = None  # under the guard: the kinds that are known not to be the fork's
+
+    @property
+    def may_skip(self) -> bool:
+        return self.max_skipped > 0
 
     @property
     def may_be_succeeded(self) -> bool:
@@ -74,9 +88,28 @@ class BatchRequest(NamedTuple):
     alone: bool = False  # load its samples one at a time, so that a crash has one suspect
 
 
+class Located(NamedTuple):
+    """`str()` gives the words that follow "sample" in a message."""
+
+    key: str  # as the sampler gave it
+    inner: str  # the index in the innermost dataset
+    part: str = ""  # of the ConcatDatasets on the way, such as "datasets[1]"
+    wrapper: str = ""  # the outermost dataset's class, if it is a wrapper
+    path: str | None = None
+
+    @property
+    def identity(self) -> str:
+        """Equal for all keys that lead to one sample."""
+        return f"{self.inner} of {self.part}" if self.part else self.inner
+
+    def __str__(self) -> str:
+        details = [self.path, self.wrapper and f"index {self.key} of the {self.wrapper}"]
+        return self.identity + (f" ({'; '.join(filter(None, details))})" if any(details) else "")
+
+
 class Skip(NamedTuple):
     place: int
-    sample: str
+    sample: Located
     error: "BaseException | Failure"
 
 
@@ -99,6 +132,8 @@ class BatchResult:
     slow: tuple[tuple[float, str], ...] = ()  # (seconds, name) of samples that may be among the slowest
     digest: bytes | None = None  # of one of a stream's first batches
     drew_from: tuple[str, ...] = ()  # the dataset's own generators, which no one had seeded anew
+    files: tuple[tuple[str, Any], ...] = ()  # each with its `file_log.stamp`
+    retries = 0
     private_bytes = 0  # the worker's, if it has been measured anew
     is_last = False  # the worker has passed max_worker_bytes, and waits to be replaced
     started = fetch_seconds = collate_seconds = send_seconds = 0.0

@@ -5,6 +5,7 @@ A note is one store of a double, so that it can be made for every sample. Times 
 """
 
 import enum
+import math
 import time
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 
 MAX_CONCURRENCY = 8192
 MAX_STAMPS = 1 << 18
-STOP, STAGE, TASK, SINCE, _HEAD = range(5)
+STOP, STAGE, TASK, SINCE, TRIED, _HEAD = range(6)  # TRIED: when the latest retry of a sample begins
 STATUS_BYTES = 8 * (_HEAD + 3 * MAX_CONCURRENCY + MAX_STAMPS)
 WHOLE_BATCH = -1
 
@@ -41,6 +42,19 @@ class Activity(NamedTuple):
     task: int
     seconds: float
     samples: list[SampleInProgress]
+    tried: float = 0.0
+    read_at: float = math.inf
+
+    def overdue(self, seconds: float, batch_size: int) -> list[tuple[int, int]]:
+        """(request, place) of what has taken too long. A call that loads a whole batch has that long for each
+        sample.
+        """
+        limits = [(each, seconds * (batch_size if each.place == WHOLE_BATCH else 1)) for each in self.samples]
+        return [(each.task, each.place) for each, limit in limits if min(each.seconds, self.since_tried) > limit]
+
+    @property
+    def since_tried(self) -> float:
+        return self.read_at - self.tried
 
     def held(self) -> list[tuple[int, int]]:
         """(request, place) of all that it has in hand."""
@@ -74,4 +88,6 @@ class WorkerStatus:
             begun = int(np.argmin(np.asarray(self.stamps) >= since))
             start = self.stamps[begun - 1] if begun else since
             samples.append(SampleInProgress(task, begun - 1, now - start))
-        return Activity(stage, task, now - since, sorted(samples, key=lambda held: -held.seconds))
+        return Activity(
+            stage, task, now - since, sorted(samples, key=lambda held: -held.seconds), self.cells[TRIED], now
+        )

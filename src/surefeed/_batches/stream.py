@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import time
+import traceback
 import zlib
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from surefeed._base import integrations
+from surefeed._base.errors import PACKAGE
 from surefeed._batches import collate, states
 from surefeed._batches.sample_runner import Raised
 from surefeed._batches.spec import Cursor, EpochConfig
@@ -45,7 +47,7 @@ class Stream:
         self.batches = self.samples = 0
         self.ended = False
         cursor = config.cursor
-        if cursor and cursor.state is not None:
+        if cursor and states.is_exact(cursor.state):
             self._iterator = states.resume(dataset, cursor.state, self._start)
             self.move_to(cursor)
         else:
@@ -76,8 +78,11 @@ class Stream:
         except StopAsyncIteration:
             raise StopIteration from None
 
-    def take(self, count: int, stamps: Any, finish: Callable[[Any], Any] | None = None) -> list[Any]:
-        """Up to `count` items, with a `Raised` for each that failed. `finish` gets each good one."""
+    def take(self, count: int, stamps: Any, finish: Callable[[Any], Any] | None = None, spare: int = 0) -> list[Any]:
+        """Up to `count` items, with a `Raised` for each that failed. `finish` gets each good one.
+
+        The first `spare` failures do not count.
+        """
         items: list[Any] = []
         advance = self._next if self._is_async else self._iterator.__next__
         while len(items) < count and not self.ended:
@@ -88,12 +93,13 @@ class Stream:
                 if self._may_be_spent and not self.samples and not items:
                     self._may_be_spent = False
                     self._iterator = self._start(self._dataset)
-                    return self.take(count, stamps, finish)
+                    return self.take(count, stamps, finish, spare)
                 self.ended = True
             except Exception as error:  # the fetcher raises it or counts it as skipped
                 items.append(Raised(error))
-                if not self._may_skip:
+                if not self._may_skip or self.died_of(error):
                     break
+                count, spare = count + (spare > 0), spare - 1
             else:
                 if self.check is not None and self.samples + len(items) < CHECKED_SAMPLES:
                     self.check = _checksum(item, self.check)
@@ -102,11 +108,18 @@ class Stream:
         self.batches += bool(items)
         return items
 
-    def died_at(self, items: list[Any], place: int) -> bool:
-        """Whether the failure at `place` ended the iterator, so that skipping would lose the rest."""
+    def died_of(self, error: BaseException) -> bool:
+        """Whether the error has ended a generator that the samples come from, so that skipping would lose its rest."""
         if inspect.isgenerator(self._iterator) or inspect.isasyncgen(self._iterator):
             return True
-        return self.ended and place == len(items) - 1
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            code = frame.f_code
+            if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
+                return True
+            is_on_the_way = code.co_name in ("__next__", "__anext__") or code.co_filename.startswith(PACKAGE)
+            if not is_on_the_way and not frame.f_globals.get("__name__", "").startswith("concurrent."):
+                break  # from here on, the frames are those of one sample
+        return False
 
     def cursor(self) -> Cursor:
         state = states.snapshot(self._dataset, self._iterator) if self._exact else None

@@ -1,18 +1,27 @@
 """Batches of an IterableDataset."""
 
+import functools
+import itertools
 import struct
 from collections.abc import Callable
 from typing import Any
 
 from surefeed._base.errors import add_note
-from surefeed._batches.fetcher import Fetcher
+from surefeed._batches import naming, states
+from surefeed._batches.fetcher import Fetcher, Samples
+from surefeed._batches.generators import held_by_transforms
 from surefeed._batches.sample_runner import Raised
-from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Key
+from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Key, Located
 from surefeed._batches.stream import CHECKED_SAMPLES, Stream, is_awaitable
 
 
 class _RaisedLater(Raised):
     """An awaitable that a stream yielded has failed. The stream itself is unharmed."""
+
+
+class _Named(str):
+    def __repr__(self) -> str:
+        return str(self)
 
 
 def _discard(item: Any) -> None:
@@ -30,19 +39,20 @@ class StreamFetcher(Fetcher):
         super().begin(config)
         self.seed(-1, None)
         self.stream = Stream(self.spec.dataset, config, self.wait_for)
-        if config.cursor and config.cursor.state is None:
+        if config.cursor and not states.is_exact(config.cursor.state):
             self._replay(config.cursor)
 
     def _replay(self, cursor: Cursor) -> None:
         """Take again, with the same draws, what was handed out before."""
         stream, size = self.stream, -(-cursor.samples // max(cursor.batches, 1))
         while not cursor.ended and stream.samples < cursor.samples and not stream.ended:
-            if cursor.check is None:
+            if cursor.check is None and not self.config.refill:
                 self.seed(stream.batches, None)
                 stream.take(min(size, cursor.samples - stream.samples), self.status.stamps, _discard)
             else:  # whole batches, as collate_fn may draw too
                 self.make(BatchRequest(0, stream.batches, self.spec.batch_size or 1))
-                if stream.samples >= min(cursor.samples, CHECKED_SAMPLES) and stream.check != cursor.check:
+                is_checked = cursor.check is not None and stream.samples >= min(cursor.samples, CHECKED_SAMPLES)
+                if is_checked and stream.check != cursor.check:
                     raise RuntimeError("The stream gives other samples when it is read again from its start.")
         if stream.ended and stream.samples < cursor.samples:
             raise ValueError(
@@ -55,8 +65,31 @@ class StreamFetcher(Fetcher):
         """Streams shuffle their shards by this seed, so a replacement must see the same one."""
         return config.base_seed
 
-    def name(self, index: Key) -> str:
+    def _short_name(self, index: Key) -> str:
         return f"{index} of stream {self.config.worker_id}"
+
+    def locate(self, index: Key, error: BaseException | None = None) -> Located:
+        return naming.locate(None, _Named(self._short_name(index)), error)
+
+    def _generators_to_seed(self) -> dict[str, Any]:
+        return held_by_transforms(self.spec.roots())
+
+    def _refill(self, result: BatchResult, found: Samples, gaps: list[int]) -> Samples:
+        """With the stream's next samples. Where later batches have taken those, with the batch's own again."""
+        size = self.spec.batch_size or 1
+        while len(found.values) < size and not self.stream.ended and len(result.skips) <= self.config.max_skipped:
+            if self.config.concurrency > 1:
+                again = list(itertools.islice(itertools.cycle(zip(*found)), size))
+                return Samples([sample for sample, _ in again], [index for _, index in again])
+            more = self.sift(result, *self._take(size - len(found.values), result, self._awaited_or_raised))
+            found = Samples(found.values + more.values, found.indices + more.indices)
+        return Samples([], []) if self.spec.drop_last and self.stream.ended and len(found.values) < size else found
+
+    def _awaited_or_raised(self, item: Any, finish: Callable[[Any], Any] | None = None) -> Any:
+        try:
+            return (finish or self.awaited)(item)
+        except Exception as error:  # `sift` raises it or counts it as skipped
+            return _RaisedLater(error)
 
     def name_batch(self, key: Key) -> str:
         return "a stream's samples"
@@ -65,7 +98,7 @@ class StreamFetcher(Fetcher):
         return self._own_identity
 
     def can_hand_over(self, result: BatchResult) -> bool:
-        return result.cursor is not None and result.cursor.state is not None
+        return result.cursor is not None and states.is_exact(result.cursor.state)
 
     def failed(self, error: Exception) -> BatchResult:
         result = super().failed(error)
@@ -74,38 +107,39 @@ class StreamFetcher(Fetcher):
 
     def _fill(self, request: BatchRequest, result: BatchResult) -> None:
         self.seed(self.stream.batches, None)
-        finish = self._finisher(request.key) or self.awaited
-
-        def guarded(item: Any) -> Any:
-            try:
-                return finish(item)
-            except Exception as error:  # `sift` raises it or counts it as skipped
-                return _RaisedLater(error)
-
-        items, numbers = self.take(request, result, guarded)
+        finish = None if self.config.refill else self._finisher(request.key)
+        items, numbers = self.take(request, result, functools.partial(self._awaited_or_raised, finish=finish))
         if not result.end:
             self.note_slow(result, self._durations(result, len(items)), numbers)
-            self.collate(result, *self.sift(result, items, numbers))
+            samples, indices = self.mend(result, items, numbers)
+            self.collate(result, samples, indices)
+
+    def _take(self, count: int, result: BatchResult, finish: Callable[[Any], Any] | None) -> tuple[list[Any], range]:
+        stream, config = self.stream, self.config
+        first = stream.samples
+        items = stream.take(count, self.status.stamps, finish, config.max_skipped + 1 if config.refill else 0)
+        stream.batches -= bool(items and result.cursor)  # they belong to a batch that has been counted
+        result.cursor = stream.cursor()
+        for place, item in enumerate(items) if config.may_skip else ():
+            if type(item) is Raised and stream.died_of(item.error):
+                add_note(item.error, "It can't be skipped, as the stream ended with it: catch it in __iter__.")
+                raise self._blame(item.error, first + place)
+        return items, range(first, first + len(items))
 
     def take(
         self, request: BatchRequest, result: BatchResult, finish: Callable[[Any], Any] | None = None
     ) -> tuple[list[Any], range]:
         """The stream's next items, and their numbers in it."""
-        stream, may_skip = self.stream, self.config.may_skip
-        first = stream.samples
-        items = stream.take(request.key, self.status.stamps, finish)
-        result.cursor = stream.cursor()
-        for place, item in enumerate(items) if may_skip else ():
-            if type(item) is Raised and stream.died_at(items, place):
-                add_note(item.error, "It can't be skipped, as the stream ended with it: catch it in __iter__.")
-                raise self._blame(item.error, first + place)
-        short = self.spec.drop_last and stream.ended and len(items) < request.key
-        must_raise = short and not may_skip and any(isinstance(item, Raised) for item in items)
-        result.end = not items or (short and not must_raise)
+        items, numbers = self._take(request.key, result, finish)
+        short = self.spec.drop_last and self.stream.ended and len(items) < request.key
+        result.end = not items or (short and not any(isinstance(item, Raised) for item in items))
         if result.end:
             for item in items:
                 _discard(item)
-        return items, range(first, first + len(items))
+        elif short and self.config.may_skip:  # its bad samples are counted, and its good ones dropped
+            self.sift(result, items, numbers)
+            return [], range(0)
+        return items, numbers
 
     def _drop_stream(self) -> None:
         """Its generator's `finally` runs now, and not at some later time."""

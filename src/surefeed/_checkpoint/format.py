@@ -5,15 +5,20 @@ import pickle
 from typing import Any
 
 from surefeed._base import integrations
-from surefeed._batches.spec import Cursor
+from surefeed._batches.spec import Cursor, State
 from surefeed._checkpoint.position import Position, Progress
 from surefeed._config import LoaderConfig
+from surefeed._order import resharding
 from surefeed._order.by_kind import order_type
 from surefeed._order.order import END, Origin, SavedOrder
+from surefeed._order.resharding import Stretch
+from surefeed._order.sampler_draws import RankSeeds
 from surefeed._order.samplers import check_of, innermost
+from surefeed._pickling import failures
+from surefeed._pickling.failures import Failure
 from surefeed._pickling.pickler import dumps
 
-FORMAT = 1
+FORMAT = 2
 
 
 def shape(config: LoaderConfig) -> dict[str, Any]:
@@ -30,7 +35,17 @@ def shape(config: LoaderConfig) -> dict[str, Any]:
     }
 
 
-def _opened(state: bytes | None) -> Any:
+def upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """A state of any released format in today's. What is damaged in it stays so."""
+    if state["format"] == 1:
+        state = state | {"format": 2, "skipped_samples": [], "rank_seeds": None, "sharding": None, "earlier": []}
+    return state
+
+
+def _opened(state: State) -> Any:
+    if isinstance(state, Failure):
+        error = RuntimeError(f"The loader has no state to give, because a state_dict() raised {state.summary}")
+        raise error from failures.revive(state, None)
     return None if state is None else pickle.loads(state)
 
 
@@ -38,11 +53,13 @@ def _closed(state: Any) -> bytes | None:
     return None if state is None else dumps(state)
 
 
-def save(config: LoaderConfig, progress: Progress | None, next_epoch: int) -> dict[str, Any]:
+def save(
+    config: LoaderConfig, progress: Progress | None, next_epoch: int, rank_seeds: RankSeeds | None
+) -> dict[str, Any]:
     between = progress is None or progress.finished
     if progress is None or between:
         cursors = progress.position.cursors if progress and (config.persistent or not config.num_workers) else ()
-        progress = Progress(next_epoch, order_type(config)(config, next_epoch), Position(cursors=cursors))
+        progress = Progress(next_epoch, order_type(config)(config, next_epoch, rank_seeds), Position(cursors=cursors))
     origin = progress.order.origin or progress.order.capture(with_global=not between)
     position = progress.last_trained_on()
     return {
@@ -55,6 +72,10 @@ def save(config: LoaderConfig, progress: Progress | None, next_epoch: int) -> di
         "batches": position.batches,
         "ahead": list(position.ahead),
         "skipped": position.skipped,
+        "skipped_samples": sorted(position.skipped_samples),
+        "rank_seeds": progress.order.rank_seeds and list(progress.order.rank_seeds),
+        "sharding": resharding.describe(config),
+        "earlier": [*map(list, progress.order.earlier)],
         "base_seed": progress.base_seed,
         "pipe_seed": progress.pipe_seed,
         "dataset_epoch": progress.dataset_epoch,
@@ -102,6 +123,8 @@ class Resume:
             exhausted=saved["exhausted"],
             check=saved["check"],
             same_rank=self.state["rank"] == config.rank,
+            is_seeded=self.state["rank_seeds"] is not None,
+            earlier=tuple(Stretch(replicas, samples) for replicas, samples in self.state["earlier"]),
         )
 
     def position(self, config: LoaderConfig, width: int) -> Position:
@@ -116,6 +139,7 @@ class Resume:
             exhausted=state["order"]["exhausted"],
             cursors=cursors,
             next_worker=state["next_worker"],
+            skipped_samples=frozenset(state["skipped_samples"]),
         )
 
     def _cursors(self, config: LoaderConfig, width: int) -> tuple[Cursor | None, ...]:

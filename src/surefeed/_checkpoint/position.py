@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from surefeed._batches.spec import Cursor, Key
+from surefeed._batches.spec import Cursor, Key, State
 from surefeed._order.order import END, Order
 
 
@@ -15,10 +15,11 @@ class Position(NamedTuple):
     ahead: tuple[int, ...] = ()  # and these later ones, with in_order=False
     skipped: int = 0
     key: Key = END  # of the batch before `batches`
-    sampler_state: bytes | None = None
+    sampler_state: State = None
     exhausted: bool = False
     cursors: tuple[Cursor | None, ...] = ()
     next_worker: int = 0
+    skipped_samples: frozenset[str] = frozenset()
 
 
 class Drawn(Protocol):
@@ -27,7 +28,7 @@ class Drawn(Protocol):
     position: int
     worker: int
     key: Key
-    sampler_state: bytes | None
+    sampler_state: State
     exhausted: bool
 
 
@@ -54,10 +55,11 @@ class PositionTracker:
 
     def __init__(self, start: Position, order: Order) -> None:
         self.batches, self.skipped, self.cursors = start.batches, start.skipped, start.cursors
+        self.skipped_samples = start.skipped_samples
         self.not_yet_drawn = set(start.ahead)  # handed out before the resume
         self._only_counts = not order.is_shared
         self._last = start.key, start.sampler_state, start.exhausted
-        self._ahead: dict[int, tuple[Key, bytes | None, bool]] = {}
+        self._ahead: dict[int, tuple[Key, State, bool]] = {}
         self._next_worker = start.next_worker
 
     def note_cursor(self, worker: int, cursor: Cursor) -> None:
@@ -82,5 +84,15 @@ class PositionTracker:
     def position(self) -> Position:
         ahead = (*self._ahead, *self.not_yet_drawn) if self._ahead or self.not_yet_drawn else ()
         key, state, exhausted = self._last
-        fields = self.batches, ahead, self.skipped, key, state, exhausted, self.cursors, self._next_worker
+        fields = (
+            self.batches,
+            ahead,
+            self.skipped,
+            key,
+            state,
+            exhausted,
+            self.cursors,
+            self._next_worker,
+            self.skipped_samples,
+        )
         return tuple.__new__(Position, fields)  # once a batch: the constructor takes three times as long

@@ -1,6 +1,7 @@
 """A nameless file that every worker of a dataset maps, however it was started."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from surefeed._base import memory, system
 
 class SharedFile:
     """`bytes` is its contents. A plain pickle, or another machine, gets a copy, or an empty one if it `is_cache`."""
+
+    __surefeed_opaque__ = True
 
     def __init__(self, name: str, size: int, *, is_cache: bool, fd: int | None = None) -> None:
         self._name, self._size, self._is_cache = name, size, is_cache
@@ -34,6 +37,19 @@ class SharedFile:
             return False
         return True
 
+    def write(self, offset: int, parts: Sequence[bytes | bytearray]) -> bool:
+        """False if there is no memory for them. Through the descriptor, as that takes no page faults."""
+        for part in parts:
+            try:
+                if self.file:
+                    memory.write_at(self.file.fd, part, offset)
+                else:
+                    self.bytes.data[offset : offset + len(part)] = part
+            except OSError:
+                return False
+            offset += len(part)
+        return True
+
     def _copy(self) -> Any:
         return _filled, (self._name, self._size, self._is_cache, None if self._is_cache else self.bytes.tobytes())
 
@@ -53,10 +69,8 @@ class SharedFile:
 
 def _filled(name: str, size: int, is_cache: bool, contents: bytes | None) -> SharedFile:
     file = SharedFile(name, size, is_cache=is_cache)
-    if contents:
-        if not file.reserve(0, size):
-            raise MemoryError(f"There is no shared memory for {system.megabytes(size)} of {name}.")
-        file.bytes.data[:] = contents
+    if contents and not file.write(0, [contents]):
+        raise MemoryError(f"There is no shared memory for {system.megabytes(size)} of {name}.")
     return file
 
 

@@ -26,7 +26,7 @@ class SharedList(Sequence[T]):
         items: Any iterable. It is read once.
     """
 
-    __surefeed_opaque__ = True
+    __surefeed_opaque__ = _is_table = True
 
     def __init__(self, items: Iterable[T]) -> None:
         self._codec = ValueCodec()
@@ -46,9 +46,9 @@ class SharedList(Sequence[T]):
         self._file, start = SharedFile("surefeed-list", sum(map(len, blocks)), is_cache=False), 0
         while blocks:  # one at a time, so that it is never all there twice
             block = blocks.popleft()
-            if not self._file.reserve(start, len(block)):
+            if not self._file.write(start, [block]):
                 raise MemoryError(f"There is no shared memory for a SharedList of {megabytes(ends[-1])}.")
-            self._file.bytes.data[start : start + len(block)] = block
+
             start += len(block)
         self._open()
 

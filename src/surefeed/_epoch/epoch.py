@@ -14,6 +14,8 @@ from typing import Any, NoReturn
 
 from surefeed._checkpoint.position import Position
 from surefeed._config import LoaderConfig
+from surefeed._epoch import advice
+from surefeed._epoch.agreement import agreement_for
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._epoch.opening import KeptWorkers, open_epoch
 from surefeed._epoch.pipeline import Pipeline
@@ -50,9 +52,12 @@ class Epoch:
                 if resume.started:
                     progress.order.resume(resume.order(config), resume.batches, progress.position.cursors)
             state.progress = progress
-            self._pipeline: Pipeline | None = Pipeline(config, state, executor, timer, opening)
+            self._pipeline: Pipeline | None = Pipeline(config, state, executor, timer, opening, kept and kept.early)
             on_failure.pop_all()
-        state.resume = None
+        state.resume, state.keeps_workers = None, True
+        self._agreement = state.agreement = agreement_for(config, state.agreement)
+        self._ballot = self._agreement.begin() if self._agreement else 0
+        advice.at_start(config, state.notices)
         state.epochs.add(self)
         self._counted_until = perf_counter()
         self._counters.seconds += self._counted_until - began
@@ -65,7 +70,12 @@ class Epoch:
             if self._over is not None or self._pid != os.getpid() or pipeline is None:
                 self._refuse()
             try:
-                if taken := pipeline.take(asked):
+                taken = pipeline.take(asked)
+                if self._agreement and not self._agreement.all_go_on(
+                    self._ballot, bool(taken), pipeline.supervisor.timer
+                ):
+                    self._counters.batches_left += bool(taken) and 1 + pipeline.count_rest()
+                elif taken:
                     worker, result, batch = taken
                     now, progress = perf_counter(), self.progress
                     self._counters.count(worker, result, self._counted_until, asked, now)
@@ -96,9 +106,15 @@ class Epoch:
 
     def _end(self, reason: str, *, at_once: bool = False) -> None:
         self._over = self._over if self._over is not None else reason
+        self.leave()
         pipeline, self._pipeline = self._pipeline, None
         if pipeline:
             pipeline.close(at_once=at_once)
+
+    def leave(self) -> None:
+        """The loop takes no more batches."""
+        if self._agreement and self._pid == os.getpid():
+            self._agreement.leave(self._ballot)
 
     def lend_workers(self, config: LoaderConfig) -> KeptWorkers | None:
         """Give the persistent workers to the next epoch, if they can serve it."""

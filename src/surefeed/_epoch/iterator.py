@@ -19,7 +19,7 @@ def start_iterator(loader: Any, read: Callable[[Any], LoaderConfig], state: Load
     config = read(loader)
     config.check()
     if config.num_workers and not config.options.cluster:
-        loader.check_worker_number_rationality()
+        getattr(loader, "check_worker_number_rationality", int)()
         if not system.abilities().passes_descriptors:
             needs_engine = config.options != Options(max_restarts=config.options.max_restarts) or state.resume
             instead = "loads in the training process" if needs_engine else "uses torch's own workers"
@@ -78,12 +78,18 @@ class LoaderIterator:
         """torch calls this for each later epoch of persistent workers, and returns `loader._iterator`."""
         config = self._read(loader)
         config.check()
+        if not self._state.keeps_workers:
+            self._epoch.close()
         epoch = Epoch(config, self._state, self._epoch.lend_workers(config))
         if loader._iterator is self:  # whoever still holds this iterator can go on with it
             loader._iterator = LoaderIterator(epoch, self._read, self._state)
         else:
             self._epoch.close()
             self._epoch, self._is_new = epoch, True
+
+    def for_one_loop(self) -> "LoaderIterator":
+        """The loader keeps the iterator of persistent workers. When this one goes, the loop is known to have ended."""
+        return _OneLoop(self._epoch, self._read, self._state, self)
 
     def _shutdown_workers(self) -> None:
         """Programs call this on torch's iterator to stop persistent workers."""
@@ -92,3 +98,16 @@ class LoaderIterator:
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         if not is_finalizing():  # by then the workers have been stopped
             self._epoch.close()
+
+
+class _OneLoop(LoaderIterator):
+    def __init__(self, epoch: Epoch, read: Callable[[Any], LoaderConfig], state: LoaderState, kept: LoaderIterator):
+        super().__init__(epoch, read, state)
+        self._kept = kept
+
+    def __next__(self) -> Any:
+        return next(self._kept)
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self._kept._epoch.leave()

@@ -4,15 +4,22 @@ import copy
 import weakref
 from typing import Any, Protocol
 
-from surefeed._base import cuda
+from surefeed._base import cuda, integrations, system
 from surefeed._base.errors import Notices, warn
-from surefeed._checkpoint import validation
+from surefeed._batches.spec import DatasetSpec
+from surefeed._checkpoint import other_ranks, validation
 from surefeed._checkpoint.format import Resume, save
 from surefeed._checkpoint.position import Progress
 from surefeed._config import LoaderConfig
+from surefeed._epoch.agreement import Agreement
 from surefeed._epoch.prefetch import AdaptivePrefetch
 from surefeed._epoch.stats import Counters, Stats
 from surefeed._executors.start_state import StartState
+from surefeed._executors.worker_count import WorkerCount
+from surefeed._introspection import reach
+from surefeed._order import sampler_draws
+from surefeed._order.by_kind import order_type
+from surefeed._order.sampler_draws import RankSeeds
 from surefeed._order.samplers import nested
 from surefeed._order.shuffle import Clock
 
@@ -29,6 +36,11 @@ class LoaderState:
         self.told_epoch: int | None = None
         self.resume: Resume | None = None  # takes effect at the next iter()
         self.has_resumed = False
+        self.keeps_workers = True  # False after a state is loaded: persistent ones are further on than it
+        self._unnamed_seeds: tuple[int, int] | None = None
+        self._rank_seeds: RankSeeds | None = None
+        self._worker_count: WorkerCount | None = None
+        self.agreement: Agreement | None = None
         self.progress: Progress | None = None
         self.notices = Notices()
         self.start = StartState(self.notices)
@@ -37,10 +49,27 @@ class LoaderState:
         self.epochs: weakref.WeakSet[OpenEpoch] = weakref.WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("clock", "told_epoch", "resume")}
+        return {name: vars(self)[name] for name in ("clock", "told_epoch", "resume", "_rank_seeds")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(LoaderState()), **state)
+
+    def worker_count(self) -> WorkerCount:
+        self._worker_count = self._worker_count or WorkerCount(system.core_share())
+        return self._worker_count
+
+    def note_seeds(self, config: LoaderConfig) -> None:
+        """As early as can be, before the program restores or advances its generators."""
+        if config.options.seed is not None and self._unnamed_seeds is None:
+            self._unnamed_seeds = sampler_draws.unnamed_seeds(config.world_size)
+
+    def rank_seeds(self, config: LoaderConfig) -> RankSeeds | None:
+        """Once asked for, they hold for every epoch."""
+        self.note_seeds(config)
+        if config.options.seed is None or self._unnamed_seeds is None:
+            return None
+        self._rank_seeds = self._rank_seeds or (sampler_draws.torch_seed(config.world_size), *self._unnamed_seeds)
+        return self._rank_seeds
 
     def set_epoch(self, config: LoaderConfig, epoch: int) -> None:
         if self.resume and self.resume.started and self.resume.epoch != epoch:
@@ -56,23 +85,42 @@ class LoaderState:
             self.progress.finished = True
 
     def save(self, config: LoaderConfig) -> dict[str, Any]:
+        state = self._own_state(config)
+        is_own_rank = config.world_size > 1 and not order_type(config).is_shared
+        if is_own_rank and any(framework.saves_one_rank() for framework in integrations.loaded()):
+            return other_ranks.gathered(state, on_every_rank=False)
+        return state
+
+    def _own_state(self, config: LoaderConfig) -> dict[str, Any]:
         if resume := self.resume:
             return copy.deepcopy(resume.state) | ({} if resume.started else {"epoch": self.clock.next})
         if self.start.method.name == "torch":
             self.notices.warn_once("position", "With torch's workers, a state holds no position within the epoch.")
-        return save(config, self.progress, self.clock.next)
+        return save(config, self.progress, self.clock.next, self.rank_seeds(config))
 
     def load(self, config: LoaderConfig, state: dict[str, Any]) -> None:
-        if isinstance(state, dict) and not state:
-            self.resume = self.progress = self.told_epoch = None
-            self.clock.next = 0
+        resume = None if isinstance(state, dict) and not state else Resume(validation.fitted(config, state))
+        if resume is None or not resume.started:
+            order_type(config)(config, 0).rewind(resume.order(config) if resume else None)
+        self.resume, self.progress, self.keeps_workers = resume, None, False
+        if resume is None:
+            self.told_epoch, self.clock.next = None, 0
             return
-        validation.check(config, state)
-        self.resume = Resume(copy.deepcopy(state))
-        self.clock.next, self.progress, self.has_resumed = self.resume.epoch, None, True
+        self.clock.next, self.has_resumed = resume.epoch, True
+        if config.auto and config.auto.is_fixed:
+            config.auto.fix(resume.state["num_workers"])
+        if resume.state["rank"] == config.rank and resume.state["rank_seeds"]:
+            self._rank_seeds = tuple(resume.state["rank_seeds"])
+        self.rank_seeds(config)
 
-    def stats(self) -> Stats:
-        return self.counters.freeze(sum(epoch.shared_bytes() for epoch in list(self.epochs)), self.start.method)
+    def drop_resume(self) -> None:
+        """Another loader gives the rest of the loaded epoch, so this one goes on with the next."""
+        if self.resume and self.resume.started:
+            self.clock.next, self.resume = self.resume.epoch + 1, None
+
+    def stats(self, spec: DatasetSpec) -> Stats:
+        caches = [thing.usage() for _, thing in reach.near(spec.roots()) if hasattr(type(thing), "__surefeed_cache__")]
+        return self.counters.freeze(sum(epoch.shared_bytes() for epoch in list(self.epochs)), self.start.method, caches)
 
     def close(self) -> None:
         for epoch in list(self.epochs):

@@ -47,6 +47,10 @@ class MemoryAccount:
         self._sizes: dict[int, int] = {}
         self._has_looked = False
 
+    @property
+    def largest(self) -> int:
+        return max(self._sizes.values(), default=0)
+
     def note(self, worker: int, result: BatchResult) -> None:
         limit = self._config.options.max_worker_bytes
         self._sizes[worker] = 0 if result.is_last else result.private_bytes

@@ -4,17 +4,21 @@ from typing import NamedTuple
 
 import torch
 
-from surefeed._base import torch_internals
+from surefeed._base import integrations, torch_internals
 from surefeed._batches import seeds
+from surefeed._batches.seeds import workers_seed
 from surefeed._batches.spec import EpochConfig
 from surefeed._checkpoint.format import Resume
 from surefeed._checkpoint.position import Position, Progress
 from surefeed._config import LoaderConfig
 from surefeed._epoch.loader_state import LoaderState
+from surefeed._epoch.run_ahead import RunAhead
 from surefeed._executors.protocol import Executor
 from surefeed._order.by_kind import order_type
 from surefeed._order.order import Order
 from surefeed._order.samplers import epoch_of
+
+_USUAL_BATCH_SIZE = 8
 
 
 class KeptWorkers(NamedTuple):
@@ -23,6 +27,7 @@ class KeptWorkers(NamedTuple):
     executor: Executor
     base_seed: int
     dataset_epoch: int | None  # the last that set_epoch gave
+    early: "RunAhead | None"
 
 
 class Opening(NamedTuple):
@@ -40,7 +45,7 @@ def open_epoch(config: LoaderConfig, state: LoaderState, kept: KeptWorkers | Non
         if within and within.dataset_epoch is not None:
             dataset.set_epoch(told := within.dataset_epoch)
         own = told if epoch_of(dataset) is None else epoch_of(dataset)
-    order = order_type(config)(config, number, state.has_resumed)
+    order = order_type(config)(config, number, state.rank_seeds(config), state.has_resumed)
     if resume and not within:
         order.follow(resume.order(config))
     pipe_seed, base_seed = _draw_seeds(config, order, number, within, kept)
@@ -53,7 +58,12 @@ def open_epoch(config: LoaderConfig, state: LoaderState, kept: KeptWorkers | Non
         num_workers=config.num_workers,
         concurrency=options.concurrency,
         in_order=config.in_order,
-        may_skip=options.max_skipped_samples > 0,
+        max_skipped=options.max_skipped_samples,
+        refill=options.refill_skipped and config.spec.batched,
+        max_retries=options.max_retries,
+        sample_timeout=options.sample_timeout_seconds,
+        batch_size=config.batch_size or (_USUAL_BATCH_SIZE if config.spec.batched else 1),
+        first_position=sum(each.batches_left_out(config.index_sampler) for each in integrations.loaded()),
         # New workers have the dataset as it is now; a replacement of an old one has not.
         dataset_epoch=own if told is not None else kept.dataset_epoch if kept else None,
         pipe_seed=pipe_seed,
@@ -73,7 +83,7 @@ def _draw_seeds(
         if not within:
             order.open_early()
         pipe_seed = seeds.derive(b"pipe", seed, epoch) if torch_internals.is_pipe(dataset) else None
-        return pipe_seed, seeds.derive(b"workers", seed, epoch, config.rank)
+        return pipe_seed, workers_seed(seed, epoch, config.rank)
     if within:
         return within.pipe_seed, order.seed_on_resume(within.base_seed, within.batches)
     if kept:

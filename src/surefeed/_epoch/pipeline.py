@@ -1,7 +1,9 @@
 """From keys to delivered batches, for one epoch."""
 
+import contextlib
 import functools
 import itertools
+from time import perf_counter
 from typing import Any
 
 from surefeed._base import torch_internals
@@ -15,35 +17,65 @@ from surefeed._epoch.feeder import Feeder
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._epoch.opening import KeptWorkers, Opening
 from surefeed._epoch.prefetch import JUDGED_EVERY, may_deepen
+from surefeed._epoch.run_ahead import RunAhead, is_spoilt
 from surefeed._epoch.schedule import PendingBatch
 from surefeed._epoch.skips import SkipBudget, stand_ins
 from surefeed._epoch.supervisor import Supervisor
+from surefeed._epoch.tuner import Tuner
 from surefeed._executors.protocol import Executor
 from surefeed._executors.stall_timer import StallTimer
 from surefeed._pickling import failures
 
 _DELIVERED_AHEAD = 2
+_COUNTING_SECONDS = 1.0
 
 
 class Pipeline:
     def __init__(
-        self, config: LoaderConfig, state: LoaderState, executor: Executor, timer: StallTimer, opening: Opening
+        self,
+        config: LoaderConfig,
+        state: LoaderState,
+        executor: Executor,
+        timer: StallTimer,
+        opening: Opening,
+        early: RunAhead | None,
     ) -> None:
         self._config, self._state, self._order = config, state, opening.progress.order
         self.tracker = PositionTracker(opening.progress.position, self._order)
         self._skips = SkipBudget(config.options.max_skipped_samples, self.tracker, state.counters)
         self.supervisor = Supervisor(config, state, executor, timer, opening, self.tracker, self._skips)
-        self._feeder = Feeder(self._order, self.tracker, self.supervisor)
+        early = early if early and early.has_begun and early.config == opening.config else None
+        self._feeder = Feeder(self._order, self.tracker, self.supervisor, [*early.batches.values()] if early else [])
         self._advisor = Advisor(config, state.notices)
         self._delivery = delivery_for(config, state.gpu)
         self._adapts = may_deepen(config, executor.shares_memory)
         self._last_good: PendingBatch | None = None
         self._is_between_steps = False
-        self.supervisor.begin()
+        if not early:
+            self.supervisor.begin()
+        state.counters.num_workers, self._tuner = config.num_workers * executor.is_reusable, None
+        if config.auto:
+            state.counters.num_workers_reason = config.auto.reason
+        if config.auto and executor.is_reusable and not config.auto.is_fixed:
+            self.supervisor.resize(config.auto.count)
+            self._tuner = Tuner(config, config.auto, state.counters, self.supervisor)
         if self._adapts:
-            self.supervisor.schedule.set_depth(state.prefetch.depth(config, 0))
+            self._set_depth()
         if self.supervisor.schedule.prefetches or config.options.seed is not None:
             self._feeder.fill()
+
+    def _set_depth(self) -> None:
+        prefetch, supervisor = self._state.prefetch, self.supervisor
+        supervisor.schedule.set_depth(prefetch.depth(self._config, supervisor.delivered), in_bulk=prefetch.is_deep)
+
+    def _await(self, asked: float) -> PendingBatch:
+        supervisor, prefetch = self.supervisor, self._state.prefetch
+        batch = supervisor.await_batch(asked, self._feeder.fill)
+        may_deepen = self._adapts and not prefetch.is_deep and supervisor.delivered > supervisor.executor.width
+        if may_deepen and (later := supervisor.schedule.made_by_idle_worker(batch.worker)):
+            prefetch.note_idle_worker(self._config, perf_counter() - asked, later)
+            self._set_depth()
+        return batch
 
     @property
     def is_whole(self) -> bool:
@@ -55,16 +87,21 @@ class Pipeline:
         """The next batch, after its worker and its result. None at the end."""
         supervisor, schedule = self.supervisor, self.supervisor.schedule
         self._is_between_steps = supervisor.timer.is_speaking = False
-        if self._delivery and schedule.prefetches and schedule.pending:
-            supervisor.listen(0)  # so that what has arrived is delivered ahead
+        if self._tuner and supervisor.executor.is_reusable:
+            self._tuner.after_batch()
+        if (self._delivery or schedule.follows_arrivals) and schedule.prefetches and schedule.pending:
+            supervisor.listen(0)  # so that what has arrived is delivered ahead, and its worker gets more
         while True:
             if not schedule.pending:
                 self._feeder.fill()
                 if not schedule.pending:
                     return None
-            batch = schedule.ready() or supervisor.await_batch(asked)
+            batch = schedule.ready() or self._await(asked)
             result, error = batch.result, None
             assert result
+            if batch.is_early and is_spoilt(result):
+                self._make_again(batch)
+                continue
             if not result.is_plain or batch.skips or not result.count:
                 error = self._look_into(batch, result)
                 if error is None and not result.count and not result.end and self._stand_in(batch):
@@ -98,13 +135,14 @@ class Pipeline:
         if self._adapts and counters.batches % JUDGED_EVERY == JUDGED_EVERY - 1:
             prefetch = self._state.prefetch
             prefetch.judge(counters.seconds, counters.waited, bool(supervisor.executor.transport_bytes()))
-            supervisor.schedule.set_depth(prefetch.depth(self._config, supervisor.delivered))
+            self._set_depth()
         return self._deliver(self._delivery, batch) if self._delivery else supervisor.executor.open(result)
 
     def _look_into(self, batch: PendingBatch, result: BatchResult) -> BaseException | None:
         """Take note of all that came with a batch. Returns the error to raise in its place."""
         if result.cursor:
             self.tracker.note_cursor(batch.worker, result.cursor)
+        self._state.counters.retries += result.retries
         if result.slow:
             self._state.counters.note_slow(result.slow)
         if result.digest or result.drew_from or result.end:
@@ -135,9 +173,14 @@ class Pipeline:
             batch, self._last_good, schedule, self._feeder.fill, self._config
         )
         batch.sent_key, batch.omit = next(batch.stand_ins)
-        schedule.reopen(batch)
-        self.supervisor.submit([batch])
+        self._make_again(batch)
         return True
+
+    def _make_again(self, batch: PendingBatch) -> None:
+        batch.is_early = False
+        self.supervisor.stop_running_ahead()
+        self.supervisor.schedule.reopen(batch)
+        self.supervisor.submit([batch])
 
     def _check_length(self, reported: int) -> None:
         if (given := self.tracker.batches) > reported:
@@ -148,12 +191,37 @@ class Pipeline:
                 UserWarning,
             )
 
+    def count_rest(self) -> int:
+        """The batches that this rank will not hand out. A stream is read on for a moment, if that does no harm."""
+        config, supervisor = self._config, self.supervisor
+        if self._order.is_shared and hasattr(type(config.index_sampler), "__len__") and not self._order.earlier:
+            with contextlib.suppress(TypeError):  # the sampler within has no length
+                return max(0, len(config.index_sampler) - self.tracker.batches)
+        lives_on = config.persistent or not config.num_workers
+        if lives_on and any(cursor and cursor.state for cursor in self.tracker.cursors):
+            return 0
+        count, deadline, schedule = 0, perf_counter() + _COUNTING_SECONDS, supervisor.schedule
+        self.tracker.cursors = (None,) * len(self.tracker.cursors)
+        while perf_counter() < deadline:
+            self._feeder.fill()
+            if not schedule.pending:
+                break
+            if (batch := schedule.ready()) is None or batch.result is None:
+                supervisor.listen(_COUNTING_SECONDS / 10)
+            elif batch.result.end:
+                schedule.retire(batch.worker)
+            else:
+                schedule.remove(batch)
+                count += bool(batch.result.count)
+        return count
+
     def rest(self) -> bool:
         """The epoch is over. False if its executor can't be kept for the next."""
         supervisor = self.supervisor
         if supervisor.is_lent or not supervisor.executor.is_reusable:
             return False
-        supervisor.executor.rest()
+        if not (supervisor.run_ahead and supervisor.run_ahead.has_begun):
+            supervisor.executor.rest()
         if self._delivery:
             self._delivery.close()
         return True
@@ -163,7 +231,8 @@ class Pipeline:
         if supervisor.is_lent or not supervisor.executor.is_reusable:
             return None
         supervisor.is_lent, told = True, supervisor.epoch_config
-        return KeptWorkers(supervisor.executor, told.base_seed, told.dataset_epoch)
+        early, supervisor.run_ahead = supervisor.run_ahead, None
+        return KeptWorkers(supervisor.executor, told.base_seed, told.dataset_epoch, early)
 
     def shared_bytes(self) -> int:
         executor = self.supervisor.executor

@@ -45,7 +45,7 @@ class Recovery:
     ) -> Verdict:
         """`batches` have been handed out so far, and `window` more may be in flight."""
         self._refill(batches)
-        self._strikes.update(suspects)
+        self._strikes.update(suspects if len(suspects) == 1 else ())  # among several, none is known to be the cause
         culprit = suspects[0] if len(suspects) == 1 and self._strikes[suspects[0]] >= 2 else None
         incident = next(
             (i for i in reversed(self._incidents) if self._is_part(i, worker, now, batches - window, lost_machine)),

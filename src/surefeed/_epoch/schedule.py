@@ -1,11 +1,12 @@
 """Which worker gets the next batch, and which batch is handed out next. No I/O happens here."""
 
+import bisect
 import collections
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from surefeed._batches.spec import BatchRequest, BatchResult, Key, Skip
+from surefeed._batches.spec import BatchRequest, BatchResult, Key, Skip, State
 
 _numbers = itertools.count(1)
 _new: Any = tuple.__new__  # a NamedTuple's own constructor takes three times as long
@@ -15,10 +16,12 @@ class PendingBatch:
     """One batch, from the moment its key is drawn until it is handed out."""
 
     result: BatchResult | None = None
-    sampler_state: bytes | None = None
+    sampler_state: State = None
     exhausted = False  # the sampler had ended when this key was drawn
     omit: tuple[int, ...] = ()
     alone = False
+    timeouts: tuple[int, ...] = ()  # a place for each time that its sample has timed out
+    is_early = False  # it was asked for during the epoch before
     is_own_failure = False  # the sampler raised in its place
     skips: tuple[Skip, ...] = ()  # samples that killed their worker
     stand_ins: Iterator[tuple[Key, tuple[int, ...]]] | None = None  # keys to try, once all its own samples are lost
@@ -35,43 +38,64 @@ class PendingBatch:
 
 
 class Schedule:
-    def __init__(self, workers: int, depth: int, in_order: bool, first_worker: int = 0) -> None:
-        """Each worker holds `depth` batches. With 0, a key is drawn only when its batch is asked for."""
+    def __init__(
+        self, workers: int, depth: int, in_order: bool, first_worker: int = 0, *, is_free: bool = False
+    ) -> None:
+        """Each worker holds `depth` batches. With 0, a key is drawn only when its batch is asked for.
+
+        `is_free`: it does not matter who makes a batch, so each goes to a worker only when that is about to need it.
+        """
         self.pending: dict[int, PendingBatch] = {}  # by number, oldest first
-        self._workers, self._in_order = workers, in_order
+        self._in_order, self.is_free = in_order, is_free
         self.prefetches = depth > 0
-        self.window = self.refill_at = workers * max(depth, 1)  # keys are drawn when no more than this are pending
+        self._depth = self._queue = max(depth, 1)
         self._turn = first_worker % workers
-        self._loads = [0] * workers
-        self._active = [True] * workers
+        self._loads, self.busy = [0] * workers, [0] * workers  # batches that are pending, and that are not made yet
+        self._active = list(range(workers))
         self._arrived: collections.deque[PendingBatch] = collections.deque()
+        self.set_depth(self._depth)
+
+    def next_worker(self) -> int:
+        """The next in turn; where that is allowed, the one that holds fewest."""
+        active = self._active
+        at = bisect.bisect_left(active, self._turn) % len(active)
+        worker = active[at]
+        if self.is_free or not self._in_order:
+            worker = min(active[at:] + active[:at], key=(self.busy if self.is_free else self._loads).__getitem__)
+        self._turn = worker + 1
+        return worker
 
     def add(self, position: int, key: Key) -> PendingBatch:
-        """Give a key to the next worker in turn; without `in_order`, to the one that holds fewest."""
-        worker, count = self._turn, self._workers
-        if self._in_order:
-            while not self._active[worker]:
-                worker = (worker + 1) % count
-        else:
-            candidates = [w % count for w in range(worker, worker + count) if self._active[w % count]]
-            worker = min(candidates, key=self._loads.__getitem__)
-        self._turn = (worker + 1) % count
-        self._loads[worker] += 1
-        batch = PendingBatch(position, key, worker)
+        return self.adopt(PendingBatch(position, key, self.next_worker()))
+
+    def adopt(self, batch: PendingBatch) -> PendingBatch:
+        """It is with its worker already, or has been made."""
+        self._loads[batch.worker] += 1
+        self.busy[batch.worker] += not batch.result
         self.pending[batch.number] = batch
+        if batch.result and not self._in_order:
+            self._arrived.append(batch)
         return batch
 
     def has_room(self) -> bool:
-        return len(self.pending) < self.window and True in self._active
+        if len(self.pending) >= self.window or not self._active:
+            return False
+        return not self.follows_arrivals or min(map(self.busy.__getitem__, self._active)) < self._queue
 
     def arrive(self, result: BatchResult) -> PendingBatch | None:
         """None if the batch is no longer wanted."""
         batch = self.pending.get(result.number)
         if batch is not None:
             batch.result = result
+            self.busy[batch.worker] -= 1
             if not self._in_order:
                 self._arrived.append(batch)
         return batch
+
+    def made_by_idle_worker(self, other_than: int) -> BatchResult | None:
+        """A batch whose worker has had nothing more to do."""
+        idle = {worker for worker in self._active if not self.busy[worker]} - {other_than}
+        return next((batch.result for batch in self.pending.values() if batch.worker in idle), None) if idle else None
 
     def ready(self) -> PendingBatch | None:
         if not self._in_order:
@@ -89,6 +113,7 @@ class Schedule:
     def remove(self, batch: PendingBatch) -> None:
         del self.pending[batch.number]
         self._loads[batch.worker] -= 1
+        self.busy[batch.worker] -= not batch.result
         if not self._in_order and batch.result:
             self._arrived.remove(batch)
 
@@ -96,26 +121,38 @@ class Schedule:
         """The batch is to be made again."""
         if not self._in_order:
             self._arrived.remove(batch)
-        batch.result = None
+        batch.result = batch.moving = None
+        self.busy[batch.worker] += 1
 
     def retire(self, worker: int) -> None:
         """The worker's stream has ended."""
-        self._active[worker] = False
+        self._active.remove(worker)
         for batch in [batch for batch in self.pending.values() if batch.worker == worker]:
             self.remove(batch)
 
-    def set_depth(self, depth: int) -> None:
-        """A deep schedule is refilled by halves, so that many keys go in one message."""
-        self.window = self._workers * depth
-        self.refill_at = self.window if depth <= 2 else self.window // 2
+    def set_depth(self, depth: int, *, in_bulk: bool = False) -> None:
+        """`in_bulk`: it is refilled by halves, so that many keys go in one message."""
+        self._depth, self._in_bulk = depth, in_bulk and depth > 2
+        self.window = len(self._active) * depth  # keys are drawn when no more than `refill_at` batches are pending
+        self.refill_at = self.window // 2 if self._in_bulk else self.window
+        self.follows_arrivals = self.is_free and not self._in_bulk
+
+    def use_workers(self, count: int) -> None:
+        """Later batches go to the first `count` workers."""
+        more = [0] * (count - len(self.busy))
+        self._loads, self.busy, self._active = self._loads + more, self.busy + more, list(range(count))
+        self.set_depth(self._depth, in_bulk=self._in_bulk)
 
     def narrow(self) -> None:
         """One worker is left, and it makes every pending batch anew."""
-        self._active, self._loads = [True] + [False] * (self._workers - 1), [len(self.pending), *self._loads[1:]]
         self._arrived.clear()
+        self._loads, self.busy, self._active, self.is_free = [0], [0], [0], False
+        self.set_depth(1)
         for batch in self.pending.values():
+            batch.worker = 0
             if not batch.is_own_failure:
-                batch.worker, batch.result, batch.moving = 0, None, None
+                batch.result, batch.moving = None, None
+            self.adopt(batch)
 
     def widen(self) -> None:
         self.window = max(self.window, len(self.pending)) + 1

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from surefeed._base.errors import add_note, warn
-from surefeed._batches.spec import BatchResult, Key
+from surefeed._batches.spec import BatchResult, Key, Located
 from surefeed._checkpoint.position import PositionTracker
 from surefeed._config import LoaderConfig
 from surefeed._epoch.schedule import PendingBatch, Schedule
@@ -24,21 +24,26 @@ class SkipBudget:
     def has_room(self) -> bool:
         return self._tracker.skipped < self._limit
 
+    def allows(self, sample: Located) -> bool:
+        return self.has_room or sample.identity in self._tracker.skipped_samples
+
     def spend(self, batch: PendingBatch, result: BatchResult) -> BaseException | None:
-        """Warn of each of a batch's bad samples. Returns the error to raise, if there is one too many."""
-        skips = sorted(batch.skips + result.skips, key=lambda skip: skip.place)
+        """Warn of each of a batch's bad samples, once an epoch. Returns the error to raise, if one is too many."""
+        skips, tracker = sorted(batch.skips + result.skips, key=lambda skip: skip.place), self._tracker
         batch.skips, batch.omit = (), tuple(skip.place for skip in skips)
         for skip in skips if batch.stand_ins is None else ():  # another batch's are counted there
-            if not self.has_room:
+            if not self.allows(skip.sample):
                 error = failures.revive(skip.error, batch.worker)
                 add_note(
                     error, f"max_skipped_samples={self._limit} is used up in this epoch. Raise it, or mend the data."
                 )
                 return error
-            self._tracker.skipped += 1
-            self._counters.skipped += 1
-            cause = skip.error.summary if isinstance(skip.error, Failure) else summarize(skip.error)
-            warn(f"Skipped sample {skip.sample} ({self._tracker.skipped} of at most {self._limit}). {cause}")
+            if skip.sample.identity not in tracker.skipped_samples:
+                cause = skip.error.summary if isinstance(skip.error, Failure) else summarize(skip.error)
+                tracker.skipped += 1
+                tracker.skipped_samples |= {skip.sample.identity}
+                self._counters.note_skipped(str(skip.sample), cause)
+                warn(f"Skipped sample {skip.sample} ({tracker.skipped} of at most {self._limit}). {cause}")
         return None
 
 

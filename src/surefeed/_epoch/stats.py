@@ -1,13 +1,16 @@
 """What a loader has done so far."""
 
 import heapq
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from surefeed._base.system import megabytes
 from surefeed._batches.fetcher import SLOWEST_KEPT
 from surefeed._batches.spec import BatchResult
 from surefeed._executors.protocol import StartMethod
+
+_SHOWN = 20  # skipped samples in the table
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,29 @@ class Stats:
     restarts: int
     """Dead workers that were replaced."""
     skipped_samples: int
-    """Samples that were left out."""
+    """Samples that were left out. Each counts once in an epoch, however often it is drawn."""
     start_method: str
     """One of "fork", "fresh", "ray", "torch" and "none"."""
     start_reason: str
     """Why workers start that way."""
+    skipped: tuple[tuple[str, str], ...] = ()
+    """(sample, error) for each sample that has been left out, with its file where that is known."""
+    retries: int = 0
+    """Further tries that `max_retries` gave samples."""
+    sample_timeouts: int = 0
+    """Times that a sample has passed `sample_timeout_seconds`."""
+    batches_left: int = 0
+    """This rank's, when `uneven_ranks="stop"` ended an epoch early."""
+    num_workers: int = 0
+    """The number in use."""
+    num_workers_reason: str = ""
+    """Why `num_workers="auto"` chose it."""
+    cache_hits: int = 0
+    """Calls that the dataset's `cached` functions have answered from memory."""
+    cache_misses: int = 0
+    """Calls for which they had to compute."""
+    cache_bytes: int = 0
+    """What they hold."""
 
     def __str__(self) -> str:
         stages = (
@@ -59,7 +80,19 @@ class Stats:
             "skipped samples": str(self.skipped_samples),
             "workers": f"{self.start_method}: {self.start_reason}",
         }
-        return "\n".join(f"{name:<17}{text}" for name, text in rows.items())
+        if self.num_workers_reason:
+            rows["num_workers"] = f"{self.num_workers}: {self.num_workers_reason}"
+        if self.retries or self.sample_timeouts:
+            rows["retries"] = f"{self.retries}, and {self.sample_timeouts} samples timed out"
+        if self.batches_left:
+            rows["batches left"] = f"{self.batches_left}, as another rank had none"
+        if self.cache_hits or self.cache_misses:
+            rows["cache"] = f"{self.cache_hits:,} hits, {self.cache_misses:,} misses, {megabytes(self.cache_bytes)}"
+        lines = [f"{name:<17}{text}" for name, text in rows.items()]
+        lines += [f"{'skipped':<17}sample {sample}: {error.splitlines()[0]}" for sample, error in self.skipped[:_SHOWN]]
+        return "\n".join(
+            lines + [f"{'':<17}and {len(self.skipped) - _SHOWN} more, in .skipped"] * (len(self.skipped) > _SHOWN)
+        )
 
 
 class Traced(NamedTuple):
@@ -73,6 +106,9 @@ class Counters:
     def __init__(self) -> None:
         self.samples = self.batches = self.restarts = self.skipped = 0
         self.seconds = self.waited = self.fetching = self.collating = self.sending = 0.0
+        self.retries = self.timeouts = self.batches_left = self.num_workers = 0
+        self.num_workers_reason = ""
+        self.errors: dict[str, str] = {}  # of skipped samples
         self.slowest: dict[str, float] = {}
         self.trace: list[Traced] | None = None  # if set, gets an entry for each batch
 
@@ -88,11 +124,15 @@ class Counters:
         if self.trace is not None:
             self.trace.append(Traced(worker, result, asked, now))
 
+    def note_skipped(self, sample: str, error: str) -> None:
+        self.skipped += 1
+        self.errors[sample] = error
+
     def note_slow(self, slow: tuple[tuple[float, str], ...]) -> None:
         merged = self.slowest | {name: max(seconds, self.slowest.get(name, 0)) for seconds, name in slow}
         self.slowest = dict(heapq.nlargest(SLOWEST_KEPT, merged.items(), key=lambda item: item[1]))
 
-    def freeze(self, shared_bytes: int, method: StartMethod) -> Stats:
+    def freeze(self, shared_bytes: int, method: StartMethod, caches: Sequence[Any]) -> Stats:
         seconds = self.seconds or float("inf")
         return Stats(
             samples=self.samples,
@@ -109,4 +149,13 @@ class Counters:
             skipped_samples=self.skipped,
             start_method=method.name,
             start_reason=method.reason,
+            skipped=tuple(self.errors.items()),
+            retries=self.retries,
+            sample_timeouts=self.timeouts,
+            batches_left=self.batches_left,
+            num_workers=self.num_workers,
+            num_workers_reason=self.num_workers_reason,
+            cache_hits=sum(cache.hits for cache in caches),
+            cache_misses=sum(cache.misses for cache in caches),
+            cache_bytes=sum(cache.bytes for cache in caches),
         )

@@ -1,11 +1,12 @@
 """Keep an executor supplied and listen to it: results, deaths, stalls."""
 
 import os
+from collections.abc import Callable
 from time import perf_counter
 
 from surefeed._base.errors import WorkerDiedError, warn
-from surefeed._batches import seeds
-from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Skip
+from surefeed._batches import naming, seeds, states
+from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Located, Skip
 from surefeed._batches.status import WHOLE_BATCH
 from surefeed._checkpoint.position import PositionTracker
 from surefeed._config import LoaderConfig
@@ -13,19 +14,22 @@ from surefeed._epoch.loader_state import LoaderState
 from surefeed._epoch.memory_account import MemoryAccount
 from surefeed._epoch.opening import Opening
 from surefeed._epoch.recovery import Recovery, Sample
+from surefeed._epoch.run_ahead import RunAhead, may_run_ahead
 from surefeed._epoch.schedule import PendingBatch, Schedule
 from surefeed._epoch.skips import SkipBudget
 from surefeed._executors import reports
 from surefeed._executors.handle import Report
+from surefeed._executors.in_process import InProcessExecutor
 from surefeed._executors.protocol import (
     Backlog,
     Event,
     Executor,
     NeedsTrainingProcess,
     StartMethod,
+    Trouble,
     WorkerDied,
+    WorkerOverdue,
     WorkerReady,
-    WorkerSuspect,
 )
 from surefeed._executors.stall_timer import StallTimer
 from surefeed._executors.start_method import start_executor
@@ -50,13 +54,16 @@ class Supervisor:
         self._config, self._state, self._tracker, self._skips = config, state, tracker, skips
         self.executor, self.timer, self.epoch_config = executor, timer, opening.config
         self._order, start = opening.progress.order, opening.progress.position
-        in_flight = -(-config.options.concurrency // (config.batch_size or 8 if config.spec.batched else 1))
+        in_flight = -(-config.options.concurrency // opening.config.batch_size)
         depth = executor.depth(in_flight if config.options.concurrency > 1 else 0, config.prefetch_factor)
-        self.schedule = Schedule(executor.width, depth, config.in_order, start.next_worker)
+        is_free = config.options.seed is not None and self._order.is_shared and executor.is_reusable
+        is_free = is_free and not states.is_stateful(config.spec.dataset)
+        self.schedule = Schedule(executor.width, depth, config.in_order, start.next_worker, is_free=is_free)
+        self.run_ahead = RunAhead(config, opening.config) if may_run_ahead(config, executor) else None
         self._cursors = list(start.cursors)
         self._has_produced = [False] * executor.width
         self._recovery = Recovery(config.options.max_restarts)
-        self._memory = MemoryAccount(config, state.notices)
+        self.memory = MemoryAccount(config, state.notices)
         self._last_arrival = self._asked = 0.0
         self.delivered = 0
         self.is_closing = False
@@ -65,6 +72,28 @@ class Supervisor:
     def begin(self) -> None:
         for worker in range(self.executor.width):
             self.executor.begin(self._config_for(worker))
+
+    def stop_running_ahead(self) -> None:
+        """Workers are to make a batch of this epoch again."""
+        ahead, self.run_ahead = self.run_ahead, None
+        if ahead and ahead.has_begun and not self.is_lent:
+            ahead.drop(self.schedule)
+            self.begin()
+
+    def resize(self, count: int) -> None:
+        if not count:
+            self._state.start.method = StartMethod("none", 'num_workers="auto" chose none')
+            self._load_here(InProcessExecutor(self._config.spec))
+            return
+        new = range(self.executor.width, count)
+        self.epoch_config = self.epoch_config._replace(num_workers=max(count, self.executor.width))
+        if new:
+            self.executor.grow(count, self.timer.for_server())
+        for worker in new:
+            self._cursors.append(None)
+            self._has_produced.append(False)
+            self.executor.begin(self._config_for(worker))
+        self.schedule.use_workers(count)
 
     def _config_for(self, worker: int) -> EpochConfig:
         return self.epoch_config._replace(worker_id=worker, cursor=self._cursors[worker])
@@ -78,11 +107,13 @@ class Supervisor:
         for worker, own in requests.items():
             self.executor.submit(worker, own)
 
-    def await_batch(self, since: float) -> PendingBatch:
+    def await_batch(self, since: float, refill: Callable[[], None]) -> PendingBatch:
         """Wait until a batch can be handed out."""
         seconds, self._asked = self.timer.first_wait, since
         while True:
             self.listen(seconds)
+            if self.schedule.follows_arrivals:
+                refill()
             if batch := self.schedule.ready():
                 return batch
             seconds = self.timer.check(since, self._last_arrival, self.executor.is_starting, self._whereabouts)
@@ -105,6 +136,8 @@ class Supervisor:
                     others.append(batch)
                 if self._config.timeout:
                     self._last_arrival = perf_counter()
+            elif self.run_ahead:
+                self.run_ahead.arrive(event, self.schedule)
         try:
             for other in others:  # these may raise, which must lose no result
                 self._handle(other)
@@ -116,18 +149,24 @@ class Supervisor:
             self._last_arrival = perf_counter()
         elif isinstance(event, Advice):
             self._state.notices.warn_once(event.text, event.text)
-        elif isinstance(event, (WorkerDied, WorkerSuspect)):
-            began = perf_counter()
-            if self.executor.cure(event, self._backlog(event.worker)):
+        elif isinstance(event, Trouble):
+            began, early = perf_counter(), self.run_ahead.batches if self.run_ahead else {}
+            self.stop_running_ahead()
+            if isinstance(event, WorkerDied) and any(number in early for number, _ in event.report.activity.held()):
+                self.executor.replace(event.worker, self.timer.for_server())  # no one has asked for that batch yet
+                self._hand_over(event.worker)
+            elif self.executor.cure(event, self._backlog(event.worker)):
                 self._last_arrival = perf_counter()
             elif isinstance(event, WorkerDied):
                 self._recover(event.worker, event.report, began)
+            elif isinstance(event, WorkerOverdue):
+                self._time_out(event)
             elif isinstance(event.what, Suspect):
                 self._last_arrival = perf_counter()
             self._recovery.seconds_replacing += perf_counter() - began
         elif isinstance(event, PendingBatch) and event.result:
             if event.result.private_bytes:
-                self._memory.note(event.worker, event.result)
+                self.memory.note(event.worker, event.result)
             if event.result.is_last:
                 self._hand_over(event.worker, self.executor.replace(event.worker, self.timer.for_server()), exact=True)
             if event.alone:
@@ -163,7 +202,11 @@ class Supervisor:
                 "several workers that have begun. It loads from the next iter() on."
             )
         start.fall_back(reason)
-        self.executor = start_executor(self._config.spec, self._config.workers, start, self.timer)
+        self._load_here(InProcessExecutor(self._config.spec))
+
+    def _load_here(self, executor: Executor) -> None:
+        self.executor.close(at_once=True)
+        self.executor, cursors = executor, self._tracker.cursors
         self._tracker.cursors = cursors[:1]
         self._cursors = [cursors[0] if not self._order.is_shared else None]
         self.schedule.narrow()
@@ -192,7 +235,9 @@ class Supervisor:
 
     def _recover(self, worker: int, report: Report, noticed: float) -> None:
         suspects = self._suspects(report)
-        may_skip = self._skips.has_room and self._order.is_shared
+        may_skip = self._order.is_shared and (
+            self._skips.has_room or any(self._skips.allows(self._locate(s)) for s in suspects)
+        )
         self._recovery.last_death = text = reports.death(worker, report, self.name)
         verdict = self._recovery.died(
             worker,
@@ -220,18 +265,48 @@ class Supervisor:
         self.executor.replace(worker, self.timer.for_server())
         self._hand_over(worker)
 
+    def _locate(self, sample: Sample) -> Located:
+        key, place = self.schedule.pending[sample[0]].sent_key, sample[1]
+        is_one = not self._config.spec.batched or place == WHOLE_BATCH
+        return naming.locate(self._config.spec.dataset, key if is_one else list(key)[place])
+
+    def _leave_out(self, sample: Sample, error: BaseException) -> None:
+        batch = self.schedule.pending[sample[0]]
+        batch.omit += (sample[1],)
+        batch.skips += (Skip(sample[1], self._locate(sample), error),)
+
     def _convict(self, culprit: Sample, text: str, may_skip: bool) -> None:
-        number, place = culprit
-        batch, sample = self.schedule.pending[number], self.name(number, place).removeprefix("sample ")
-        if place == WHOLE_BATCH or not self._order.is_shared:
+        if culprit[1] == WHOLE_BATCH or not self._order.is_shared:
             raise WorkerDiedError(f"{text}\nLoad it with num_workers=0 to reproduce the crash.")
-        advice = f"Run dataset[{sample}] on its own to reproduce it, or raise max_skipped_samples to leave it out."
+        key = self._locate(culprit).key
+        advice = f"Run dataset[{key}] on its own to reproduce it, or raise max_skipped_samples to leave it out."
         error = WorkerDiedError(f"{text}\n{advice}")
         if not may_skip:
             raise error
         self._recovery.skipped(culprit)
-        batch.omit += (place,)
-        batch.skips += (Skip(place, sample, error),)
+        self._leave_out(culprit, error)
+
+    def _time_out(self, event: WorkerOverdue) -> None:
+        """Replace the worker. Each sample is tried again, or else fails as if it had raised."""
+        options, counters = self._config.options, self._state.counters
+        for sample in [each for each in event.samples if each in self._suspects(event.report)]:
+            batch, (_, place) = self.schedule.pending[sample[0]], sample
+            if place == WHOLE_BATCH and self._order.is_shared and not batch.alone:
+                batch.alone = True  # single calls find the sample
+                continue
+            counters.timeouts += 1
+            batch.timeouts = (*batch.timeouts, place)
+            if batch.timeouts.count(place) <= options.max_retries and self._can_go_on(event.worker):
+                counters.retries += 1
+                continue
+            limit = options.sample_timeout_seconds
+            text = f"Loading {self.name(*sample)} timed out after sample_timeout_seconds={limit:g}."
+            error = TimeoutError(f"{text}\n{event.report.stack}".strip())
+            if place == WHOLE_BATCH or not self._order.is_shared:
+                raise error
+            self._leave_out(sample, error)
+        self.executor.replace(event.worker, self.timer.for_server())
+        self._hand_over(event.worker)
 
     def _out_of_restarts(self) -> WorkerDiedError:
         limit, text = self._config.options.max_restarts, self._recovery.last_death

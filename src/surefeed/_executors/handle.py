@@ -48,6 +48,9 @@ class Worker(Protocol):
 
     def rest(self) -> bool: ...
 
+    def activity(self) -> Activity:
+        """Cheap, unlike `report`."""
+
     def generators(self) -> bytes | None:
         """Their states after its last batch, if it keeps them."""
 

@@ -6,6 +6,7 @@ import os
 import queue
 import sys
 import threading
+import time
 import traceback
 from typing import Any
 
@@ -15,7 +16,7 @@ from surefeed._batches.kinds import concurrent_for, fetcher_for
 from surefeed._batches.spec import BatchRequest, BatchResult, DatasetSpec, EpochConfig
 from surefeed._batches.status import Stage, WorkerStatus
 from surefeed._executors.handle import Report, Waiting
-from surefeed._executors.protocol import Backlog, Event, WorkerDied, WorkerSuspect
+from surefeed._executors.protocol import Backlog, Event, Trouble
 
 _PREFETCH = 2
 
@@ -39,7 +40,8 @@ class InProcessExecutor:
     def begin(self, config: EpochConfig) -> None:
         fetcher, done = self._fetcher, self._done
         torch_internals.shard_pipe(fetcher.spec.dataset, config.world_size, config.rank)
-        fetcher.config = config = config._replace(dataset_epoch=None)  # this copy has been told already
+        config = config._replace(dataset_epoch=None)  # this copy has been told already
+        fetcher.configure(config)
         with fetcher.keeping_generators():
             fetcher.begin(config)
         self._concurrent = concurrent_for(fetcher, lambda: done.put(None), in_worker=False)
@@ -83,11 +85,17 @@ class InProcessExecutor:
         activity = activity._replace(stage=max(activity.stage, Stage.IDLE))
         return "the training process", Report(os.getpid(), activity, "\n\n".join(list(dict.fromkeys(stacks))[:4]))
 
-    def cure(self, fault: WorkerDied | WorkerSuspect, backlog: Backlog) -> bool:
+    def cure(self, fault: Trouble, backlog: Backlog) -> bool:
         return False
 
     def replace(self, worker: int, waiting: Waiting) -> bytes | None:
         raise AssertionError("the training process reports no death of its own")
+
+    def grow(self, width: int, waiting: Waiting) -> None:
+        raise AssertionError("there is one training process")
+
+    def cpu_seconds(self) -> float:
+        return time.process_time()
 
     def transport_bytes(self) -> int:
         return 0

@@ -68,6 +68,12 @@ class Pool:
         with naming_the_limit():
             self.put(number, self.launcher.start(1, waiting)[0])
 
+    def grow(self, count: int, waiting: Waiting | None) -> None:
+        with naming_the_limit():
+            self.workers += self.launcher.start(count, waiting)
+        for number in range(len(self.workers) - count, len(self.workers)):
+            self._watch(number)
+
     def put(self, number: int, worker: Worker) -> None:
         """It takes the place of one that has died, or that is ended now."""
         old, self.workers[number] = self.workers[number], worker

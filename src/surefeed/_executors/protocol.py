@@ -37,7 +37,16 @@ class WorkerSuspect(NamedTuple):
     what: Stuck | Suspect
 
 
-Event = BatchResult | WorkerReady | WorkerDied | WorkerSuspect | Advice
+class WorkerOverdue(NamedTuple):
+    """These samples have passed `sample_timeout_seconds`. Until it is replaced, nothing more comes from it."""
+
+    worker: int
+    samples: list[tuple[int, int]]
+    report: Report
+
+
+Trouble = WorkerDied | WorkerSuspect | WorkerOverdue
+Event = BatchResult | WorkerReady | Trouble | Advice
 
 
 class Backlog(NamedTuple):
@@ -94,7 +103,7 @@ class Executor(Protocol):
     def report(self, worker: int) -> tuple[str, Report]:
         """What to call the worker, and where it is."""
 
-    def cure(self, fault: WorkerDied | WorkerSuspect, backlog: Backlog) -> bool:
+    def cure(self, fault: Trouble, backlog: Backlog) -> bool:
         """True if the fault was the executor's own doing, and another worker has taken over the backlog.
 
         May raise NeedsTrainingProcess.
@@ -102,6 +111,12 @@ class Executor(Protocol):
 
     def replace(self, worker: int, waiting: Waiting) -> bytes | None:
         """Start another in this one's place, which needs `begin`. Returns the old one's generators, if it lived."""
+
+    def grow(self, width: int, waiting: Waiting) -> None:
+        """Start more workers, up to this many. Each needs `begin`."""
+
+    def cpu_seconds(self) -> float:
+        """What its workers on this machine have used so far."""
 
     def transport_bytes(self) -> int:
         """Shared memory that carries batches."""

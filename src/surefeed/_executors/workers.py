@@ -6,8 +6,10 @@ from typing import Any
 from surefeed._batches.spec import BatchRequest, BatchResult, EpochConfig
 from surefeed._executors import reports
 from surefeed._executors.handle import Died, Launcher, Report, Waiting
+from surefeed._executors.local import liveness
+from surefeed._executors.local.worker import LocalWorker
 from surefeed._executors.pool import GRACE_SECONDS, Pool
-from surefeed._executors.protocol import Backlog, Event, WorkerDied, WorkerReady, WorkerSuspect
+from surefeed._executors.protocol import Backlog, Event, Trouble, WorkerDied, WorkerOverdue, WorkerReady, WorkerSuspect
 from surefeed._executors.stall_timer import StallTimer
 from surefeed._pickling import failures
 from surefeed._pickling.pickler import dumps
@@ -25,6 +27,7 @@ class WorkerExecutor:
         self.pool = Pool(launcher, width, waiting)
         self._starting = set(range(width))
         self._dead: set[int] = set()
+        self._next_timeout_look = 0.0
         self._early: list[tuple[int, Any]] = []
 
     @property
@@ -59,6 +62,7 @@ class WorkerExecutor:
         return in_flight + prefetch_factor
 
     def begin(self, config: EpochConfig) -> None:
+        self._config = config
         if self.pool.workers[config.worker_id].post(Begin(config, self.pool.launcher.synced_values())):
             self.pool.flush_later(config.worker_id)
 
@@ -67,11 +71,27 @@ class WorkerExecutor:
             self.pool.flush_later(worker)
 
     def wait(self, seconds: float) -> list[Event]:
+        if limit := self._config.sample_timeout:
+            if not self._early and (overdue := self._overdue(limit)):
+                return [overdue]
+            seconds = min(seconds, limit / 4)
         messages, self._early = self._early or self.pool.wait(seconds), []
         return [
             result_of(message) if type(message) is BatchReady else self._event(worker, message)
             for worker, message in messages
         ]
+
+    def _overdue(self, limit: float) -> WorkerOverdue | None:
+        if (now := time.perf_counter()) < self._next_timeout_look:
+            return None
+        self._next_timeout_look = now + limit / 5
+        for number, worker in enumerate(self.pool.workers):
+            samples = [] if number in self._dead else worker.activity().overdue(limit, self._config.batch_size)
+            if samples:
+                self._early = self.pool.wait(0)  # what it had finished comes first
+                self._next_timeout_look = 0
+                return None if self._early else WorkerOverdue(number, samples, worker.report())
+        return None
 
     def _event(self, worker: int, message: Died | Unpacked | Suspect | Advice) -> Event:
         if isinstance(message, Suspect):
@@ -93,7 +113,7 @@ class WorkerExecutor:
     def report(self, worker: int) -> tuple[str, Report]:
         return f"worker {worker}", self.pool.workers[worker].report()
 
-    def cure(self, fault: WorkerDied | WorkerSuspect, backlog: Backlog) -> bool:
+    def cure(self, fault: Trouble, backlog: Backlog) -> bool:
         return False
 
     def replace(self, worker: int, waiting: Waiting) -> bytes | None:
@@ -102,6 +122,15 @@ class WorkerExecutor:
         self._starting.add(worker)
         self.pool.replace(worker, waiting)
         return generators
+
+    def grow(self, width: int, waiting: Waiting) -> None:
+        self._starting.update(range(self.width, width))
+        self.pool.grow(width - self.width, waiting)
+        self.width = width
+
+    def cpu_seconds(self) -> float:
+        local = [worker.pid for worker in self.pool.workers if isinstance(worker, LocalWorker)]
+        return sum(liveness.cpu_seconds(pid, with_children=False) or 0 for pid in local if pid)
 
     def transport_bytes(self) -> int:
         return sum(worker.shared_bytes() for worker in self.pool.workers)

@@ -39,6 +39,7 @@ TABLE = {
     "tokenizers": Library("tokenizers"),
     "torch_geometric": _NEVER_OWN,
     "torchaudio": _NEVER_OWN,
+    "torchdata": Library("torchdata"),
     "torchvision": _NEVER_OWN,
     "transformers": _NEVER_OWN,
     "xarray": Library("xarray"),

@@ -1,12 +1,133 @@
-"""Accelerate: `prepare()` rebuilds a loader, and shards its sampler."""
+"""Accelerate, and the Transformers `Trainer` on top of it.
+
+`prepare()` and `skip_first_batches()` read torch's arguments off a loader, and wrap a new one in a
+`DataLoaderAdapter`. They have no hook for its class, so the adapter's constructor is wrapped here. From
+there on its own hooks for stateful loaders serve: `save_state` and `load_state` ask for the loader's state.
+"""
+
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 from surefeed._base.callers import frames_in
-from surefeed._base.integrations import Integration
+from surefeed._base.integrations import Integration, is_instance
+from surefeed._checkpoint import other_ranks
+from surefeed._loader import DataLoader
+
+_MODULE = "accelerate.data_loader"
+
+
+class _Prepared(DataLoader[Any]):
+    """The loader within an adapter, which counts the epochs."""
+
+    adapter: "weakref.ref[Any] | None" = None
+    states_asked = 0
+
+    def __iter__(self) -> Any:
+        adapter, state = self.adapter() if self.adapter else None, self._loader_state
+        if adapter is not None and state.resume is None:
+            state.clock.next = adapter.iteration
+        self.states_asked = 0
+        return super().__iter__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"adapter": None}
+
+
+def _wrap(name: str) -> Callable[[Any], None]:
+    """Put a method in the adapter's class. It gets the stock one first, and serves only adapters of ours."""
+
+    def put(method: Any) -> None:
+        kind = sys.modules[_MODULE].DataLoaderAdapter
+        stock = getattr(kind, name)
+
+        @functools.wraps(stock)
+        def either(adapter: Any, *arguments: Any, **keywords: Any) -> Any:
+            if name == "__init__" or isinstance(vars(adapter).get("base_dataloader"), _Prepared):
+                return method(stock, adapter, *arguments, **keywords)
+            return stock(adapter, *arguments, **keywords)
+
+        setattr(kind, name, either)
+
+    return put
+
+
+def _update_state(stock: Any, adapter: Any) -> None:
+    """A dispatcher reads a batch for each process in turn, and asks before each. Only the first answer counts."""
+    loader, turns = adapter.base_dataloader, 1
+    if type(adapter).__name__ == "DataLoaderDispatcher" and not adapter.split_batches and not adapter.end_of_dataloader:
+        turns = adapter.state.num_processes
+    if not loader.states_asked % turns:
+        adapter.dl_state_dict = loader.state_dict()
+    loader.states_asked += 1
+
+
+def _state_dict(stock: Any, adapter: Any) -> Any:
+    """Every process writes it to the same file, so a stream's must hold them all."""
+    state = adapter.dl_state_dict
+    is_own_rank = state["kind"] == "stream" and state["world_size"] > 1
+    return other_ranks.gathered(state, on_every_rank=True) if is_own_rank else state
+
+
+def _load_state_dict(stock: Any, adapter: Any, state_dict: dict[str, Any]) -> None:
+    stock(adapter, state_dict)
+    adapter.dl_state_dict = adapter.base_dataloader.state_dict()
+    adapter.iteration = adapter.dl_state_dict["epoch"]
 
 
 class Support(Integration):
-    def rebuilds_loader(self, caller: str) -> str | None:
-        return "Accelerate's prepare()" if caller == "accelerate.data_loader" else None
+    def __init__(self) -> None:
+        self._read = threading.local()  # the loader whose arguments Accelerate has just read
+        self._installed: Any = None
+        self._is_wrapped = False
+
+    def on_arguments_read(self, caller: str, loader: Any) -> None:
+        if caller == _MODULE:
+            self._read.loader = weakref.ref(loader)
+            self._wrap_adapter()
+
+    def on_install(self, installed: Any) -> None:
+        self._installed = installed
+        self._wrap_adapter()
+
+    def _wrap_adapter(self) -> None:
+        if not self._is_wrapped and hasattr(sys.modules.get(_MODULE), "DataLoaderAdapter"):
+            self._is_wrapped = True
+            _wrap("__init__")(self._build)
+            _wrap("_update_state_dict")(_update_state)
+            _wrap("state_dict")(_state_dict)
+            _wrap("load_state_dict")(_load_state_dict)
+
+    def _build(
+        self,
+        stock: Any,
+        adapter: Any,
+        dataset: Any,
+        use_stateful_dataloader: bool = False,
+        batch_sampler: Any = None,
+        **given: Any,
+    ) -> None:
+        source = vars(self._read).pop("loader", type(None))()
+        if source is not None and source.collate_fn == given.get("collate_fn"):
+            arguments = source._own_arguments()
+            source._loader_state.drop_resume()  # the new loader skips those batches in its own way
+        elif self._installed and self._installed.options.seed is not None and given.get("generator") is None:
+            arguments = self._installed.arguments(dataset)
+        else:
+            stock(
+                adapter, dataset, use_stateful_dataloader=use_stateful_dataloader, batch_sampler=batch_sampler, **given
+            )
+            return
+        adapter.use_stateful_dataloader = True
+        adapter.base_dataloader = loader = _Prepared(dataset, batch_sampler=batch_sampler, **given | arguments)
+        loader.adapter, loader._chose_prefetch = weakref.ref(adapter), given.get("prefetch_factor") not in (None, 2)
+        adapter.dl_state_dict = loader.state_dict()
+
+    def batches_left_out(self, sampler: Any) -> int:
+        return int(sampler.skip_batches) if is_instance(sampler, _MODULE, "SkipBatchSampler") else 0
 
     def refuse_second_sharding(self) -> None:
         for frame in frames_in("accelerate.data_loader"):
@@ -14,7 +135,7 @@ class Support(Integration):
             shards = getattr(owner, "num_processes", 1) if type(owner).__name__ == "BatchSamplerShard" else 1
             if shards > 1 or type(owner).__name__ == "DataLoaderDispatcher":
                 raise RuntimeError(
-                    "Accelerate is sharding a ChunkSampler that already gives each rank its own chunks, so "
+                    "Accelerate is sharding a sampler that already gives each rank its own samples, so "
                     "most samples would never be seen. Leave this loader out of prepare() and pass it "
                     "device=accelerator.device, or build the sampler with num_replicas=1."
                 )

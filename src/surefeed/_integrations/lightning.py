@@ -43,6 +43,9 @@ class Support(Integration):
                 return int(trainer.current_epoch) if is_first else None
         return None
 
+    def saves_one_rank(self) -> bool:
+        return any(True for _ in frames_in(*(f"{package}.utilities.combined_loader" for package in _PACKAGES)))
+
     def read_ahead(self) -> Callable[[], bool] | None:
         """Its fetcher runs a batch ahead of a stream."""
         frame = next(frames_in(*(f"{package}.loops.fetchers" for package in _PACKAGES)), None)

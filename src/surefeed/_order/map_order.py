@@ -1,5 +1,6 @@
 """The keys of one epoch, drawn from the sampler as torch draws them, and drawn again on resume."""
 
+import contextlib
 import copy
 import inspect
 import itertools
@@ -8,23 +9,34 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from surefeed._base.errors import warn
-from surefeed._batches import seeds, states
+from surefeed._batches import naming, seeds, states
 from surefeed._batches.spec import Cursor, Key, name_index
 from surefeed._batches.status import WHOLE_BATCH
 from surefeed._config import LoaderConfig
+from surefeed._order import resharding
 from surefeed._order.order import END, Order, Origin, SavedOrder
-from surefeed._order.samplers import check_of, epoch_of, nested
+from surefeed._order.sampler_draws import RankSeeds, SamplerDraws
+from surefeed._order.samplers import check_of, counts_its_passes, epoch_of, nested
 from surefeed._order.shuffle import permuted
 
 
 class MapOrder(Order):
     is_shared = True
 
-    def __init__(self, config: LoaderConfig, epoch: int, may_be_spent: bool = False) -> None:
-        super().__init__(config, epoch, may_be_spent)
+    def __init__(
+        self, config: LoaderConfig, epoch: int, rank_seeds: RankSeeds | None = None, may_be_spent: bool = False
+    ) -> None:
+        super().__init__(config, epoch, rank_seeds, may_be_spent)
         outer = config.index_sampler
         # Plain batching is done here: it is faster, and it lays bare the iterator that may have a state.
         self._batch_size = outer.batch_size if type(outer) is BatchSampler else None
@@ -32,6 +44,47 @@ class MapOrder(Order):
         self._iterator: Any = None
         self._peeked: list[Any] = []
         self._stateful = False
+        self._draws: SamplerDraws | None = None
+
+    def _may_draw(self) -> bool:
+        """From the global generators."""
+        kind = type(self._sampler)
+        is_known = kind in (SequentialSampler, DistributedSampler, list, range) or counts_its_passes(self._sampler)
+        return not self._config.keyed and not is_known
+
+    def _drawing(self) -> contextlib.AbstractContextManager[None]:
+        return self._draws.in_place() if self._draws else contextlib.nullcontext()
+
+    def _start_draws(self) -> None:
+        seed = self._config.options.seed
+        if seed is not None and self.rank_seeds and self._may_draw():
+            self._draws = SamplerDraws(seed, self._epoch, self.rank_seeds)
+
+    def check(self, saved: SavedOrder, started: bool) -> str | None:
+        if saved.origin is None:
+            return "order.origin"
+        for name, generator in self._generators(started and not saved.is_seeded).items():
+            if name not in saved.origin.generators:
+                if name == "torch" and self._may_draw():
+                    return "order.origin.generators"
+                continue
+            try:
+                spare = torch.Generator() if isinstance(generator, torch.Generator) else copy.deepcopy(generator)
+                seeds.set_generator_state(spare, saved.origin.generators[name])
+            except (ValueError, TypeError, RuntimeError, LookupError):
+                return f"order.origin.generators.{name}"
+        for state in (saved.state, *saved.origin.states) if counts_its_passes(self._sampler) else ():
+            if states.is_exact(state):
+                states.resume(copy.copy(self._sampler), state, lambda _: None)  # it raises its own ValueError
+        return None
+
+    def rewind(self, saved: SavedOrder | None) -> None:
+        samplers = nested(self._config.index_sampler)
+        for sampler, epoch in zip(samplers, saved.origin.epochs if saved and saved.origin else [0] * len(samplers)):
+            if counts_its_passes(sampler):
+                sampler.load_state_dict(sampler.state_dict() | {"epoch": epoch or 0, "position": 0})
+            elif saved and epoch is not None and states.is_stateful(sampler) and epoch_of(sampler) not in (None, epoch):
+                sampler.set_epoch(epoch)
 
     @staticmethod
     def length(config: LoaderConfig) -> int | None:
@@ -51,8 +104,10 @@ class MapOrder(Order):
 
     def name(self, key: Key, place: int, worker: int, taken: Callable[[], int]) -> str:
         if not self._config.spec.batched:
-            return f"sample {name_index(key)}"
-        return f"samples {name_index(key)}" if place == WHOLE_BATCH else f"sample {name_index(list(key)[place])}"
+            return f"sample {naming.locate(self._config.spec.dataset, key)}"
+        if place == WHOLE_BATCH:
+            return f"samples {name_index(key)}"
+        return f"sample {naming.locate(self._config.spec.dataset, list(key)[place])}"
 
     def can_take_over(self, cursor: Cursor | None) -> bool:
         return True
@@ -65,7 +120,7 @@ class MapOrder(Order):
                     found[f"{depth}.{name}"] = value
         found = {name: g for name, g in found.items() if getattr(getattr(g, "device", None), "type", "cpu") == "cpu"}
         kind = type(self._sampler)
-        if with_global and not self._config.keyed and kind not in (SequentialSampler, DistributedSampler, list, range):
+        if with_global and self._may_draw():
             everything = seeds.global_generators()
             found |= {"torch": everything["torch"]} if kind.__module__.startswith("torch.") else everything
         return found
@@ -75,7 +130,10 @@ class MapOrder(Order):
         return Origin(
             epochs=[epoch_of(sampler) for sampler in samplers],
             states=[states.snapshot(sampler, None) for sampler in samplers],
-            generators={name: seeds.generator_state(g) for name, g in self._generators(with_global).items()},
+            generators={
+                name: seeds.generator_state(g)
+                for name, g in self._generators(with_global and not self.rank_seeds).items()
+            },
         )
 
     def follow(self, saved: SavedOrder) -> None:
@@ -84,10 +142,10 @@ class MapOrder(Order):
 
     def _restore(self, origin: Origin, *, same_rank: bool, epochs: bool = True, own_states: bool = True) -> None:
         for sampler, epoch, state in zip(nested(self._config.index_sampler), origin.epochs, origin.states):
-            if own_states and state is not None and states.is_stateful(sampler):
+            if own_states and states.is_exact(state) and states.is_stateful(sampler):
                 told = epoch_of(sampler)
                 states.resume(sampler, state, lambda _: None)
-                if not epochs and told:  # the program has said which epoch comes next
+                if not epochs and told not in (None, epoch_of(sampler)):  # the program has said which epoch comes next
                     sampler.set_epoch(told)
             if epochs and epoch is not None and epoch_of(sampler) not in (None, epoch):
                 sampler.set_epoch(epoch)
@@ -99,25 +157,34 @@ class MapOrder(Order):
         """Start the sampler's iterator, `skip` keys in."""
         self.origin = self.origin or self.capture()
         start, sampler = skip * (self._batch_size or 1), self._sampler
+        self._start_draws()
+        if self.earlier:
+            epoch = self.origin.epochs[self._batch_size is not None] or 0
+            self._iterator = iter(resharding.own_share(sampler, epoch, self.earlier)[start:].tolist())
+            sampler.set_epoch(epoch + counts_its_passes(sampler))
+            return
         if self._config.keyed:
             assert self._config.options.seed is not None
             self._iterator = permuted(len(sampler), self._config.options.seed, self._epoch, start)
         elif type(sampler) is SequentialSampler:
             self._iterator = iter(range(start, len(sampler)))
         else:
-            self._iterator = iter(sampler)
-            next(itertools.islice(self._iterator, start, start), None)
+            with self._drawing():
+                self._iterator = iter(sampler)
+                next(itertools.islice(self._iterator, start, start), None)
         self._stateful = states.is_stateful(sampler) or states.is_stateful(self._iterator)
 
     def resume(self, saved: SavedOrder, batches: int, cursors: Sequence[Cursor | None]) -> None:
         self.origin, same_rank = saved.origin, saved.same_rank
         self._may_be_spent = False
-        if self.origin is None:
-            return
+        self.earlier, self.rank_seeds = saved.earlier, self.rank_seeds if saved.is_seeded else None
+        assert self.origin
         with seeds.preserved():  # the training process's own draws go on from where the program put them
             self._restore(self.origin, same_rank=same_rank, own_states=saved.state is None)
-            if saved.state is not None:
-                self._iterator, self._stateful = states.resume(self._sampler, saved.state, iter), True
+            if states.is_exact(saved.state):
+                self._start_draws()
+                with self._drawing():
+                    self._iterator, self._stateful = states.resume(self._sampler, saved.state, iter), True
                 self.state, self.exhausted = saved.state, saved.exhausted
                 return
             self._open(max(batches - 1, 0))
@@ -131,6 +198,16 @@ class MapOrder(Order):
         elif not same_rank and self.origin.generators and not hasattr(self._sampler, "set_epoch"):
             warn("The checkpoint is another rank's, so this rank's random order can't be restored. Use seed=.")
 
+    def _next_key(self) -> Key:
+        size = self._batch_size
+        if size is None:
+            return _own_copy(next(self._iterator, END))
+        key = list(itertools.islice(self._iterator, size))
+        if len(key) < size:
+            self.exhausted = True
+            return key if key and not self._config.index_sampler.drop_last else END
+        return key
+
     def draw(self) -> Any:
         """The next key, or END."""
         if self._peeked:
@@ -139,14 +216,13 @@ class MapOrder(Order):
             return END
         if self._iterator is None:
             self._open()
-        size = self._batch_size
-        if size is None:
-            key = _own_copy(next(self._iterator, END))
+        if self._draws is None:
+            key = self._next_key()
         else:
-            key = list(itertools.islice(self._iterator, size))
-            if len(key) < size:
-                self.exhausted = True
-                key = key if key and not self._config.index_sampler.drop_last else END
+            with self._draws.in_place():
+                key = self._next_key()
+            if type(self._sampler) in (RandomSampler, WeightedRandomSampler, SubsetRandomSampler):
+                self._draws = None  # these have drawn all that they will
         if self._stateful:
             if key is END and self._may_be_spent:  # a state from the end of an epoch was loaded
                 self._may_be_spent, self._iterator, self.exhausted, self.origin = False, None, False, None

@@ -4,8 +4,10 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from surefeed._batches.spec import Cursor, Key
+from surefeed._batches.spec import Cursor, Key, State
 from surefeed._config import LoaderConfig
+from surefeed._order.resharding import Stretch
+from surefeed._order.sampler_draws import RankSeeds
 
 END: Key = object()
 
@@ -14,29 +16,43 @@ class Origin(NamedTuple):
     """What an epoch's order follows from. The first two have an entry for each of the nested samplers."""
 
     epochs: list[int | None]
-    states: list[bytes | None]
+    states: list[State]
     generators: dict[str, Any]
 
 
 class SavedOrder(NamedTuple):
     origin: Origin | None
-    state: bytes | None  # the sampler's own, after the last batch handed out
+    state: State  # the sampler's own, after the last batch handed out
     exhausted: bool
     check: int | None  # of that batch's key
     same_rank: bool  # it was saved by the rank that loads it
+    is_seeded: bool  # `seed` has reached the sampler, which it did not in format 1
+    earlier: tuple[Stretch, ...]  # parts of the epoch that ran on other ranks
 
 
 class Order(abc.ABC):
     """The keys of one epoch."""
 
     origin: Origin | None = None
-    state: bytes | None = None  # the sampler's own, after the last draw
+    earlier: tuple[Stretch, ...] = ()
+    state: State = None  # the sampler's own, after the last draw
     exhausted = False
     is_shared: ClassVar[bool]  # there is one order for all workers, so a batch has a position in it
 
-    def __init__(self, config: LoaderConfig, epoch: int, may_be_spent: bool = False) -> None:
+    def __init__(
+        self, config: LoaderConfig, epoch: int, rank_seeds: RankSeeds | None = None, may_be_spent: bool = False
+    ) -> None:
         """`may_be_spent`: a loaded state may have left the sampler at its end."""
         self._config, self._epoch, self._may_be_spent = config, epoch, may_be_spent
+        self.rank_seeds = rank_seeds  # None where the sampler draws from the program's generators
+
+    def check(self, saved: SavedOrder, started: bool) -> str | None:
+        """The name of a field that is damaged."""
+        return None
+
+    def rewind(self, saved: SavedOrder | None) -> None:
+        """A state from between two epochs, or an empty one, has been loaded. Forget later epochs."""
+        return
 
     @staticmethod
     @abc.abstractmethod

@@ -32,6 +32,11 @@ class Shuffle(RandomSampler):
         super().__init__(data_source)
         self.seed, self.clock = seed, Clock()
 
+    @property
+    def epoch(self) -> int:
+        """Of the next pass."""
+        return self.clock.next
+
     def set_epoch(self, epoch: int) -> None:
         self.clock.next = whole_number("epoch", epoch)
 

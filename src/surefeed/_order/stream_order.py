@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from surefeed._base.errors import warn
+from surefeed._batches import states
 from surefeed._batches.spec import Cursor, Key
 from surefeed._batches.status import WHOLE_BATCH
 from surefeed._config import LoaderConfig
@@ -44,4 +45,4 @@ class StreamOrder(Order):
         return f"{what} of stream {worker}"
 
     def can_take_over(self, cursor: Cursor | None) -> bool:
-        return cursor is None or cursor.state is not None or cursor.ended
+        return cursor is None or states.is_exact(cursor.state) or cursor.ended

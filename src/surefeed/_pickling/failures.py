@@ -67,7 +67,7 @@ def _value(portable: tuple[bytes, str]) -> Any:
         return portable[1]
 
 
-def revive(failure: Failure | BaseException, worker_id: int) -> BaseException:
+def revive(failure: Failure | BaseException, worker_id: int | None) -> BaseException:
     """The exception, built without its `__init__`, whose arguments need not match its `args`."""
     if isinstance(failure, BaseException):  # it was raised in this process
         return failure
@@ -84,7 +84,7 @@ def revive(failure: Failure | BaseException, worker_id: int) -> BaseException:
     except Exception:  # its class can't be rebuilt here; its text and traceback still arrive
         error = RuntimeError(failure.summary)
     name = failure.summary.partition(":")[0]
-    heading = f"Caught {name} in DataLoader worker process {worker_id}."
+    heading = f"Caught {name}" + ("." if worker_id is None else f" in DataLoader worker process {worker_id}.")
     add_note(error, heading)
     object.__setattr__(error, "__cause__", WorkerTraceback(f"{heading}\nOriginal {failure.traceback.rstrip()}"))
     return error

@@ -1,12 +1,13 @@
 """The command line: `surefeed run` and `surefeed doctor`."""
 
 import argparse
+import decimal
 import importlib.metadata
 import os
 import subprocess
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from surefeed._tools.environment import with_flags
 
@@ -31,7 +32,28 @@ def _seconds(text: str) -> float | None:
     raise argparse.ArgumentTypeError(f"must be a number above 0, or 'none', not {text!r}")
 
 
-_FLAGS = (
+def _workers(text: str) -> int | str:
+    return "auto" if text.strip().lower() == "auto" else _at_least(0)(text)
+
+
+def _number(text: str) -> int:
+    """Also as in 4e9."""
+    try:
+        value = decimal.Decimal(text)
+        if value == int(value):
+            return int(value)
+    except (ArithmeticError, ValueError):
+        pass
+    raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}")
+
+
+_FLAGS: tuple[tuple[str, Callable[[str], Any] | None, str], ...] = (
+    ("seed", _number, "the same batches for any number of workers, and exact resume under frameworks"),
+    ("num_workers", _workers, "a number or 'auto', in place of each loader's own"),
+    ("max_retries", _at_least(0), "tries more for a sample whose storage fails for a moment (default 0)"),
+    ("sample_timeout_seconds", _seconds, "replace a worker that is stuck this long on a sample"),
+    ("max_worker_bytes", lambda text: _at_least(1)(str(_number(text))), "replace a worker that grows past this"),
+    ("refill_skipped", None, "fill the place of a skipped sample, so that batches stay whole"),
     ("concurrency", _at_least(1), "samples in flight in each worker (default 1)"),
     ("max_skipped_samples", _at_least(0), "failing samples left out in each epoch (default 0)"),
     ("max_restarts", _at_least(0), "dead workers replaced in each epoch (default 3)"),
@@ -46,7 +68,8 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="run a script, with every torch DataLoader on surefeed")
     for name, convert, text in _FLAGS:
         spellings = dict.fromkeys((f"--{name.replace('_', '-')}", f"--{name}"))
-        run.add_argument(*spellings, type=convert, default=argparse.SUPPRESS, metavar="N", help=text)
+        how: dict[str, Any] = {"type": convert, "metavar": "N"} if convert else {"action": "store_true"}
+        run.add_argument(*spellings, default=argparse.SUPPRESS, help=text, **how)
     doctor = commands.add_parser("doctor", help="try a script's first loader, and say what to change")
     doctor.add_argument("--trace", metavar="FILE", help="write a timeline that Perfetto opens")
     for command in (run, doctor):

@@ -40,6 +40,7 @@ class _Watcher:
                 kind = module.DataLoader
                 kind.__iter__ = _installing(kind.__iter__, before_iterating)
                 kind.check_worker_number_rationality = _installing(kind.check_worker_number_rationality, None)
+                module._MultiProcessingDataLoaderIter.__new__ = _installing_for_iterator
 
         spec.loader = Loader()
         return spec
@@ -52,7 +53,7 @@ def _installing(method: Any, before: Callable[[Any], None] | None) -> Any:
     def wrapper(loader: Any) -> Any:
         from surefeed._tools import install
 
-        if not install.is_installed():
+        if not install.installation.is_active:
             install.install()
             return getattr(sys.modules[method.__module__].DataLoader, method.__name__)(loader)
         if before:
@@ -60,3 +61,11 @@ def _installing(method: Any, before: Callable[[Any], None] | None) -> Any:
         return method(loader)
 
     return wrapper
+
+
+def _installing_for_iterator(kind: Any, *arguments: Any, **keywords: Any) -> Any:
+    """For a program that builds one of torch's iterators, and no loader. `install` replaces this."""
+    from surefeed._tools import install
+
+    install.install()
+    return kind.__new__(kind, *arguments, **keywords)

@@ -1,31 +1,124 @@
 """Run every torch DataLoader in the process on this engine."""
 
+import atexit
 import functools
+import os
+import sys
 import weakref
-from typing import Any, ClassVar
+from typing import Any, Literal
 
 import torch
+from torch.utils.data import IterableDataset
 
-from surefeed._base import system, torch_internals
+from surefeed._base import integrations, system, torch_internals, worker_context
+from surefeed._base.arguments import is_word, whole_number
 from surefeed._base.errors import FallbackWarning, warn
 from surefeed._batches import collate
 from surefeed._config import LoaderConfig, Options
 from surefeed._epoch.iterator import start_iterator
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._executors.start_method import warm_up
+from surefeed._executors.worker_count import DrawnSeed
 from surefeed._loader import DataLoader
 from surefeed._tools import environment
 
 
-class _Installed:
-    """What `install` has changed is process-wide, and so is this."""
+class Installation:
+    """What `install` has changed is process-wide, and so there is one of these."""
 
-    options: Options | None = None
-    states: ClassVar[dict[int, LoaderState]] = {}  # by the loader's id: a subclass need not be hashable
+    def __init__(self) -> None:
+        self.is_active = False
+        self.options = Options()
+        self.num_workers: int | str | None = None
+        self._states: dict[int, LoaderState] = {}  # by the loader's id: a subclass need not be hashable
+        self._never_served: set[str] = set()
+
+    def read(self, loader: Any) -> LoaderConfig:
+        """Our options never come from the loader: another class's `device` or `seed` means something else."""
+        config = LoaderConfig(loader, self.options)
+        # A stream that the script gives one reader may not know how to shard itself.
+        is_lone_stream = isinstance(loader.dataset, IterableDataset) and loader.num_workers <= 1
+        if self.num_workers is not None and worker_context.current() is None and not is_lone_stream:
+            config.set_workers(self.num_workers, self._state_of(loader).worker_count)
+        return config
+
+    def arguments(self, dataset: Any) -> dict[str, Any]:
+        """For a `surefeed.DataLoader` that stands in for one of torch's."""
+        overrides = self.num_workers and not isinstance(dataset, IterableDataset)
+        return vars(self.options) | ({"num_workers": self.num_workers} if overrides else {})
+
+    def _state_of(self, loader: Any) -> LoaderState:
+        if id(loader) not in self._states:
+            self._states[id(loader)] = LoaderState()
+            weakref.finalize(loader, self._states.pop, id(loader), None).atexit = False
+        return self._states[id(loader)]
+
+    def get_iterator(self, loader: Any) -> Any:
+        return start_iterator(loader, self.read, self._state_of(loader))
+
+    def state_dict(self, loader: Any) -> dict[str, Any]:
+        return self._state_of(loader).save(self.read(loader))
+
+    def load_state_dict(self, loader: Any, state_dict: dict[str, Any]) -> None:
+        config = self.read(loader)
+        if config.auto and config.auto.seed is not None and isinstance(state_dict.get("seed"), int):
+            config.auto.seed = DrawnSeed(state_dict["seed"])
+        self._state_of(loader).load(self.read(loader), state_dict)
+
+    def activate(self) -> None:
+        base: Any = torch.utils.data.DataLoader
+        if self.options.seed is not None:  # frameworks save the state of a loader that has these
+            base.state_dict = lambda loader: self.state_dict(loader)
+            base.load_state_dict = lambda loader, state_dict: self.load_state_dict(loader, state_dict)
+        if not self.is_active:
+            self.is_active = True
+            self._patch(base)
+            collate.teach_torch_sparse()
+            atexit.register(self._report, os.getpid())
+        self._reach_libraries()
+
+    def _reach_libraries(self) -> None:
+        for library in integrations.loaded():
+            library.on_install(self)
+
+    def _patch(self, base: Any) -> None:
+        stock_iter, stock_check = base.__iter__, base.check_worker_number_rationality
+
+        @functools.wraps(stock_iter)
+        def iterate(loader: Any) -> Any:
+            if system.abilities().passes_descriptors:
+                torch_internals.drop_stock_iterator(loader)
+            return stock_iter(loader)
+
+        @functools.wraps(stock_check)
+        def check(loader: Any) -> None:
+            """The last step of torch's constructor."""
+            stock_check(loader)
+            self._reach_libraries()
+            if not isinstance(loader, DataLoader) and id(loader) not in self._states:
+                config = self.read(loader)
+                self._state_of(loader).note_seeds(config)
+                warm_up(config.spec, config.workers)
+
+        base.__iter__, base.check_worker_number_rationality = iterate, check
+        torch_internals.replace_iterators(lambda loader: self.get_iterator(loader), self._on_foreign_iterator)
+
+    def _on_foreign_iterator(self, loader: Any) -> None:
+        if loader.num_workers and system.abilities().passes_descriptors:
+            self._never_served.add(type(loader).__name__)
+            warn(
+                f"{type(loader).__name__} starts workers in a way of its own, which surefeed.install() can't "
+                "reach. Use surefeed.DataLoader in its place.",
+                FallbackWarning,
+            )
+
+    def _report(self, pid: int) -> None:
+        """Scripts often silence warnings."""
+        if self._never_served and pid == os.getpid():
+            print(f"surefeed never served the workers of: {', '.join(sorted(self._never_served))}.", file=sys.stderr)
 
 
-def is_installed() -> bool:
-    return _Installed.options is not None
+installation = Installation()
 
 
 def install(
@@ -34,66 +127,36 @@ def install(
     max_skipped_samples: int = 0,
     max_restarts: int = 3,
     stall_warning_seconds: float | None = 60.0,
+    seed: int | None = None,
+    num_workers: int | Literal["auto"] | None = None,
+    max_worker_bytes: int | None = None,
+    refill_skipped: bool = False,
+    max_retries: int = 0,
+    sample_timeout_seconds: float | None = None,
 ) -> None:
     """Make every torch `DataLoader` run on surefeed, subclasses and existing loaders included.
 
     The options mean what they do on `surefeed.DataLoader`, which keeps its own. A later call
     replaces them, and a flag of `surefeed run` overrides them.
-    """
 
+    Args:
+        seed: Also gives torch's loaders `state_dict` and `load_state_dict`, which frameworks call.
+        num_workers: In place of each loader's own.
+    """
     given: dict[str, Any] = {
         "concurrency": concurrency,
         "max_skipped_samples": max_skipped_samples,
         "max_restarts": max_restarts,
         "stall_warning_seconds": stall_warning_seconds,
-    }
-    first, _Installed.options = not is_installed(), Options(**given | environment.flags())
-    if first:
-        _patch(torch.utils.data.DataLoader)
-        collate.teach_torch_sparse()
-
-
-def read(loader: Any) -> LoaderConfig:
-    """Our options never come from the loader: another class's `device` or `seed` means something else."""
-    return LoaderConfig(loader, _Installed.options or Options())
-
-
-def _state_of(loader: Any) -> LoaderState:
-    if id(loader) not in _Installed.states:
-        _Installed.states[id(loader)] = LoaderState()
-        weakref.finalize(loader, _Installed.states.pop, id(loader), None).atexit = False
-    return _Installed.states[id(loader)]
-
-
-def _get_iterator(loader: Any) -> Any:
-    return start_iterator(loader, read, _state_of(loader))
-
-
-def _patch(base: Any) -> None:
-    stock_iter, stock_check = base.__iter__, base.check_worker_number_rationality
-
-    @functools.wraps(stock_iter)
-    def iterate(loader: Any) -> Any:
-        if system.abilities().passes_descriptors:
-            torch_internals.drop_stock_iterator(loader)
-        return stock_iter(loader)
-
-    @functools.wraps(stock_check)
-    def check(loader: Any) -> None:
-        """The last step of torch's constructor, and so the time to start the server."""
-        stock_check(loader)
-        if loader.num_workers and not isinstance(loader, DataLoader):
-            config = read(loader)
-            warm_up(config.spec, config.workers)
-
-    base.__iter__, base.check_worker_number_rationality = iterate, check
-    torch_internals.replace_iterators(_get_iterator, _on_foreign_iterator)
-
-
-def _on_foreign_iterator(loader: Any) -> None:
-    if loader.num_workers and system.abilities().passes_descriptors:
-        warn(
-            f"{type(loader).__name__} starts workers in a way of its own, which surefeed.install() can't "
-            "reach. Use surefeed.DataLoader in its place.",
-            FallbackWarning,
-        )
+        "seed": seed,
+        "num_workers": num_workers,
+        "max_worker_bytes": max_worker_bytes,
+        "refill_skipped": refill_skipped,
+        "max_retries": max_retries,
+        "sample_timeout_seconds": sample_timeout_seconds,
+    } | environment.flags()
+    workers = given.pop("num_workers")
+    if workers is not None:
+        workers = "auto" if is_word(workers, "auto") else whole_number("num_workers", workers)
+    installation.options, installation.num_workers = Options(**given), workers
+    installation.activate()

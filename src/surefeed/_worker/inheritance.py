@@ -40,7 +40,7 @@ class Inheritance:
                 os.dup2(nothing.fileno(), 0)
         self._logs = [(os.dup(file.fd), file) for file in self._files if file.is_log]
         open_files.keep_locks(self._files)
-        self._complaints = open_files.take_own_offsets(self._files, logs_append=False)
+        open_files.take_own_offsets(self._files, logs_append=False)
         open_files.discard_inherited_output(self._files, self._writers if self._has_threads else [])
         self._files = [*map(_as_it_stands, self._files)]
 
@@ -51,7 +51,7 @@ class Inheritance:
 
     def settle_worker(self, link: Link, lifeline: int) -> None:
         """In each fork of the template."""
-        if complaints := self._complaints or open_files.take_own_offsets(self._files, logs_append=True):
+        if complaints := open_files.take_own_offsets(self._files, logs_append=True):
             link.warn(
                 f"Forked workers share the offset of a file that can't be opened again: {', '.join(complaints)}. If "
                 'the dataset reads it, open it in worker_init_fn, or pass multiprocessing_context="spawn".'

@@ -140,6 +140,8 @@ class _Loop:
         self._status.enter(Stage.INITIALIZING)
         self._close_concurrent()
         config, fetcher = begin.config, self._fetcher
+        if config.logged_batches:  # it runs ahead, and gets no `Rest`
+            self._link.flush_files()
         for number, storage in self._link.received.synced_storages:
             tensors.storage_bytes(storage).data[:] = begin.synced[number]
         if not self._begun or config.seed is not None:
@@ -169,7 +171,7 @@ class _Loop:
         self._status.enter(Stage.IDLE)
 
     def _initialize(self, config: EpochConfig) -> None:
-        self._sender.observations.before_init()
+        self._sender.observations.before_init(config)
         identity: Any = multiprocessing.current_process()
         identity.name, identity._identity = f"Process-{config.worker_id + 1}", (config.worker_id + 1,)
         try:

@@ -5,7 +5,7 @@ from typing import Any
 
 from surefeed._batches import seeds
 from surefeed._batches.generators import held_generators
-from surefeed._batches.spec import DatasetSpec
+from surefeed._batches.spec import DatasetSpec, EpochConfig
 
 _DIGESTED_BATCHES = 2
 _WATCHED_BATCHES = 8
@@ -18,7 +18,9 @@ class Observations:
         self._to_digest = self._to_watch = 0
         self._undrawn: object = None
 
-    def before_init(self) -> None:
+    def before_init(self, config: EpochConfig) -> None:
+        if config.seed is not None:
+            return
         held = list(held_generators(self._spec.roots()).values())
         self._generators = [(each, seeds.generator_state(each)) for each in held[:100]]
 

@@ -11,6 +11,7 @@ from surefeed._pickling import failures
 from surefeed._pickling.pickler import dumps
 from surefeed._transport.codec import Encoder
 from surefeed._transport.messages import BatchReady, Suspect
+from surefeed._worker.file_log import FileLog
 from surefeed._worker.generator_log import GeneratorLog
 from surefeed._worker.link import Link
 from surefeed._worker.memory_watch import MemoryWatch
@@ -28,13 +29,16 @@ class Sender:
         self._memory: MemoryWatch | None = None
         self._own_errors: set[str] | None = None
         self._logs_generators = False
+        self._files = FileLog()
         self.observations = Observations(fetcher.spec)
         self.is_done = False  # it has outgrown its limit, and its successor makes the rest
 
     def begin(self, config: EpochConfig) -> None:
+
         self.observations.begin(self._fetcher.must_shard_itself and config.num_workers > 1 and not config.cursor)
         if self._memory is None or self._memory.limit != config.max_worker_bytes:
             self._memory = MemoryWatch(config.max_worker_bytes)
+        self._files.watch(config.logged_batches)
         self._own_errors = None if config.own_errors is None else set(config.own_errors)
         self._logs_generators = config.seed is None and config.may_be_succeeded
         if self._logs_generators:
@@ -55,6 +59,10 @@ class Sender:
             rare["end"] = True
         if result.cursor:
             rare["cursor"] = result.cursor
+        if files := self._files.after_batch():
+            rare["files"] = files
+        if result.retries:
+            rare["retries"] = result.retries
         if result.slow:
             rare["slow"] = result.slow
         if self._memory and (size := self._memory.measure(began)):

@@ -54,11 +54,13 @@ block = shared_memory.SharedMemory(create=True, size=32)
 seen, others = np.ndarray(4, "i8", block.buf), [torch.zeros(1).share_memory_() for _ in range(40)]
 list(surefeed.DataLoader(Calling(lambda i: seen.__setitem__(i, i + 1) or len(others), 4), num_workers=1))
 print(seen.tolist())
-block.unlink()
+block.unlink(), others.clear()
 file, unshippable = open({str(tmp_path / "rows")!r}, "rb", 0), (i for i in range(3))
 def row(i):
     file.seek(i * 900), time.sleep(0), unshippable
     return file.read(900) == b"%09d" % i * 100
+del seen
+block.close()
 for context in (None, "fork"):
     with warnings.catch_warnings(record=True) as said:
         loader = surefeed.DataLoader(Calling(row, 2000), 8, num_workers=2, multiprocessing_context=context)

@@ -5,15 +5,14 @@ rank's chunks are cut into windows, and the rows of each window are permuted.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DistributedSampler
 
-from surefeed._base import integrations, torch_internals
 from surefeed._base.arguments import whole_number
 from surefeed._data.arrays.dataset import ArrayDataset
+from surefeed._data.sharded import ShardedSampler
 from surefeed._order.permutation import Permutation
 
 # A window takes this share of the cache. The rest holds the next one, and the tail of the last.
@@ -21,7 +20,7 @@ _WINDOW_SHARE = 0.45
 _FORMAT = 1
 
 
-class ChunkSampler(DistributedSampler[int]):  # as one of these, Lightning leaves it alone
+class ChunkSampler(ShardedSampler):
     """Every index of an `ArrayDataset` once an epoch, mixed within windows of many chunks.
 
     The order depends on `seed`, the epoch, the chunks and the dataset's `cache_bytes`. Each pass is
@@ -47,44 +46,21 @@ class ChunkSampler(DistributedSampler[int]):  # as one of these, Lightning leave
             )
         self.dataset, self.seed, self.drop_last = dataset, whole_number("seed", seed, None), bool(drop_last)
         self._table = dataset._table
-        self._rank = None if rank is None else whole_number("rank", rank)
-        self._replicas = None if num_replicas is None else whole_number("num_replicas", num_replicas, 1)
+        super().__init__(rank, num_replicas)
         self.shuffle = True
         self.epoch = 0  # of the next pass
         self._start = 0  # where that pass begins
         self._cursor: tuple[int, int] | None = None  # of a pass that has begun and not ended
-        if rank is not None and num_replicas is not None:
-            self._place()
-
-    def _place(self) -> tuple[int, int]:
-        rank, replicas = torch_internals.rank_and_world()
-        if self._replicas == 1:
-            rank = 0
-        elif self._replicas and self._rank is None and not torch_internals.is_distributed():
-            raise ValueError("ChunkSampler needs rank with num_replicas, as torch.distributed is not initialized")
-        rank, replicas = rank if self._rank is None else self._rank, self._replicas or replicas
-        if rank >= replicas:
-            raise ValueError(f"rank must be below num_replicas, but they are {rank} and {replicas}")
-        return rank, replicas
-
-    @property
-    def rank(self) -> int:  # type: ignore[override]
-        return self._place()[0]
-
-    @property
-    def num_replicas(self) -> int:  # type: ignore[override]
-        return self._place()[1]
-
-    @property
-    def num_samples(self) -> int:  # type: ignore[override]
-        return len(self)
 
     @property
     def total_size(self) -> int:  # type: ignore[override]
         return len(self) * self.num_replicas
 
     def __len__(self) -> int:
-        total, replicas = len(self._table.rows), self.num_replicas
+        return self._share(self.num_replicas)
+
+    def _share(self, replicas: int) -> int:
+        total = len(self._table.rows)
         return total // replicas if self.drop_last else -(-total // replicas)
 
     def set_epoch(self, epoch: int) -> None:
@@ -92,10 +68,17 @@ class ChunkSampler(DistributedSampler[int]):  # as one of these, Lightning leave
         self._start = self._start if epoch == self.epoch else 0
         self.epoch, self._cursor = epoch, None
 
-    def _shape(self) -> dict[str, Any]:
+    def _order_settings(self) -> dict[str, Any]:
         table = self._table
         shape = {"format": _FORMAT, "seed": self.seed, "length": len(table.rows), "chunks": table.units}
-        return shape | {"window": self._window(), "num_replicas": self.num_replicas, "drop_last": self.drop_last}
+        return shape | {"window": self._window(), "drop_last": self.drop_last}
+
+    def _shape(self) -> dict[str, Any]:
+        return self._order_settings() | {"num_replicas": self.num_replicas}
+
+    def _indices_of(self, epoch: int, rank: int, replicas: int) -> np.ndarray:
+        """Any rank's whole order, with nothing read ahead."""
+        return np.concatenate([np.empty(0, np.int64), *self._blocks(epoch, 0, rank, replicas, lambda *_, **__: None)])
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank."""
@@ -119,23 +102,23 @@ class ChunkSampler(DistributedSampler[int]):  # as one of these, Lightning leave
         return table.units if table.units_cached >= table.units else max(1, int(table.units_cached * _WINDOW_SHARE))
 
     def __iter__(self) -> Iterator[int]:
-        for framework in integrations.loaded() if self.num_replicas > 1 else ():
-            framework.refuse_second_sharding()
+        self._refuse_second_sharding()
         epoch, position = self.epoch, self._start
         self.epoch, self._start, self._cursor = epoch + 1, 0, (epoch, position)
-        for block in self._blocks(epoch, position):
+        for block in self._blocks(epoch, position, self.rank, self.num_replicas, self._table.announce):
             for index in block.tolist():
                 position += 1
                 self._cursor = epoch, position
                 yield index
         self._cursor = None
 
-    def _blocks(self, epoch: int, skip: int) -> Iterator[np.ndarray]:
-        rank, replicas = self._place()
-        table, share = self._table, len(self)
+    def _blocks(
+        self, epoch: int, skip: int, rank: int, replicas: int, announce: Callable[..., None]
+    ) -> Iterator[np.ndarray]:
+        table, share = self._table, self._share(replicas)
         if not table.caches or (replicas == 1 and self._window() == table.units):
             if table.caches and share:
-                table.announce(np.array([0]), np.array([share]), afresh=True)
+                announce(np.array([0]), np.array([share]), afresh=True)
             order = Permutation(len(table.rows), self.seed, epoch)
             for start, stop in _stretch(rank * share + skip, (rank + 1) * share, len(table.rows)):
                 yield from order.blocks(start, stop)
@@ -148,9 +131,9 @@ class ChunkSampler(DistributedSampler[int]):  # as one of these, Lightning leave
             ends = np.cumsum(counts)
             if skip < ends[-1]:
                 if afresh:
-                    table.announce(starts, counts, afresh=True)
+                    announce(starts, counts, afresh=True)
                 if following is not None:
-                    table.announce(*following, afresh=False)
+                    announce(*following, afresh=False)
                 afresh = False
                 for places in Permutation(int(ends[-1]), self.seed, epoch, 1 + number * replicas + rank).blocks(skip):
                     runs = np.searchsorted(ends, places, "right")

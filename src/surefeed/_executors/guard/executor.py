@@ -11,7 +11,7 @@ from surefeed._executors.guard.trial import Trial
 from surefeed._executors.handle import Died, Waiting
 from surefeed._executors.local.liveness import Liveness, has_connections
 from surefeed._executors.local.worker import LocalWorker
-from surefeed._executors.protocol import Backlog, Event, WorkerDied, WorkerReady, WorkerSuspect
+from surefeed._executors.protocol import Backlog, Event, Trouble, WorkerDied, WorkerOverdue, WorkerReady, WorkerSuspect
 from surefeed._executors.workers import WorkerExecutor
 from surefeed._transport.messages import Advice, Suspect, Unpacked
 
@@ -63,7 +63,7 @@ class GuardedExecutor(WorkerExecutor):
                 self._slowest = last.fetch_seconds
         if (now := time.perf_counter()) > self._next_look:
             self._next_look = now + interval * 0.9
-            events += self._look()
+            events += [] if any(type(event) is WorkerOverdue for event in events) else self._look()
         return events
 
     def _look(self) -> list[Event]:
@@ -72,7 +72,8 @@ class GuardedExecutor(WorkerExecutor):
             if worker in self._dead or local.has_unread():
                 continue
             stuck = look_at(local, watch.liveness, self._stall_seconds(watch), self._guard.forks.template.pid)
-            if stuck and watch.cleared != progress_of(local.activity()):
+            is_timed = stuck == "stalled" and self._config.sample_timeout and local.activity().samples
+            if stuck and not is_timed and watch.cleared != progress_of(local.activity()):
                 return [WorkerSuspect(worker, stuck)]
         return []
 
@@ -82,7 +83,7 @@ class GuardedExecutor(WorkerExecutor):
             return WorkerReady(worker)
         return super()._event(worker, message)
 
-    def cure(self, event: WorkerDied | WorkerSuspect, backlog: Backlog) -> bool:
+    def cure(self, event: Trouble, backlog: Backlog) -> bool:
         worker, watch, state = event.worker, self._watches.get(event.worker), self._guard.state
         if watch is None:
             return False
@@ -90,6 +91,8 @@ class GuardedExecutor(WorkerExecutor):
         activity, suspect = local.activity(), None
         if isinstance(event, WorkerDied):
             fault = Fault.of_death(event.report)
+        elif isinstance(event, WorkerOverdue):
+            fault = Fault.of_overdue(event.samples)
         elif isinstance(event.what, Suspect):
             fault, suspect = Fault.of_error(event.what), event.what
         else:
@@ -111,6 +114,8 @@ class GuardedExecutor(WorkerExecutor):
             self._adopt(worker, trial, tried.later)
         elif suspect:
             local.let_go_on(is_settled=fault.detail in state.own_errors)
+        elif not tried.requests:  # no one waits for what it has in hand
+            return False
         elif fault.what == "deadlocked":
             watch.cleared = progress_of(activity)
         elif fault.what == "stalled":
@@ -133,6 +138,10 @@ class GuardedExecutor(WorkerExecutor):
         self._early += [(worker, message) for message in trial.messages]
         if later:
             self.submit(worker, later)
+
+    def grow(self, width: int, waiting: Waiting) -> None:
+        self._watches |= {worker: _Watch() for worker in range(self.width, width) if not self._guard.has_moved}
+        super().grow(width, waiting)
 
     def replace(self, worker: int, waiting: Waiting) -> bytes | None:
         self._watches.pop(worker, None)

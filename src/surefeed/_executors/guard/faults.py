@@ -10,7 +10,7 @@ from surefeed._executors.local.worker import LocalWorker
 from surefeed._transport.messages import Suspect
 from surefeed._worker import tripwire
 
-What = Literal["crashed", "touched", "deadlocked", "stalled", "raised"]
+What = Literal["crashed", "touched", "deadlocked", "stalled", "raised", "overdue"]
 
 
 class Fault(NamedTuple):
@@ -33,10 +33,14 @@ class Fault(NamedTuple):
     def of_stuck(cls, what: Stuck, activity: Activity) -> "Fault":
         return cls(what, activity.held(), text=what)
 
+    @classmethod
+    def of_overdue(cls, samples: list[tuple[int, int]]) -> "Fault":
+        return cls("overdue", samples, "overdue", "timed out")
+
     @property
     def may_be_chance(self) -> bool:
         """Then it is the fork's only if it comes again in a new fork."""
-        return self.what in ("crashed", "raised")
+        return self.what in ("crashed", "raised", "overdue")
 
     def is_repeat_of(self, first: "Fault") -> bool:
         same_place = not set(self.held).isdisjoint(first.held) or not (self.held or first.held)
@@ -45,13 +49,13 @@ class Fault(NamedTuple):
 
 def progress_of(activity: Activity) -> object:
     """Changes whenever a worker begins a sample or a stage."""
-    return activity.stage, activity.task, sorted((each.task, each.place) for each in activity.samples)
+    return activity.stage, activity.task, activity.tried, sorted((each.task, each.place) for each in activity.samples)
 
 
 def look_at(worker: LocalWorker, liveness: Liveness, stall_seconds: float, parent: int | None) -> Stuck | None:
     """For a worker that has work to do. Until it has started, its parent is looked at."""
     activity, pid = worker.activity(), worker.pid or parent
-    if pid is None or (activity.stage == Stage.IDLE and not activity.samples):
+    if pid is None or activity.since_tried < 0 or (activity.stage == Stage.IDLE and not activity.samples):
         return None
     # With `concurrency`, the main thread only waits for the others.
     return liveness.look(pid, progress_of(activity), stall_seconds, but_main=activity.stage == Stage.IDLE)

@@ -153,7 +153,7 @@ class Guard:
             self.state.learn(StartMethod("fresh", f"{text}, and a fresh one did not"))
 
     def _stands(self, fault: Fault, *, for_good: bool) -> None:
-        if fault.what == "raised" and for_good:
+        if fault.what in ("raised", "overdue") and for_good:
             self.state.own_errors.add(fault.detail)
         if not self.has_moved:
             self._drop_fresh()  # it holds a copy of the dataset
@@ -165,6 +165,10 @@ class Guard:
         if fault.what == "stalled":
             waited = case.stall_seconds >= min(_LAST_RESORT_SECONDS, 0.7 * (self.timer.timeout or math.inf))
             return waited and self._returns_here(backlog, case)
+        if fault.what == "overdue":
+            return (
+                not case.has_delivered and self._fails_on_others(fault, backlog) and self._returns_here(backlog, case)
+            )
         suspected = bool(self._found.for_fresh or self._found.fragile)
         if fault.what == "raised":
             return suspected and self._fails_on_others(fault, backlog)

@@ -75,6 +75,9 @@ class Trial:
                 deadline = time.perf_counter() + (self._timer.timeout or math.inf)
             if not messages:
                 backlog.remind()
+                limit = backlog.config.sample_timeout
+                if limit and (samples := worker.activity().overdue(limit, backlog.config.batch_size)):
+                    return Fault.of_overdue(samples)
                 if stuck := look_at(worker, liveness, stall_seconds, self._parent):
                     return Fault.of_stuck(stuck, worker.activity())
                 if is_moot() or time.perf_counter() > deadline:

@@ -37,15 +37,16 @@ def blocked_threads(pid: int, *, but_main: bool) -> dict[str, str] | None:
     return found or None
 
 
-def _cpu_seconds(pid: int) -> float | None:
-    """With its children's. None if it has been stopped or has ended."""
+def cpu_seconds(pid: int, *, with_children: bool = True) -> float | None:
+    """None if it has been stopped or has ended."""
     import psutil
 
     try:
         process = psutil.Process(pid)
         if process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             return None
-        return float(sum(sum(each.cpu_times()[:4]) for each in (process, *process.children(recursive=True))))
+        children = process.children(recursive=True) if with_children else []
+        return float(sum(sum(each.cpu_times()[:4]) for each in (process, *children)))
     except psutil.Error:
         return None
 
@@ -85,10 +86,10 @@ class Liveness:
             return "deadlocked"
         if self._cpu is None:
             if now - self._since >= stall_seconds / 2:
-                self._cpu, self._cpu_since = _cpu_seconds(pid), now
+                self._cpu, self._cpu_since = cpu_seconds(pid), now
         elif now - self._since >= stall_seconds:
             earlier, self._cpu = self._cpu, None
-            used = _cpu_seconds(pid)
+            used = cpu_seconds(pid)
             if used is not None and used - earlier <= _IDLE_SHARE * (now - self._cpu_since) + 0.011:
                 return "stalled"
             self._since = now

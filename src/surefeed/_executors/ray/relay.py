@@ -10,6 +10,7 @@ import time
 from typing import Any
 
 from surefeed._base import memory
+from surefeed._batches.status import Activity
 from surefeed._executors.handle import Died, Report, Unwatch
 from surefeed._executors.local.worker import LocalWorker, start_fresh
 from surefeed._executors.server import server
@@ -128,12 +129,17 @@ class Relay:
             session.worker.answer(None if contents is None else _Contents(contents), refusal)
 
     async def report(self, number: int) -> Report | None:
+        return worker.report() if (worker := self._worker(number)) else None
+
+    def _worker(self, number: int) -> LocalWorker | None:
         session = self._find(number)
-        return session.worker.report() if session and session.worker and not session.ended else None
+        return session.worker if session and not session.ended else None
+
+    async def activity(self, number: int) -> Activity | None:
+        return worker.activity() if (worker := self._worker(number)) else None
 
     async def generators(self, number: int) -> bytes | None:
-        session = self._find(number)
-        return session.worker.generators() if session and session.worker and not session.ended else None
+        return worker.generators() if (worker := self._worker(number)) else None
 
     async def stop(self, number: int, grace: float) -> list[Any]:
         """The worker's last messages, less its batches."""

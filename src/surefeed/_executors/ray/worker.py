@@ -6,7 +6,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import ray
@@ -136,6 +136,12 @@ class RayWorker:
 
     def _unknown(self) -> Report:
         return Report(self._actor.pid, Activity(Stage.STARTING, 0, time.perf_counter() - self._began, []), "")
+
+    def activity(self) -> Activity:
+        with contextlib.suppress(ray.exceptions.RayError):  # `read` reports its loss
+            if found := ray.get(self._relay.activity.remote(self._session), timeout=_REPLY_SECONDS):
+                return cast(Activity, found)
+        return self._unknown().activity
 
     def generators(self) -> bytes | None:
         found: bytes | None = ray.get(self._relay.generators.remote(self._session), timeout=30 * _REPLY_SECONDS)

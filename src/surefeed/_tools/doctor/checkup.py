@@ -24,7 +24,9 @@ _WORTH_MORE = 1.1  # a costlier setting must be this much faster
 
 class Checkup:
     def __init__(self, loader: Any, report: Findings, progress: ProgressBar) -> None:
-        self._config = _loader.read(loader) if isinstance(loader, _loader.DataLoader) else install.read(loader)
+        self._config = (
+            _loader.read(loader) if isinstance(loader, _loader.DataLoader) else install.installation.read(loader)
+        )
         self._report, self._progress = report, progress
         self._cores = system.usable_cores()
         self._busy_share = 1.0
@@ -109,7 +111,7 @@ class Checkup:
         profile, wall, busy = cProfile.Profile(), time.perf_counter(), time.process_time()
         profile.runcall(self._trials.first_batches, 0, _COMPARED_BATCHES)
         self._busy_share = min(1.0, (time.process_time() - busy) / (time.perf_counter() - wall))
-        stats = self._trials.state.stats()
+        stats = self._trials.state.stats(self._config.spec)
         calls: Any = pstats.Stats(profile).stats  # type: ignore[attr-defined]
         total = sum(entry[2] for entry in calls.values())
         theirs = [(entry[2], where) for where, entry in calls.items() if not where[0].startswith(PACKAGE)]

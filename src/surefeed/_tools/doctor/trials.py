@@ -56,7 +56,7 @@ class Trials:
             stall_warning_seconds=None,
         )
         config.num_workers, config.timeout = workers, (config.timeout or _PATIENCE_SECONDS) * bool(workers)
-        config.keyed = config.persistent = config.pin_memory = False
+        config.keyed = config.wants_persistent = config.pin_memory = False
         config.generator, config.reported_length, config.in_order = None, None, True
         if self.has_keys:
             size = getattr(config.index_sampler, "batch_size", None)

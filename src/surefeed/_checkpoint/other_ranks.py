@@ -1,0 +1,94 @@
+"""States and several ranks: adapt one to another number of them, and gather those of a stream."""
+
+import datetime
+import itertools
+import pickle
+from typing import Any
+
+from surefeed._base import torch_internals
+from surefeed._base.errors import warn
+from surefeed._config import LoaderConfig
+from surefeed._order import resharding
+from surefeed._order.by_kind import order_type
+from surefeed._pickling.pickler import dumps
+
+_GATHER_SECONDS = 60
+_gatherings = itertools.count()
+
+
+def _saved_replicas(state: dict[str, Any], now: dict[str, Any]) -> int:
+    if state["sharding"]:
+        return int(state["sharding"]["replicas"])
+    # Format 1 has the number only in a ChunkSampler's own state.
+    own = [each[0] for each in (state["order"]["origin"] or {}).get("states", ()) if each and isinstance(each[0], dict)]
+    usual = state["world_size"] if state["world_size"] > 1 or torch_internals.is_distributed() else now["replicas"]
+    return int(next((each["num_replicas"] for each in own if "num_replicas" in each), usual))
+
+
+def replicas_differ(config: LoaderConfig, state: dict[str, Any]) -> bool:
+    now = resharding.describe(config)
+    return bool(now and state["started"] and state["sharding"] and state["sharding"]["replicas"] != now["replicas"])
+
+
+def _hindrance(config: LoaderConfig, state: dict[str, Any], now: dict[str, Any] | None) -> str | None:
+    if not order_type(config).is_shared:
+        return "a stream has no indices to share out anew"
+    if now is None:
+        return "that needs a DistributedSampler or a ChunkSampler, under the loader's own batch_size"
+    if state["seed"] is None:
+        return "that needs a state that was saved with seed="
+    if state["order"]["origin"] is None or state["sampler"] != "other":
+        return "the state was not saved with this kind of sampler"
+    if state["sharding"] and state["sharding"]["sampler"] != now["sampler"]:
+        return f"the sampler had {state['sharding']['sampler']}, and now has {now['sampler']}"
+    if state["started"] and state["ahead"]:
+        return "with in_order=False, the other ranks had handed out other batches"
+    if state["started"] and any(state["workers"]):
+        return "the dataset has a state for each worker"
+    return None
+
+
+def adapted(config: LoaderConfig, state: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """The state for this many ranks and this batch size. Else it as it is, and why."""
+    now = resharding.describe(config)
+    if reason := _hindrance(config, state, now):
+        return state, f"It can't go on with other ranks or another batch size: {reason}. Load {{}} to start afresh."
+    assert now
+    replicas, size = _saved_replicas(state, now), state["batch_size"] or 1
+    if (replicas, state["batch_size"], state["world_size"]) == (now["replicas"], config.batch_size, config.world_size):
+        return state, ""
+    origin = state["order"]["origin"]
+    epochs = [None] * (config.batch_size is not None) + origin["epochs"][-1:]
+    order = {"origin": {"epochs": epochs, "states": [None] * len(epochs), "generators": {}}}
+    stretch = [[replicas, state["batches"] * size]] if state["batches"] else []
+    return state | {
+        "world_size": config.world_size,
+        "batch_size": config.batch_size,
+        "sharding": now,
+        "earlier": state["earlier"] + stretch,
+        "batches": 0,
+        "order": order | {"state": None, "exhausted": False, "check": None},
+        "next_worker": 0,
+    }, ""
+
+
+def gathered(state: dict[str, Any], *, on_every_rank: bool) -> dict[str, Any]:
+    """Rank 0's state with every rank's under "ranks", for a framework that writes only one. All ranks call it.
+
+    It goes through the process group's store, so a rank that does not come costs a wait and no hang.
+    """
+    (rank, world), store = torch_internals.rank_and_world(), torch_internals.default_store()
+    number = next(_gatherings)
+    keys = [f"surefeed/state/{number}/{each}" for each in range(world)]
+    store.set(keys[rank], dumps(state))
+    if rank and not on_every_rank:
+        return state
+    try:
+        store.wait(keys, datetime.timedelta(seconds=_GATHER_SECONDS))
+    except RuntimeError:
+        warn(f"Not every rank has saved within {_GATHER_SECONDS} s, so this stream's state serves rank {rank} only.")
+        return state
+    ranks = [pickle.loads(store.get(key)) for key in keys]
+    for each in range(world) if not rank and number else ():  # all have read the last ones by now
+        store.delete_key(f"surefeed/state/{number - 1}/{each}")
+    return dict(ranks[0], ranks=ranks)
