@@ -141,7 +141,7 @@ def test_a_state_dict_that_raises_reaches_the_caller(Loader):
     for workers in (0, 1):
         batches = iter(loader := Loader(Failing(), batch_size=None, num_workers=workers))
         assert list(itertools.islice(batches, 3)) == [0, 1, 2]
-        with pytest.raises(RuntimeError, match="state_dict.*KeyError: 'table'") as caught:
+        with pytest.raises(RuntimeError, match=r"state_dict.*KeyError: 'table'") as caught:
             loader.state_dict()
         assert type(caught.value.__cause__) is KeyError and next(batches) == 3 and loader.state_dict()["batches"] == 4
 

@@ -1,6 +1,6 @@
 """Accelerate and the Trainer give torch's losses on surefeed, and with a seed resume at the next batch."""
 
-import warnings
+from pathlib import Path
 
 import accelerate
 import torch
@@ -83,8 +83,6 @@ assert tokens(accelerator.skip_first_batches(loader, 3), loader) == whole[9:]
 moved = surefeed.DataLoader(range(4), 4, device="meta")
 assert next(iter(accelerator.prepare(moved))).is_meta
 
-surefeed.install()" in str(each.message) for each in said)
-INSTALLED = True
 surefeed.install()
 assert (with_accelerate(surefeed.DataLoader), with_trainer()) == expected and len(expected[1]) == 6
 surefeed.install(seed=5)

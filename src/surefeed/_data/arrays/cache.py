@@ -2,13 +2,14 @@
 
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
 
 from surefeed._base.errors import warn
 from surefeed._data.arrays.chunk_store import EMPTY, LOADING, READY, SharedChunkStore
+from surefeed._data.arrays.pieces import Pieces
 from surefeed._data.arrays.readers import Reader
 
 _DECODING_THREADS = 8  # they mostly wait, for a server or in a library's own pool
@@ -22,7 +23,7 @@ class _Threads:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.pool = ThreadPoolExecutor(_DECODING_THREADS + _READ_AHEAD_THREADS, "surefeed-chunks")
-        self.ahead: list[Any] = []
+        self.ahead: set[Future[None]] = set()
 
 
 class ChunkCache:
@@ -44,74 +45,72 @@ class ChunkCache:
             self._threads = _Threads()
         return self._threads
 
-    def announce(self, starts: np.ndarray, stops: np.ndarray, *, afresh: bool) -> None:
-        """These runs of rows come after those that were last announced."""
+    def announce(self, chunks: np.ndarray, pieces: np.ndarray, *, afresh: bool) -> None:
+        """So many pieces of these chunks come after those that were last announced."""
         if self.store is None:
             return
         if self.store.made_in != os.getpid():  # another rank's: its order is not ours
             self.store = SharedChunkStore(*self.store.sizes)
-        first = self._grid.chunks_of(starts)
-        counts = self._grid.chunks_of(stops - 1) - first + 1
-        chunks = np.repeat(first - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
         with self.store.lock():
-            self.store.announce(np.unique(chunks), afresh=afresh)
+            self.store.announce(chunks, pieces, afresh=afresh)
 
-    def gather(self, rows: np.ndarray, out: np.ndarray) -> None:
-        chunks = self._grid.chunks_of(rows)
-        offsets = rows - self._grid.starts(chunks)
-        places = np.arange(len(rows))
+    def gather(self, rows: np.ndarray, width: int, out: np.ndarray) -> None:
+        """Fill `out` with `width` rows from each of `rows` on."""
+        pieces = Pieces(self._grid, rows, width, out)
+        chunks, places = pieces.chunks, np.arange(len(pieces.chunks))
         store = self.store
-        while store and len(places := self._copy_cached(store, places, chunks, offsets, out)):
+        while store and len(places := self._copy_cached(store, pieces, places)):
             with store.lock():
                 missing = np.unique(chunks[places])
                 slots, states = store.find(missing)
                 waits = [s == LOADING and not store.free_if_orphaned(slot) for slot, s in zip(slots.tolist(), states)]
             absent = missing[(states != READY) & ~np.array(waits)]
             if len(absent):
-                places = self._fetch_all(absent.tolist(), places, chunks, offsets, out)
+                places = self._fetch_all(absent.tolist(), pieces, places)
             elif any(waits):
+                self._check_ahead()
                 time.sleep(_WAIT_SECONDS)
         if store:
             self._read_ahead(store)
             self._judge_waste(store)
         else:
-            self._fetch_all(np.unique(chunks).tolist(), places, chunks, offsets, out)
+            self._fetch_all(np.unique(chunks).tolist(), pieces, places)
 
     def _rows_of(self, store: SharedChunkStore) -> np.ndarray:
         return store.data.view(self._reader.dtype).reshape(-1, *self._reader.sample_shape)
 
-    def _copy_cached(
-        self, store: SharedChunkStore, places: np.ndarray, chunks: np.ndarray, offsets: np.ndarray, out: np.ndarray
-    ) -> np.ndarray:
+    def _copy_cached(self, store: SharedChunkStore, pieces: Pieces, places: np.ndarray) -> np.ndarray:
         """Returns the places that are still to be filled."""
         with store.lock():
-            slots, states = store.find(chunks[places])
+            slots, states = store.find(pieces.chunks[places])
             found = states == READY
             slots, filled = slots[found], places[found]
             versions = store.slot["version"][slots]
         if not len(slots):
             return places
-        sources = slots.astype(np.int64) * self._grid.most_rows + offsets[filled]
-        if len(filled) == len(out):
-            np.take(self._rows_of(store), sources, axis=0, out=out, mode="clip")  # "raise" would copy twice
-        else:
-            out[filled] = self._rows_of(store)[sources]
+        pieces.copy(filled, self._rows_of(store), slots.astype(np.int64) * self._grid.most_rows)
         with store.lock():
             whole = store.slot["version"][slots] == versions
-            np.add.at(store.slot["served"], slots[whole], 1)
+            store.count_served(slots[whole], pieces.counts[filled[whole]])
         return np.concatenate([places[~found], filled[~whole]])
 
-    def _fetch_all(
-        self, wanted: list[int], places: np.ndarray, chunks: np.ndarray, offsets: np.ndarray, out: np.ndarray
-    ) -> np.ndarray:
+    def _fetch_all(self, wanted: list[int], pieces: Pieces, places: np.ndarray) -> np.ndarray:
         def fetch(chunk: int) -> list[int]:
-            own = places[chunks[places] == chunk]
-            return own.tolist() if self._fetch(chunk, own, offsets[own], out) else []
+            own = places[pieces.chunks[places] == chunk]
+            return own.tolist() if self._fetch(chunk, pieces, own) else []
 
-        done = [fetch(wanted[0])] if len(wanted) == 1 else self._pool().pool.map(fetch, wanted)
+        if len(wanted) == 1:
+            done = [fetch(wanted[0])]
+        else:
+            futures = [self._pool().pool.submit(fetch, chunk) for chunk in wanted]
+            try:
+                done = [future.result() for future in futures]
+            except Exception:  # passed on, once no thread writes to the batch, whose memory will be used again
+                wait([future for future in futures if not future.cancel()])
+                raise
         return np.setdiff1d(places, [place for part in done for place in part]).astype(np.int64)
 
-    def _fetch(self, chunk: int, places: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> bool:
+    def _fetch(self, chunk: int, pieces: Pieces, places: np.ndarray) -> bool:
         """Decode a chunk, and copy from it before anyone can evict it. False if another has begun on it."""
         store, slot = self.store, None
         start, stop = self._grid.span(chunk)
@@ -121,28 +120,20 @@ class ChunkCache:
                     return False
                 slot = store.claim(chunk, stop - start, ahead=False)
         if store and slot is not None:
-            self._fill(store, slot, chunk, (out, places, offsets))
+            with store.writing(slot, pieces.counts[places]):
+                pieces.copy(places, self._fill(store, slot, chunk), 0)
         else:
-            low, high = int(offsets.min()), int(offsets.max()) + 1
-            part = np.empty((high - low, *out.shape[1:]), out.dtype)
+            low, high = int(pieces.offsets[places].min()), int((pieces.offsets + pieces.counts)[places].max())
+            part = np.empty((high - low, *self._reader.sample_shape), self._reader.dtype)
             self._decode(chunk, start + low, start + high, part)
-            out[places] = part[offsets - low]
+            pieces.copy(places, part, -low)
         return True
 
-    def _fill(self, store: SharedChunkStore, slot: int, chunk: int, copy: Any = None) -> None:
-        state, served = EMPTY, 0
-        try:
-            start, stop = self._grid.span(chunk)
-            rows = self._rows_of(store)[slot * self._grid.most_rows :][: stop - start]
-            self._decode(chunk, start, stop, rows)
-            if copy:
-                out, places, offsets = copy
-                out[places], served = rows[offsets], len(places)
-            state = READY
-        finally:
-            with store.lock():
-                store.slot["served"][slot] = served
-                store.release(slot, state)
+    def _fill(self, store: SharedChunkStore, slot: int, chunk: int) -> np.ndarray:
+        start, stop = self._grid.span(chunk)
+        rows = self._rows_of(store)[slot * self._grid.most_rows :][: stop - start]
+        self._decode(chunk, start, stop, rows)
+        return rows
 
     def _decode(self, chunk: int, start: int, stop: int, out: np.ndarray) -> None:
         try:
@@ -150,18 +141,32 @@ class ChunkCache:
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).partition(' [source locations')[0]}"
             raise OSError(
-                f"Can't read chunk {chunk} (rows {start} to {stop - 1}) of {self._reader.name}: {cause}. "
+                f"Can't read {self._reader.describe(chunk)}: {cause}. "
                 "Check that the chunk is whole, and that its storage answers."
             ) from error
 
+    def _fill_ahead(self, store: SharedChunkStore, slot: int, chunk: int) -> None:
+        """A chunk that can't be read stays absent, so that the batch which needs it gets the error."""
+        with store.writing(slot, np.empty(0, np.int64)) as discard:
+            try:
+                self._fill(store, slot, chunk)
+            except OSError:
+                discard()
+
+    def _check_ahead(self) -> None:
+        """Raises what has gone wrong with the cache itself in a thread."""
+        ahead = self._pool().ahead
+        for future in [future for future in list(ahead) if future.done()]:
+            ahead.discard(future)
+            future.result()
+
     def _read_ahead(self, store: SharedChunkStore) -> None:
+        self._check_ahead()
         if store.head["taken"] >= store.head["queued"]:
             return
         threads = self._pool()
-        threads.ahead = [future for future in threads.ahead if not future.done()]
         while len(threads.ahead) < _READ_AHEAD_THREADS and (claimed := self._claim_next(store)):
-            # A failure is dropped here, and met again by the batch that needs the chunk.
-            threads.ahead.append(threads.pool.submit(self._fill, store, *claimed))
+            threads.ahead.add(threads.pool.submit(self._fill_ahead, store, *claimed))
 
     def _claim_next(self, store: SharedChunkStore) -> tuple[int, int] | None:
         with store.lock():

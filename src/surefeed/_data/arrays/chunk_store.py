@@ -9,16 +9,14 @@ Invariants:
 """
 
 import contextlib
-import multiprocessing.context
-import multiprocessing.reduction
-import os
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from surefeed._base import forking, memory, system
+from surefeed._base import forking
+from surefeed._data.locks import ByteLocks
+from surefeed._data.shared_file import SharedFile
 
 EMPTY, LOADING, READY = range(3)
 _PAGE = 4096
@@ -31,27 +29,20 @@ _HEAD = np.dtype(
     ]
 )
 _SLOT = np.dtype([(name, "i8") for name in ("state", "chunk", "version", "rows", "served", "planned", "reserved")])
-_CHUNK = np.dtype([("slot", "i4"), ("window", "i4"), ("pending", "i4")])
+_CHUNK = np.dtype(
+    [("slot", "i4"), ("window", "i4"), ("pending", "i8"), ("owed", "i8")]
+)  # owed: pieces announced, not served
 
 
 class SharedChunkStore:
-    def __init__(self, slots: int, chunks: int, slot_bytes: int, fd: int | None = None) -> None:
+    def __init__(self, slots: int, chunks: int, slot_bytes: int, file: SharedFile | None = None) -> None:
         self.sizes = slots, chunks, slot_bytes
-        self.made_in = os.getpid() if fd is None else None
         parts = [_HEAD.itemsize, slots * _SLOT.itemsize, chunks * 8, chunks * _CHUNK.itemsize]
         ends = np.cumsum(parts).tolist()
         self._start = -(-ends[-1] // _PAGE) * _PAGE
         size = self._start + slots * slot_bytes
-        self._file: memory.Descriptor | None = None
-        if not system.abilities().passes_descriptors:
-            whole = np.zeros(size, np.uint8)
-        else:
-            self._file = (
-                memory.shared_file("surefeed-cache", size, inherited=True)
-                if fd is None
-                else memory.Descriptor(fd, inherited=True)
-            )
-            whole = memory.Mapping(self._file.fd, size).array()
+        self._file = file or SharedFile("surefeed-cache", size, is_cache=True)
+        self._locks, self.made_in, whole = ByteLocks(self._file), self._file.made_in, self._file.bytes
         head, slot, queue, chunk = np.split(whole[: ends[-1]], ends[:-1])
         self.head, self.queue = head.view(_HEAD)[0], queue.view("i8")
         self.slot = {name: slot.view(_SLOT)[name] for name in _SLOT.names or ()}
@@ -61,34 +52,38 @@ class SharedChunkStore:
         forking.abandon_in_child(self)
 
     def abandon(self) -> None:
-        self._threads = threading.Lock()
         self._writing: set[int] = set()
 
     def __reduce__(self) -> Any:
-        if self._file and multiprocessing.context.get_spawning_popen():  # for torch's spawned workers
-            return _attach, (self.sizes, multiprocessing.reduction.DupFd(self._file.fd))
-        return SharedChunkStore, self.sizes
+        return SharedChunkStore, (*self.sizes, self._file)
 
-    def __surefeed_reduce__(self, sent: Any) -> Any:
-        if sent.remote or not self._file:
-            return SharedChunkStore, self.sizes
-        return SharedChunkStore, (*self.sizes, sent.borrow(self._file.fd, self, "a chunk cache"))
-
-    def _lock_byte(self, byte: int, command: str) -> None:
-        if self._file:
-            import fcntl
-
-            commands = {"wait": fcntl.LOCK_EX, "try": fcntl.LOCK_EX | fcntl.LOCK_NB, "free": fcntl.LOCK_UN}
-            fcntl.lockf(self._file.fd, commands[command], 1, 2 * byte)  # neighbours would be merged
+    def lock(self) -> ByteLocks:
+        return self._locks
 
     @contextlib.contextmanager
-    def lock(self) -> Iterator[None]:
-        with self._threads:
+    def writing(self, slot: int, served: np.ndarray) -> Iterator[Callable[[], None]]:
+        """Ends a claim. The slot is READY unless the block raises, or calls what it is given."""
+        failed: list[None] = []
+        is_locked = False
+        try:
+            yield lambda: failed.append(None)
+        except BaseException:  # passed on
+            failed.append(None)
+            raise
+        finally:
             try:
-                self._lock_byte(0, "wait")
-                yield
+                with self.lock():
+                    is_locked = True
+                    self.slot["state"][slot] = EMPTY if failed else READY
+                    self._let_go(slot)
+                    self.count_served(np.full(len(served), slot), served)
             finally:
-                self._lock_byte(0, "free")
+                if not is_locked:  # others will find it orphaned, and not wait for ever
+                    self._let_go(slot)
+
+    def _let_go(self, slot: int) -> None:
+        self._locks.unlock(slot + 1)
+        self._writing.discard(slot)
 
     # Everything below needs `lock`.
 
@@ -98,27 +93,22 @@ class SharedChunkStore:
         return slots, np.where(self.slot["chunk"][slots] == chunks, self.slot["state"][slots], EMPTY)
 
     def free_if_orphaned(self, slot: int) -> bool:
-        if slot in self._writing:
-            return False
-        try:
-            self._lock_byte(slot + 1, "try")
-        except OSError:
+        if slot in self._writing or not self._locks.try_lock(slot + 1):
             return False
         self.slot["state"][slot] = EMPTY
-        self._lock_byte(slot + 1, "free")
+        self._locks.unlock(slot + 1)
         return True
 
     def claim(self, chunk: int, rows: int, *, ahead: bool) -> int | None:
         """A slot to decode a chunk into, now LOADING. Reading `ahead` takes none that is still of use."""
         slot = self._choose(chunk, ahead)
-        if slot is None or not self._reserve(slot):
+        if slot is None or not self._reserve(slot) or not self._locks.try_lock(slot + 1):
             return None
         table, head = self.slot, self.head
         if table["state"][slot] == READY and not table["planned"][slot]:
             head["evicted"] += 1
             head["wasted"] += table["rows"][slot]
             head["used"] += table["served"][slot]
-        self._lock_byte(slot + 1, "try")
         self._writing.add(slot)
         table["version"][slot] += 1
         table["state"][slot] = LOADING
@@ -134,7 +124,7 @@ class SharedChunkStore:
             return int(head["hand"])
         slots = (np.arange(count if count >= self.sizes[1] else min(count, _SLOTS_SEARCHED)) + head["hand"]) % count
         state, windows = self.slot["state"][slots], self.chunk["window"][self.slot["chunk"][slots]]
-        spent = self.slot["served"][slots] >= self.slot["rows"][slots]
+        spent = (windows > 0) & (self.chunk["owed"][self.slot["chunk"][slots]] <= 0)
         unplanned = windows < max(head["first"], 1)
         passed = windows < self.chunk["window"][chunk] - 1  # left half used, as at the seam between two ranks
         cases = [state == EMPTY, state == LOADING, spent, unplanned, passed]
@@ -147,20 +137,16 @@ class SharedChunkStore:
         return int(slots[best])
 
     def _reserve(self, slot: int) -> bool:
-        if self._file and not self.slot["reserved"][slot]:
-            try:
-                memory.reserve(self._file.fd, self._start + slot * self.sizes[2], self.sizes[2])
-            except OSError:
-                return False
-            self.slot["reserved"][slot] = 1
-        return True
+        if not self.slot["reserved"][slot]:
+            self.slot["reserved"][slot] = self._file.reserve(self._start + slot * self.sizes[2], self.sizes[2])
+        return bool(self.slot["reserved"][slot])
 
-    def release(self, slot: int, state: int) -> None:
-        self.slot["state"][slot] = state
-        self._writing.discard(slot)
-        self._lock_byte(slot + 1, "free")
+    def count_served(self, slots: np.ndarray, rows: np.ndarray) -> None:
+        """One piece from each slot, of so many rows."""
+        np.add.at(self.slot["served"], slots, rows)
+        np.subtract.at(self.chunk["owed"], self.slot["chunk"][slots], 1)
 
-    def announce(self, chunks: np.ndarray, *, afresh: bool) -> None:
+    def announce(self, chunks: np.ndarray, pieces: np.ndarray, *, afresh: bool) -> None:
         """The sampler's next window, which may be the first of a pass."""
         head, pending = self.head, self.chunk["pending"]
         waiting = self.queue[head["taken"] : head["queued"]]
@@ -168,9 +154,10 @@ class SharedChunkStore:
         if afresh:
             head["first"], pending[waiting] = head["window"], 0
         waiting = waiting[pending[waiting] > 0]
+        is_this_pass = self.chunk["window"][chunks] >= head["first"]
+        self.chunk["owed"][chunks] = pieces + np.maximum(self.chunk["owed"][chunks], 0) * is_this_pass
         self.chunk["window"][chunks] = head["window"]
-        slots, state = self.find(chunks)
-        self.slot["served"][slots[state == READY]] = 0
+        state = self.find(chunks)[1]
         new = chunks[(state == EMPTY) & (pending[chunks] == 0)]
         pending[new] = 1
         self.queue[: len(waiting) + len(new)] = np.concatenate([waiting, new])
@@ -184,7 +171,3 @@ class SharedChunkStore:
                 return chunk
             head["taken"] += 1
         return None
-
-
-def _attach(sizes: tuple[int, int, int], duplicate: Any) -> SharedChunkStore:
-    return SharedChunkStore(*sizes, duplicate.detach())

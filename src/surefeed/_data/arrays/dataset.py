@@ -2,18 +2,25 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from surefeed._base import worker_context
-from surefeed._base.arguments import byte_count
+from surefeed._base.arguments import byte_count, whole_number
 from surefeed._batches import collate
+from surefeed._data.arrays.files import open_each
 from surefeed._data.arrays.in_slabs import WORTH_BYTES, InSlabs
+from surefeed._data.arrays.joined import join
 from surefeed._data.arrays.sources import open_source
 from surefeed._data.arrays.table import Table
+
+
+class _Files(NamedTuple):
+    sources: Any
+    variables: str | Iterable[str] | None
 
 
 class ArrayDataset(torch.utils.data.Dataset[Any]):
@@ -25,6 +32,10 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
         transform: Gets each sample, as tensors.
         batch_transform: Gets each batch, as tensors, after `transform`. It keeps the batch's length.
         cache_bytes: Memory for decoded chunks, which all workers share.
+        window: Sample `i` is then rows `i * stride` to `i * stride + window` of each array.
+        stride: Rows from one window to the next.
+        storage_options: For fsspec, as in Zarr and xarray: credentials, headers, an endpoint.
+
 
     `dataset[i]` is a sample, `dataset[[i, j]]` a batch, and `dataset[a:b]` an ArrayDataset with a cache
     of its own.
@@ -37,6 +48,9 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
         transform: Callable[[Any], Any] | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
         cache_bytes: int = 1 << 30,
+        window: int | None = None,
+        stride: int = 1,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         for name, function in (("transform", transform), ("batch_transform", batch_transform)):
             if function is not None and not callable(function):
@@ -44,7 +58,32 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
 
         self.transform, self.batch_transform = transform, batch_transform
         cache_bytes = byte_count("cache_bytes", cache_bytes)
-        self._table = Table(open_source(source), None, cache_bytes)
+        window = None if window is None else whole_number("window", window, 1)
+        stride = whole_number("stride", stride, 1)
+        if window is None and stride != 1:
+            raise ValueError(f"stride={stride} needs window=. For every nth row, slice: dataset[::{stride}].")
+        if not isinstance(storage_options, (Mapping, type(None))):
+            raise TypeError(f"storage_options must be a dict or None, not {type(storage_options).__name__}")
+        if isinstance(source, _Files):
+            tree = join(open_each(source.sources, source.variables, storage_options), window or 1, cache_bytes)
+        else:
+            tree = open_source(source, options=storage_options)
+        self._table = Table(tree, None, cache_bytes, window, stride)
+
+    @classmethod
+    def concatenate(
+        cls, sources: Any, *, variables: str | Iterable[str] | None = None, **options: Any
+    ) -> "ArrayDataset":
+        """Many files, joined along the first axis. A window never spans two of them.
+
+        Args:
+            sources: A glob pattern, whose matches are taken in natural order, or a list of Zarr, `.npy`, HDF5 or
+                NetCDF files or of open arrays.
+            variables: The arrays to take from each group. A list gives dicts, and one name gives tensors. The
+                default is all of them.
+            **options: The keywords of `ArrayDataset`.
+        """
+        return cls(_Files(sources, variables), **options)
 
     @property
     def cache_bytes(self) -> int:
@@ -56,7 +95,8 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             part = copy.copy(self)
-            part._table = Table(self._table.tree, self._table.rows[index], self.cache_bytes)
+            table = self._table
+            part._table = Table(table.tree, table.rows[index], self.cache_bytes, table.window, table.stride)
             return part
         if np.ndim(index):
             return collate.collate_samples(self._read(index), index)
@@ -85,7 +125,7 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
                 return samples
             batch = collate.collate_samples(samples, indices)
         if self.batch_transform is not None:
-            size = len(positions) * self._table.row_bytes
+            size = len(positions) * self._table.sample_bytes
             with InSlabs() if worker_context.current() and size >= WORTH_BYTES else contextlib.nullcontext():
                 batch = self.batch_transform(batch)
         return collate.Collated(batch, len(positions))

@@ -3,6 +3,11 @@
 import numpy as np
 
 
+def runs(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The ranges that begin at `firsts`, end to end."""
+    return np.asarray(np.repeat(firsts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum()))
+
+
 class Grid:
     """Chunks of `rows` rows each, the first one `shift` rows short; or of the given `sizes`."""
 
@@ -26,6 +31,9 @@ class Grid:
             return np.minimum(np.maximum(chunks * self._rows - self._shift, 0), self.length)
         return self._bounds[chunks]
 
+    def bounds(self) -> np.ndarray:
+        return self.starts(np.arange(self.count + 1))
+
     def span(self, chunk: int) -> tuple[int, int]:
         start, stop = self.starts(np.array([chunk, chunk + 1])).tolist()
         return start, stop
@@ -35,5 +43,5 @@ class Grid:
         if self._bounds is None and other._bounds is None:
             aligned = self._shift == other._shift == 0 and not (self._rows % other._rows and other._rows % self._rows)
             return -(-other._rows // self._rows) + (not aligned)
-        bounds = other.starts(np.arange(other.count + 1))
+        bounds = other.bounds()
         return int((self.chunks_of(bounds[1:] - 1) - self.chunks_of(bounds[:-1])).max(initial=0)) + 1

@@ -1,20 +1,26 @@
 """A reader for each kind of array. Libraries are used only through the objects that they made."""
 
+import io
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from surefeed._data.arrays.grid import Grid
+from surefeed._data.arrays.remote import RemoteFiles, retrying
+
+_NPY_HEADER_BYTES = 1 << 14  # NumPy refuses a longer one
 
 _VIRTUAL_CHUNK_BYTES = 1 << 20
 _TORCH_CODES = frozenset(("b1", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"))
 
 
 class Reader:
-    """One array. With a `grid` it has `read`, and goes through the cache; without, it has `take`."""
+    """One array. With a `grid` it goes through the cache; without, it has `take`."""
 
     grid: Grid | None = None
+    attributes: Mapping[str, Any] = {}
     is_sparse = False
 
     def __init__(self, name: str, shape: Any, dtype: Any) -> None:
@@ -26,7 +32,16 @@ class Reader:
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         """Decode these rows into `out`. Safe from many threads."""
-        raise NotImplementedError
+        out[...] = self.take(np.arange(start, stop)).numpy()
+
+    def describe(self, chunk: int) -> str:
+        assert self.grid
+        start, stop = self.grid.span(chunk)
+        return f"chunk {chunk} (rows {start} to {stop - 1}) of {self.name}"
+
+    def file_lengths(self) -> list[int]:
+        """The rows of each part that no window may leave."""
+        return [self.length]
 
     def take(self, rows: np.ndarray) -> torch.Tensor:
         raise NotImplementedError
@@ -66,6 +81,18 @@ class NpyFileReader(Reader):
         self._array: Any = None
         array = self._open()
         super().__init__(path, array.shape, array.dtype)
+        self._offset = array.offset if array.flags.c_contiguous and array.dtype.isnative else None
+        self._array = None  # its mapping holds a descriptor
+
+    def read(self, start: int, stop: int, out: np.ndarray) -> None:
+        """Keeps nothing open."""
+        if self._offset is None:
+            out[...] = np.load(self._path, mmap_mode="r")[start:stop]
+            return
+        with open(self._path, "rb") as file:
+            file.seek(self._offset + start * self.row_bytes)
+            if file.readinto(out.reshape(-1).view(np.uint8).data) != out.nbytes:
+                raise OSError(f"{self._path} ends before row {stop - 1}")
 
     def _open(self) -> Any:
         if self._array is None:
@@ -83,25 +110,22 @@ class NpyFileReader(Reader):
 
 
 class NpyUrlReader(Reader):
-    def __init__(self, url: str, fsspec: Any) -> None:
-        self._files, self._path = fsspec.core.url_to_fs(url)
-        with self._files.open(self._path, "rb", block_size=1 << 16) as file:
+    def __init__(self, files: RemoteFiles) -> None:
+        self._files = files
+        with io.BytesIO(retrying(lambda: files.read("", 0, _NPY_HEADER_BYTES))) as file:
             version = np.lib.format.read_magic(file)
             read_header = (
                 np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
             )
             shape, self._fortran, self._stored = read_header(file)
             self._offset = file.tell()
-        super().__init__(url, shape, self._stored)
+        super().__init__(files.name, shape, self._stored)
         self.grid = Grid(self.length, self.length) if self._fortran else self.virtual_grid()
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         first, last = (0, self.length) if self._fortran else (start, stop)
         begin, end = (self._offset + row * self.row_bytes for row in (first, last))
-        data = self._files.cat_file(self._path, begin, end)
-        if len(data) == self._offset + self.length * self.row_bytes:  # a server that ignores ranges
-            data = data[begin:end]
-        values = np.frombuffer(data, self._stored)
+        values = np.frombuffer(retrying(lambda: self._files.read("", begin, end)), self._stored)
         values = values.reshape((last - first, *self.sample_shape), order="F" if self._fortran else "C")
         out[...] = values[start - first : stop - first]
 

@@ -3,13 +3,12 @@
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import torch
 
 from surefeed._base import integrations
-from surefeed._data.arrays import readers, zarrs
+from surefeed._data.arrays import readers, remote, zarrs
 from surefeed._data.arrays.readers import Reader
 
 
@@ -21,8 +20,20 @@ def map_tree(change: Callable[[Any], Any], tree: Any) -> Any:
     return change(tree)
 
 
-def open_source(source: Any, name: str = "source") -> Any:
-    """A reader, or dicts and tuples of readers."""
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_tree(found.append, tree)
+    return found
+
+
+def is_address(source: Any) -> bool:
+    return isinstance(source, (str, bytes, os.PathLike)) or hasattr(source, "protocol")
+
+
+def open_source(source: Any, name: str = "source", options: Mapping[str, Any] | None = None) -> Any:
+    """A reader, or dicts and tuples of readers. `options` are fsspec's."""
+    if isinstance(source, Reader):
+        return source
     for library in integrations.loaded():
         if (found := library.array_reader(source, name)) is not None:
             return found if isinstance(found, Reader) else open_source(found, name)
@@ -30,15 +41,11 @@ def open_source(source: Any, name: str = "source") -> Any:
         if not source:
             raise ValueError(f"{name} is empty: it must hold at least one array")
         if isinstance(source, Mapping):
-            return {key: open_source(part, f"{name}[{key!r}]") for key, part in source.items()}
-        parts = [open_source(part, f"{name}[{i}]") for i, part in enumerate(source)]
+            return {key: open_source(part, f"{name}[{key!r}]", options) for key, part in source.items()}
+        parts = [open_source(part, f"{name}[{i}]", options) for i, part in enumerate(source)]
         return getattr(type(source), "_make", type(source))(parts)
-    return _reader(source, name)
-
-
-def _reader(source: Any, name: str) -> Reader:
-    if isinstance(source, (str, bytes, os.PathLike)):
-        return _from_address(os.fsdecode(source) if not hasattr(source, "protocol") else str(source))
+    if is_address(source):
+        return from_address(remote.normalize(source), options)
     if isinstance(source, np.ndarray):
         return readers.NumpyReader(name, source)
     if isinstance(source, torch.Tensor):
@@ -49,14 +56,11 @@ def _reader(source: Any, name: str) -> Reader:
     )
 
 
-def _from_address(address: str) -> Reader:
-    scheme, separator, rest = address.partition("://")
-    if separator and scheme.lower() != "file":
-        address = f"{scheme.lower()}://{rest}"
-        if urlsplit(address).path.lower().endswith(".npy"):
-            return readers.NpyUrlReader(address, zarrs.require("fsspec", address, "'fsspec[http]'"))
-        return zarrs.ZarrReader(address.rstrip("/"))
-    path = os.path.abspath(os.path.expanduser(unquote(rest) if separator else address))
+def from_address(path: str, options: Mapping[str, Any] | None) -> Reader:
+    if remote.is_url(path):
+        if path.partition("?")[0].lower().endswith(".npy"):
+            return readers.NpyUrlReader(remote.RemoteFiles(path, options))
+        return zarrs.zarr_at(path, options)
     if not os.path.exists(path):
         raise FileNotFoundError(f"There is no array at {path}: the path does not exist.")
     if os.path.basename(path) in ("zarr.json", ".zarray"):
@@ -66,6 +70,7 @@ def _from_address(address: str) -> Reader:
     with open(path, "rb") as file:
         if file.read(6) != b"\x93NUMPY":
             raise ValueError(
-                f"{path} is neither a .npy file nor a Zarr folder. Open it with its library, and pass the array."
+                f"{path} is neither a .npy file nor a Zarr folder. Open it with its library and pass the array, "
+                "or pass it to ArrayDataset.concatenate."
             )
     return readers.NpyFileReader(path)

@@ -1,37 +1,30 @@
 """Zarr arrays by address, and open TensorStores.
 
 TensorStore decodes faster than Zarr, and straight into the cache. But a process that has used it
-can't fork workers, as torch's loader would. So where both are installed, only fresh workers use it.
+can't fork. So where both are installed, only workers use it, and only for local arrays: the two
+differ in how they treat credentials, redirects and failures.
 """
 
 import contextlib
+import functools
 import importlib
 import importlib.metadata
-import importlib.util
 import json
 import os
-import threading
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from surefeed._base import worker_context
 from surefeed._data.arrays.grid import Grid
 from surefeed._data.arrays.readers import Reader, SlicingReader
+from surefeed._data.arrays.remote import RemoteFiles, is_installed, is_url, require, retrying
+from surefeed._data.arrays.zarr_store import open_store
 
 # TensorStore's default is to try for minutes, which looks like a hang.
 _RETRIES = {"max_retries": 3, "initial_delay": "0.2s", "max_delay": "2s"}
 _MAX_LISTED = 20
-_opening = threading.Lock()
-
-
-def is_installed(library: str) -> bool:
-    return importlib.util.find_spec(library) is not None
-
-
-def require(library: str, what: str, package: str | None = None) -> Any:
-    if not is_installed(library):
-        raise ImportError(f"Reading {what} needs {library}. Install it with: pip install {package or library}")
-    return importlib.import_module(library)
 
 
 def _read_tensorstore(store: Any, start: int, stop: int, out: np.ndarray) -> None:
@@ -68,10 +61,18 @@ def _open_tensorstore(address: str) -> Any:
     raise ValueError("; ".join(failures))
 
 
-def _open_zarr(address: str) -> Any:
-    if address.startswith(("http://", "https://")):
-        require("aiohttp", address, "'fsspec[http]'")
-    return importlib.import_module("zarr").open(address, mode="r")
+def open_zarr(place: str | RemoteFiles, key: str = "") -> Any:
+    """An array or a group."""
+    library = require("zarr", "Zarr", "'surefeed[zarr]'")
+    if isinstance(place, str):
+        return library.open(place, path=key, mode="r")
+    store, absence = open_store(place)
+    try:
+        return retrying(lambda: library.open(store, path=key, mode="r"))
+    except (FileNotFoundError, ValueError, KeyError) as error:
+        if "NotFound" not in type(error).__name__:
+            raise
+        raise absence.refusal or FileNotFoundError("it has neither zarr.json nor .zarray") from None
 
 
 def refuse_group(name: str, arrays: list[str]) -> ValueError:
@@ -89,7 +90,7 @@ def zarr_arrays(group: Any, prefix: str = "") -> list[str]:
     return sorted(found)
 
 
-def _arrays_on_disk(folder: str) -> list[str]:
+def arrays_on_disk(folder: str) -> list[str]:
     found = []
     for place, children, files in os.walk(folder):
         is_array = ".zarray" in files
@@ -103,59 +104,84 @@ def _arrays_on_disk(folder: str) -> list[str]:
 
 
 class ZarrReader(Reader):
-    """Holds the address, and opens it in each process that reads."""
+    """Holds the address, and opens it in each process that reads. `key` is the array's path in a remote group."""
 
-    def __init__(self, address: str) -> None:
-        self._address, self._in_fresh_worker = address, False
-        self._opened: Reader | None = None
-        if "://" not in address:
-            if not {"zarr.json", ".zarray", ".zgroup"} & set(os.listdir(address)):
-                raise ValueError(f"{address} is not a Zarr array: it has neither zarr.json nor .zarray.")
-            if (arrays := _arrays_on_disk(address)) != ["."]:
-                raise refuse_group(address, arrays)
+    def __init__(self, place: str | RemoteFiles, key: str = "") -> None:
+        self._place, self._key = place, key
+        self._opened: dict[int, Reader] = {}  # by process
+        self.name = place if isinstance(place, str) else place.name + f"/{key}" * bool(key)
+        if isinstance(place, str) and not is_url(place):
+            if not {"zarr.json", ".zarray", ".zgroup"} & set(os.listdir(place)):
+                raise ValueError(f"{place} is not a Zarr array: it has neither zarr.json nor .zarray.")
+            if (arrays := arrays_on_disk(place)) != ["."]:
+                raise refuse_group(place, arrays)
+            if is_installed("tensorstore"):
+                importlib.import_module("tensorstore")  # once, for every fork; it starts no thread yet
         first = self._open()
-        super().__init__(address, (first.length, *first.sample_shape), first.dtype)
-        self.grid = first.grid
+        super().__init__(self.name, (first.length, *first.sample_shape), first.dtype)
+        self.grid, self.attributes = first.grid, first.attributes
 
     def _open(self) -> Reader:
-        with _opening:
-            self._opened = self._opened or self._choose()
-            return self._opened
+        return self._opened.get(os.getpid()) or self._opened.setdefault(os.getpid(), self._choose())
+
+    def _has_zarr(self) -> bool:
+        if is_installed("zarr") and _zarr_is_old() and isinstance(self._place, str) and is_installed("tensorstore"):
+            return os.path.exists(os.path.join(self._place, ".zarray"))  # Zarr 2 can't read format 3
+        return is_installed("zarr")
 
     def _choose(self) -> Reader:
-        address, has_zarr = self._address, is_installed("zarr")
-        if has_zarr and importlib.metadata.version("zarr").startswith("2.") and is_installed("tensorstore"):
-            has_zarr = os.path.exists(os.path.join(address, ".zarray"))  # Zarr 2 can't read format 3
+        name, has_zarr = self.name, self._has_zarr()
         if not has_zarr:
-            require("tensorstore", f"the Zarr array {address}", "tensorstore zarr")
+            require("tensorstore", f"the Zarr array {name}", "tensorstore zarr")
+        prefers_tensorstore = isinstance(self._place, str) and worker_context.current() and is_installed("tensorstore")
         try:
-            if not has_zarr or (self._in_fresh_worker and is_installed("tensorstore")):
+            if not has_zarr or prefers_tensorstore:
                 try:
-                    return TensorStoreReader(address, _open_tensorstore(address))
+                    return TensorStoreReader(name, _open_tensorstore(name))
                 except ValueError:
                     if not has_zarr:  # else it may be a codec that only Zarr knows
                         raise
-            array = _open_zarr(address)
+            array = open_zarr(self._place, self._key)
         except ImportError:
             raise
-        except Exception as error:
+        except Exception as error:  # passed on
             missing = isinstance(error, FileNotFoundError) or str(error).count("NOT_FOUND") == 2
-            raise (FileNotFoundError if missing else OSError)(
-                f"Can't open a Zarr array at {address}: {error}"
-            ) from error
+            kind = FileNotFoundError if missing else PermissionError if isinstance(error, PermissionError) else OSError
+            raise kind(f"Can't open a Zarr array at {name}: {error}") from error
         if not hasattr(array, "shape"):
-            raise refuse_group(address, zarr_arrays(array))
-        return SlicingReader(address, array, array.chunks[0] if array.shape else None)
+            raise refuse_group(name, zarr_arrays(array))
+        reader = SlicingReader(name, array, array.chunks[0] if array.shape else None)
+        reader.attributes = {"_FillValue": array.fill_value} if "_ARRAY_DIMENSIONS" in array.attrs else {}
+        reader.attributes |= dict(array.attrs)
+        return reader
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        opened = self._opened or self._open()
+        opened = self._open()
         if opened.length < stop:
             raise OSError(f"it has shrunk from {self.length} rows to {opened.length}")
-        opened.read(start, stop, out)
+        if isinstance(self._place, str):
+            opened.read(start, stop, out)
+        else:
+            retrying(lambda: opened.read(start, stop, out))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_opened": None, "_in_fresh_worker": False}
+        return {**vars(self), "_opened": {}}
 
     def __surefeed_reduce__(self, sent: Any) -> Any:
-        sent.imports.add("tensorstore" if is_installed("tensorstore") else "zarr")
-        return object.__new__, (type(self),), self.__getstate__() | {"_in_fresh_worker": True}
+        sent.imports.add("tensorstore" if isinstance(self._place, str) and is_installed("tensorstore") else "zarr")
+        return object.__new__, (type(self),), self.__getstate__()
+
+
+@functools.cache
+def _zarr_is_old() -> bool:
+    return importlib.metadata.version("zarr").startswith("2.")
+
+
+def zarr_at(address: str, options: Mapping[str, Any] | None) -> ZarrReader:
+    """Where TensorStore alone is installed, it reads a URL that needs no options."""
+    if not is_url(address):
+        return ZarrReader(address)
+    if not is_installed("zarr") and is_installed("tensorstore") and not options and "?" not in address:
+        return ZarrReader(address.rstrip("/"))
+    require("zarr", address.partition("?")[0], "'surefeed[zarr]'")
+    return ZarrReader(RemoteFiles(address, options))

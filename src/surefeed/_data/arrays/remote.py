@@ -1,0 +1,143 @@
+"""Files behind a URL. Every process reads them through fsspec, with the same options."""
+
+import asyncio
+import glob
+import importlib
+import importlib.util
+import itertools
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from surefeed._batches import retries
+
+_T = TypeVar("_T")
+_RETRIES = 4
+_PACKAGES = {
+    **dict.fromkeys(("http", "https"), ("aiohttp", "zarr")),
+    **dict.fromkeys(("s3", "s3a"), ("s3fs", "s3")),
+    **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
+}
+# By process too: a fork must neither use its parent's connections, nor close them.
+_systems: dict[tuple[int, int], Any] = {}
+
+
+def is_installed(library: str) -> bool:
+    return importlib.util.find_spec(library) is not None
+
+
+def require(library: str, what: str, package: str | None = None) -> Any:
+    if not is_installed(library):
+        raise ImportError(f"Reading {what} needs {library}. Install it with: pip install {package or library}")
+    return importlib.import_module(library)
+
+
+def normalize(source: Any) -> str:
+    """A URL with its scheme in lower case, or an absolute path."""
+    address = str(source) if hasattr(source, "protocol") else os.fsdecode(source)
+    scheme, separator, rest = address.partition("://")
+    if separator and scheme.lower() != "file":
+        return f"{scheme.lower()}://{rest}"
+    if separator:
+        address = url2pathname(rest[len("localhost") :] if rest.lower().startswith("localhost/") else rest)
+    return os.path.abspath(os.path.expanduser(address))
+
+
+def is_url(address: str) -> bool:
+    return "://" in address
+
+
+def retrying(read: Callable[[], _T]) -> _T:
+    for retry in itertools.count():
+        try:
+            return read()
+        except OSError as error:
+            if retry == _RETRIES or not retries.may_pass(error):
+                raise
+            time.sleep(retries.wait_before(retry))
+    raise AssertionError
+
+
+class RemoteFiles:
+    """The file or folder at a URL. `name` leaves out the query, which may be a signature."""
+
+    __surefeed_opaque__ = True
+
+    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
+        scheme, options = urlsplit(url).scheme, dict(options or {})
+        is_http = scheme in ("http", "https")
+        self.name, _, query = url.partition("?") if is_http else (url, "", "")
+        self.name, self._query = self.name.rstrip("/"), f"?{query}" * bool(query)
+        library, extra = _PACKAGES.get(scheme, ("fsspec", "zarr"))
+        for needed in ("fsspec", library):
+            require(needed, self.name, f"'surefeed[{extra}]'")
+        if query:  # a signature must arrive as it was typed
+            options.setdefault("encoded", True)
+        system, self._path = importlib.import_module("fsspec.core").url_to_fs(self.name, **options)
+        self._recipe = system.__reduce__()  # with what fsspec's configuration has added
+        self._made: tuple[int, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_made": None}
+
+    def _system(self) -> Any:
+        if self._made is None or self._made[0] != os.getpid():
+            system = self._recipe[0](*self._recipe[1])
+            self._made = os.getpid(), _systems.setdefault((os.getpid(), id(system)), system)
+        return self._made[1]
+
+    def _place(self, key: str) -> str:
+        return str(self._path) + f"/{key}" * bool(key) + self._query
+
+    def _failure(self, key: str, error: Exception) -> OSError:
+        """FileNotFoundError is kept for the storage's own "not found"."""
+        status = getattr(error, "status", None)
+        text = f"{self.name}{f'/{key}' * bool(key)}: {type(error).__name__} {error}"
+        text = text.replace(self._query, "") if self._query else text
+        if isinstance(error, FileNotFoundError):
+            return FileNotFoundError(text)
+        if isinstance(error, PermissionError) or status in (401, 403):
+            return PermissionError(
+                f"{text}. Check the credentials in storage_options. A bucket that may not be listed also refuses "
+                "chunks that were never written: allow listing, or write every chunk"
+            )
+        return OSError(text)
+
+    def read(self, key: str = "", start: int | None = None, end: int | None = None) -> bytes:
+        try:
+            return _cut(self._system().cat_file(self._place(key), start=start, end=end), start, end)
+        except Exception as error:  # passed on
+            raise self._failure(key, error) from error
+
+    async def read_async(self, key: str, start: int | None, end: int | None) -> bytes:
+        system = self._system()
+        if not system.async_impl:
+            return await asyncio.to_thread(self.read, key, start, end)
+        try:
+            request = system._cat_file(self._place(key), start=start, end=end)
+            return _cut(await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(request, system.loop)), start, end)
+        except Exception as error:  # passed on
+            raise self._failure(key, error) from error
+
+    def open(self) -> Any:
+        return self._system().open(self._place(""), "rb", block_size=1 << 18, cache_type="blockcache")
+
+    def children(self, key: str = "") -> list[str]:
+        found = self._system().ls(self._place(key), detail=False)
+        return [path.partition("?")[0].rstrip("/").rpartition("/")[2] for path in found]
+
+    def matches(self) -> list[str]:
+        """The URLs that this one stands for, as a glob pattern."""
+        if not glob.has_magic(self._path):
+            return [self.name + self._query]
+        system = self._system()
+        return [system.unstrip_protocol(path) + self._query for path in system.glob(self._path)]
+
+
+def _cut(data: bytes, start: int | None, end: int | None) -> bytes:
+    """A server may ignore the range, and send the whole file."""
+    asked = None if start is None else -start if start < 0 else None if end is None else end - start
+    return data[start:end] if asked is not None and len(data) > asked else data

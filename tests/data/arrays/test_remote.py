@@ -1,0 +1,122 @@
+import http.server
+import subprocess
+import sys
+import threading
+from functools import partial
+
+import fsspec.config
+import h5py
+import numpy as np
+import pytest
+import torch
+import xarray
+import zarr
+
+from surefeed import ArrayDataset, DataLoader
+
+VALUES = np.arange(1, 25).reshape(12, 2)
+VALUES[8:] = 0  # a chunk that is never written
+SIGNATURE = "sig=a%2Bb%2Fc%3D&se=1%3A2"
+WAYS = [{}, {"num_workers": 2}, {"num_workers": 1, "multiprocessing_context": "spawn"}]
+
+
+class Files(http.server.SimpleHTTPRequestHandler):
+    """The first step of the path says how it behaves."""
+
+    def do_GET(self):
+        _, kind, rest = self.path.split("/", 2)
+        self.path, is_chunk = f"/{rest}", "/c/" in rest
+        if kind == "moved":
+            self.send_response(302)
+            self.send_header("Location", f"/plain/{rest}")
+            return self.end_headers()
+        if kind == "token" and self.headers["X-Token"] != "example":
+            return self.send_error(404)
+        if (kind == "signed" and rest.partition("?")[2] != SIGNATURE) or (kind == "denied" and is_chunk):
+            return self.send_error(403)
+        if kind == "busy":
+            self.server.seen[rest] = count = self.server.seen.get(rest, 0) + 1
+            if count % 2 and is_chunk:
+                return self.send_error(503)
+        self.hides = kind == "bucket"
+        return super().do_GET()
+
+    def send_error(self, code, *rest):
+        super().send_error(403 if getattr(self, "hides", False) else code, *rest)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    zarr.create_array(folder / "z", data=VALUES, chunks=(4, 2))
+    zarr.create_array(folder / "sharded", data=VALUES, chunks=(2, 2), shards=(6, 2))
+    zarr.create_array(folder / "old", data=VALUES[:8], chunks=(4, 2), zarr_format=2)
+    np.save(folder / "a.npy", VALUES)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(Files, directory=folder)) as server:
+        server.seen = {}
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def load(dataset, way):
+    batches = list(DataLoader(dataset, 4, **way))
+    return [torch.cat(parts).tolist() for parts in zip(*batches)]
+
+
+@pytest.mark.parametrize("way", WAYS, ids=str)
+def test_every_kind_of_server_gives_the_same_with_and_without_workers(url, way, monkeypatch):
+    paths = ["moved/z", "busy/z", "token/z/", "plain/sharded", f"signed/z?{SIGNATURE}", f"signed/a.npy?{SIGNATURE}"]
+    dataset = ArrayDataset([f"{url}/{path}" for path in paths], storage_options={"headers": {"X-Token": "example"}})
+    assert load(dataset, way) == [VALUES.tolist()] * len(paths)
+    monkeypatch.setitem(fsspec.config.conf, "http", {"headers": {"X-Token": "example"}})
+    assert load(ArrayDataset([f"{url}/token/z"]), way) == [VALUES.tolist()]
+    assert load(ArrayDataset([f"{url}/bucket/old"]), way) == [VALUES[:8].tolist()]
+
+
+@pytest.mark.parametrize("way", WAYS[:2], ids=str)
+@pytest.mark.parametrize("kind", ["denied", "bucket"])
+def test_a_refused_chunk_is_never_the_fill_value(url, kind, way):
+    with pytest.raises(OSError, match=r"chunk \d.*403.*storage_options"):
+        load(ArrayDataset([f"{url}/{kind}/z"]), way)
+
+
+def test_a_refused_array_says_so_and_keeps_the_signature_to_itself(url):
+    with pytest.raises(PermissionError, match="403") as caught:
+        ArrayDataset(f"{url}/signed/z?sig=wrong")
+    assert "wrong" not in str(caught.value)
+
+
+S3_SERVER = """
+import sys
+from moto.server import ThreadedMotoServer
+server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+server.start()
+print(server.get_host_and_port()[1], flush=True)
+sys.stdin.read()
+"""
+
+
+def test_s3(tmp_path):
+    zarr.create_array(tmp_path / "day2.zarr", data=VALUES, chunks=(4, 2))
+    zarr.create_array(tmp_path / "day10.zarr", data=-VALUES, chunks=(5, 2))
+    data = xarray.Dataset({"x": (("time", "place"), VALUES)})
+    data.to_netcdf(tmp_path / "a.nc"), data.to_zarr(tmp_path / "group", consolidated=False)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"] = VALUES
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-c", S3_SERVER], **pipes) as server:
+        endpoint = f"http://127.0.0.1:{int(server.stdout.readline())}"
+        options = {"endpoint_url": endpoint, "key": "example", "secret": "example"}
+        files = fsspec.filesystem("s3", **options)
+        files.mkdir("bucket"), files.put(f"{tmp_path}/", "bucket", recursive=True)
+        for way in WAYS[:2]:
+            days = ArrayDataset.concatenate("S3://bucket/day*.zarr", storage_options=options)
+            assert torch.cat(list(DataLoader(days, 5, **way))).tolist() == [*VALUES.tolist(), *(-VALUES).tolist()]
+            mixed = ArrayDataset.concatenate(
+                [f"s3://bucket/{n}" for n in ("a.nc", "a.h5", "group")], storage_options=options
+            )
+            assert torch.cat([batch["x"] for batch in DataLoader(mixed, 5, **way)]).tolist() == VALUES.tolist() * 3
