@@ -55,7 +55,22 @@ def test_run_reaches_the_ranks_that_a_script_starts(tmp_path, starter):
     assert sorted(out.splitlines()) == ["0 surefeed [0, 1, 2]", "1 surefeed [0, 1, 2]"]
 
 
-@pytest.mark.parametrize(("name", "words"), [("train", "accuracy"), ("clips", "(32, 10, 64, 64)")])
+@pytest.mark.parametrize(
+    ("name", "words"), [("train", "accuracy"), ("forecast", "held-out error 0.0"), ("clips", "(32, 10, 64, 64)")]
+)
 def test_examples(tmp_path, name, words):
     out, err = run(PROGRAMS.parent.parent / "examples" / f"{name}.py", cwd=tmp_path)
     assert words in out and "Warning" not in err
+
+
+def test_the_example_on_dirty_images_gets_through_and_the_scan_finds_the_same_files(tmp_path):
+    script = PROGRAMS.parent.parent / "examples" / "dirty_images.py"
+    out, _ = run(script, cwd=tmp_path)
+    assert "last loss" in out and out.count("skipped sample") == 2 and "/8.jpg" in out and "/12.jpg" in out
+    run("-m", "surefeed", "doctor", "--scan", script, cwd=tmp_path, status=1)
+    _, grey, corrupt = (tmp_path / "surefeed-scan.csv").read_text().splitlines()
+    assert (
+        "/12.jpg" in grey
+        and "shape (32, 32), and the others" in grey
+        and "/8.jpg,Unident" in corrupt.replace('"', "").replace("PIL.", "")
+    )

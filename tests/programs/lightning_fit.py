@@ -52,7 +52,7 @@ class Model(lightning.LightningModule):
 
     def validation_step(self, batch, _):
         sampler = self.trainer.val_dataloaders.sampler
-        assert isinstance(self.trainer.datamodule, Weighted) == isinstance(sampler, surefeed.EvaluationSampler)
+        assert (type(self.trainer.datamodule).__name__ == "Weighted") == isinstance(sampler, surefeed.EvaluationSampler)
         self.log("mean", batch[0].mean(), sync_dist=True)
 
     def configure_optimizers(self):

@@ -36,15 +36,15 @@ print(*next(iter(loader)).tolist(), loader.stats().start_method)
 """
 try:
     assert cell("import time, psutil, surefeed; SCALE = 2" + CLASS.format("i * SCALE")) == ""
-    assert (found := cell(LOAD)) == "0 2 4 6 fresh", found
+    assert (found := cell(LOAD)) == "0 2 4 6 fork", found
     cell("SCALE = 3" + CLASS.format("i + SCALE"))
-    assert (found := cell(LOAD)) == "3 4 5 6 fresh", found
+    assert (found := cell(LOAD)) == "3 4 5 6 fork", found
     cell(CLASS.format("time.sleep(600 * i) or i"))
     loop = "for _ in surefeed.DataLoader(Numbers(), num_workers=2): print('running', flush=True)"
     assert (found := cell(loop, "running")).endswith("KeyboardInterrupt"), found
-    assert (found := cell("print(len(psutil.Process().children(recursive=True)))")) == "1", found  # the server
+    assert (found := cell("print(len(psutil.Process().children(recursive=True)))")) == "0", found
     cell(CLASS.format("-i"))
-    assert (found := cell(LOAD)) == "0 -1 -2 -3 fresh", found
+    assert (found := cell(LOAD)) == "0 -1 -2 -3 fork", found
 finally:
     client.stop_channels()
     manager.shutdown_kernel()

@@ -1,8 +1,9 @@
+import csv
 import json
 import os
 
 import pytest
-from support import run, write
+from support import run, run_apart, write
 
 SCRIPT = """
 import os, random, sys, time, numpy as np, torch
@@ -45,7 +46,6 @@ def test_a_sound_script_that_waits_gets_concurrency_and_a_trace(tmp_path):
     ("fault", "words"),
     [
         ({"label": "os.getpid()"}, "first batch['label'] of batch 0"),
-        ({"setup": "self.lines = (line for line in 'ab')"}, "dataset.lines can't be pickled"),
         ({"setup": "self.own = random.Random(0)", "label": "self.own.random()"}, "generator of its own"),
         ({"base": "IterableDataset"}, "same samples"),
         ({"label": "segfault() if i == 5 else i"}, "SIGSEGV while loading sample 5"),
@@ -63,3 +63,111 @@ def test_faults(tmp_path, fault, words):
 
 def test_a_script_with_no_loader(tmp_path):
     assert "without iterating" in run("-m", "surefeed", "doctor", write(tmp_path / "a.py", "pass"), status=2)[1]
+
+
+def examine(folder, source, *options, status, runner=run):
+    script = write(folder / "train.py", source)
+    out, err = runner("-m", "surefeed", "doctor", *options, script, status=status, cwd=folder)
+    assert "Traceback" not in err
+    return " ".join(out.split()) or err
+
+
+TWO_LOADERS = """import torch
+checking = torch.utils.data.DataLoader(range(8), 2)
+training = torch.utils.data.DataLoader([1 / 0.5] * 8, 4, shuffle=True)
+list(checking), list(training)
+"""
+
+
+def test_the_training_loader_is_preferred_and_another_can_be_picked(tmp_path):
+    report = examine(tmp_path, TWO_LOADERS, "--scan", status=0)
+    assert "loader 2: list, built at train.py:3" in report and "--loader 1: range, built at train.py:2" in report
+    assert report.startswith("loader 2")
+    assert examine(tmp_path, TWO_LOADERS, "--scan", "--loader", 1, status=0).startswith("loader 1: range")
+    assert "no loader 3" in examine(tmp_path, TWO_LOADERS, "--loader", 3, status=2)
+
+
+LIGHTNING = """import lightning, torch
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(torch.ones(64, 1), 8, num_workers=1)
+    def val_dataloader(self):
+        return torch.utils.data.DataLoader(torch.ones(8, 1), 2)
+    def training_step(self, batch, _):
+        return self.layer(batch).sum()
+    def validation_step(self, batch, _):
+        pass
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, logger=False).fit(Model())
+"""
+
+
+@pytest.mark.long
+def test_under_lightning_with_two_ranks(tmp_path):
+    report = examine(tmp_path, LIGHTNING, status=0, runner=run_apart)
+    assert "Tensor, built at train.py:7; batch_size=8" in report and "built at train.py:9" in report
+
+
+@pytest.mark.long
+def test_a_shuffled_sharded_stream_is_no_fault(tmp_path):
+    source = """import datasets, torch
+stream = datasets.Dataset.from_dict({"x": list(range(400))}).to_iterable_dataset(8).shuffle(seed=1, buffer_size=20)
+list(torch.utils.data.DataLoader(stream, 4, num_workers=2))
+"""
+    assert "no fault found" in examine(tmp_path, source, status=0)
+
+
+DIRTY = """import surefeed, torch
+from support import segfault
+class Data:
+    names = [f"=part {i}/a.png" for i in range(30)]
+    def __len__(self): return 30
+    def __getitem__(self, i):
+        if i == 5: raise ValueError("no good,\\n'said' the file")
+        if %s: segfault()
+        return torch.full((3,), float("nan") if i == 11 else 0.0, dtype=torch.half if i == 13 else torch.float)
+list(surefeed.DataLoader(torch.utils.data.Subset(Data(), range(2, 20)), 4, num_workers=2, max_skipped_samples=%d))
+"""
+
+
+@pytest.mark.parametrize("allowed", [0, 3])
+def test_one_bad_sample_is_one_fault_with_advice(tmp_path, allowed):
+    report = examine(tmp_path, DIRTY % (False, allowed), status=1)
+    assert report.count("FAULT") == 1 and "ample 5 (=part 5/a.png" in report and "--scan" in report
+
+
+def test_a_scan_lists_each_kind_of_bad_sample_as_text(tmp_path):
+    report = examine(tmp_path, DIRTY % ("i == 29", 0), "--scan", "--output", "bad.csv", status=1)
+    with open(tmp_path / "bad.csv", encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert "30 samples loaded; 4 bad" in report
+    assert [(row["index"], row["path"]) for row in rows] == [(str(i), f"'=part {i}/a.png") for i in (5, 11, 13, 29)]
+    for row, words in zip(rows, ("no good,", "holds NaN", "has dtype torch.float16", "SIGSEGV")):
+        assert words in row["error"]
+
+
+def test_a_scan_of_a_stream(tmp_path):
+    source = """import torch
+class Data(torch.utils.data.IterableDataset):
+    def __iter__(self): return iter([1.0, 2.0, float("nan"), 3.0])
+list(torch.utils.data.DataLoader(Data(), 2))
+"""
+    assert "4 samples loaded; 1 bad" in examine(tmp_path, source, "--scan", status=1)
+
+
+def test_nothing_is_called_the_same_unless_it_was_compared_and_decoding_suggests_a_cache(tmp_path):
+    source = """import os, torch
+def decode():
+    for _ in range(100_000): pass
+    return os.urandom(4)
+class Data:
+    def __len__(self): return 64
+    def __getitem__(self, i): return decode()
+list(torch.utils.data.DataLoader(Data(), 4))
+"""
+    report = examine(tmp_path, source, status=0)
+    assert "no field could be compared" in report and "the same" not in report and "surefeed.cached" in report

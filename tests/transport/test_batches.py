@@ -121,9 +121,14 @@ def test_huge_lists_of_indices_do_not_deadlock():
 
 
 def test_nothing_is_put_in_dev_shm():
-    def sample(index):
+    def mapped():
         with open("/proc/self/maps") as maps:
-            return picture(index)[0], "/dev/shm/torch" in maps.read(), os.getpid()
+            return {line.split()[5] for line in maps if "/dev/shm/" in line}
+
+    before = mapped()  # by other tests, and inherited
+
+    def sample(index):
+        return picture(index)[0], bool(mapped() - before), os.getpid()
 
     collate = lambda samples: torch.utils.data.default_collate(samples)
     batches = list(DataLoader(Calling(sample), batch_size=2, num_workers=1, collate_fn=collate))

@@ -110,6 +110,10 @@ class Integration:
         """If the caller takes a batch ahead of its loop: a function that says whether it holds one."""
         return None
 
+    def is_before_training(self) -> bool:
+        """Whether the caller only tries a loader out, and will come to the training one by itself."""
+        return False
+
     def saves_one_rank(self) -> bool:
         """Whether the caller asks every rank for its state, and writes only rank 0's."""
         return False

@@ -42,7 +42,7 @@ class SkipBudget:
                 cause = skip.error.summary if isinstance(skip.error, Failure) else summarize(skip.error)
                 tracker.skipped += 1
                 tracker.skipped_samples |= {skip.sample.identity}
-                self._counters.note_skipped(str(skip.sample), cause)
+                self._counters.note_skipped(skip.sample, cause)
                 warn(f"Skipped sample {skip.sample} ({tracker.skipped} of at most {self._limit}). {cause}")
         return None
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from surefeed._base.system import megabytes
 from surefeed._batches.fetcher import SLOWEST_KEPT
-from surefeed._batches.spec import BatchResult
+from surefeed._batches.spec import BatchResult, Located
 from surefeed._executors.protocol import StartMethod
 
 _SHOWN = 20  # skipped samples in the table
@@ -108,7 +108,7 @@ class Counters:
         self.seconds = self.waited = self.fetching = self.collating = self.sending = 0.0
         self.retries = self.timeouts = self.batches_left = self.num_workers = 0
         self.num_workers_reason = ""
-        self.errors: dict[str, str] = {}  # of skipped samples
+        self.errors: dict[Located, str] = {}  # of skipped samples
         self.slowest: dict[str, float] = {}
         self.trace: list[Traced] | None = None  # if set, gets an entry for each batch
 
@@ -124,7 +124,7 @@ class Counters:
         if self.trace is not None:
             self.trace.append(Traced(worker, result, asked, now))
 
-    def note_skipped(self, sample: str, error: str) -> None:
+    def note_skipped(self, sample: Located, error: str) -> None:
         self.skipped += 1
         self.errors[sample] = error
 
@@ -149,7 +149,7 @@ class Counters:
             skipped_samples=self.skipped,
             start_method=method.name,
             start_reason=method.reason,
-            skipped=tuple(self.errors.items()),
+            skipped=tuple((str(sample), error) for sample, error in self.errors.items()),
             retries=self.retries,
             sample_timeouts=self.timeouts,
             batches_left=self.batches_left,

@@ -43,6 +43,10 @@ class Support(Integration):
                 return int(trainer.current_epoch) if is_first else None
         return None
 
+    def is_before_training(self) -> bool:
+        frames = frames_in(*(f"{package}.trainer.trainer" for package in _PACKAGES))
+        return any(frame.f_code.co_name == "_run_sanity_check" for frame in frames)
+
     def saves_one_rank(self) -> bool:
         return any(True for _ in frames_in(*(f"{package}.utilities.combined_loader" for package in _PACKAGES)))
 

@@ -190,12 +190,19 @@ class MapOrder(Order):
             self._open(max(batches - 1, 0))
             last = self.draw() if batches else None
             self._peeked = [self.draw()]  # a lazy sampler shuffles at its first draw
-        if same_rank and batches and saved.check not in (None, check_of(last)):
+        samplers, rank = list(nested(self._config.index_sampler)), self._config.rank
+        is_ranks_own = all(getattr(sampler, "rank", rank) == rank for sampler in samplers)  # else the state can't tell
+        if same_rank and is_ranks_own and batches and saved.check not in (None, check_of(last)):
             warn(
                 "The sampler gives another order than when the checkpoint was saved, so this epoch may "
                 "repeat or miss samples. Use seed= with shuffle=True, or give the sampler a seed of its own."
             )
-        elif not same_rank and self.origin.generators and not hasattr(self._sampler, "set_epoch"):
+        elif (
+            not same_rank
+            and self.origin.generators
+            and not saved.is_seeded
+            and not any(hasattr(each, "set_epoch") for each in samplers)
+        ):
             warn("The checkpoint is another rank's, so this rank's random order can't be restored. Use seed=.")
 
     def _next_key(self) -> Key:

@@ -70,7 +70,10 @@ def _parser() -> argparse.ArgumentParser:
         spellings = dict.fromkeys((f"--{name.replace('_', '-')}", f"--{name}"))
         how: dict[str, Any] = {"type": convert, "metavar": "N"} if convert else {"action": "store_true"}
         run.add_argument(*spellings, default=argparse.SUPPRESS, help=text, **how)
-    doctor = commands.add_parser("doctor", help="try a script's first loader, and say what to change")
+    doctor = commands.add_parser("doctor", help="try a script's training loader, and say what to change")
+    doctor.add_argument("--loader", type=_at_least(1), metavar="N", help="try the Nth loader that the script builds")
+    doctor.add_argument("--scan", action="store_true", help="load every sample, and list the bad ones in a CSV file")
+    doctor.add_argument("--output", metavar="FILE", default="surefeed-scan.csv", help="that file (default %(default)s)")
     doctor.add_argument("--trace", metavar="FILE", help="write a timeline that Perfetto opens")
     for command in (run, doctor):
         command.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
@@ -91,11 +94,17 @@ def main() -> NoReturn:
     if given.module is None and not os.path.exists(words[0]):
         parser.error(f"can't find the script {words[0]!r}. For a module, put -m before its name.")
     if given.command == "doctor":
-        if given.trace and not os.path.isdir(os.path.dirname(os.path.abspath(given.trace))):
-            parser.error(f"the folder of {given.trace!r} does not exist")
-        from surefeed._tools.doctor.script import examine_script
+        files = [
+            path and os.path.abspath(os.path.expanduser(path)) for path in (given.trace, given.output * given.scan)
+        ]
+        for path in filter(None, files):
+            if not os.path.isdir(os.path.dirname(path)):
+                parser.error(f"the folder of {path!r} does not exist")
+            if os.path.isdir(path) or not os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK):
+                parser.error(f"can't write a file at {path!r}")
+        from surefeed._tools.doctor.script import Request, examine_script
 
-        sys.exit(examine_script(words, given.module is not None, given.trace and os.path.abspath(given.trace)))
+        sys.exit(examine_script(words, given.module is not None, Request(given.loader, *files)))
     environment = with_flags({name: getattr(given, name) for name, *_ in _FLAGS if name in given})
     line = [sys.executable, *_interpreter_flags(), *(["-m"] if given.module else []), *words]
     if sys.platform == "win32":

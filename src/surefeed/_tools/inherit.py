@@ -11,24 +11,26 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+Hook = Callable[[Any], None] | None
 
-def arm(before_iterating: Callable[[Any], None] | None = None) -> None:
-    """`before_iterating` gets each loader that is about to be iterated."""
-    sys.meta_path.insert(0, _Watcher(before_iterating))
+
+def arm(before_iterating: Hook = None, once_built: Hook = None) -> None:
+    """The first gets each loader that is about to be iterated. The second gets it first when it is built."""
+    sys.meta_path.insert(0, _Watcher(before_iterating, once_built))
 
 
 class _Watcher:
     """Waits for the import of torch's loader."""
 
-    def __init__(self, before_iterating: Callable[[Any], None] | None) -> None:
-        self._before_iterating = before_iterating
+    def __init__(self, before_iterating: Hook, once_built: Hook) -> None:
+        self._hooks = before_iterating, once_built
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != "torch.utils.data.dataloader":
             return None
         sys.meta_path.remove(self)
         spec: Any = importlib.util.find_spec(name)
-        loader, before_iterating = spec.loader, self._before_iterating
+        loader, (before_iterating, once_built) = spec.loader, self._hooks
 
         class Loader:
             def create_module(self, _: Any) -> None:
@@ -39,14 +41,14 @@ class _Watcher:
                 loader.exec_module(module)
                 kind = module.DataLoader
                 kind.__iter__ = _installing(kind.__iter__, before_iterating)
-                kind.check_worker_number_rationality = _installing(kind.check_worker_number_rationality, None)
+                kind.check_worker_number_rationality = _installing(kind.check_worker_number_rationality, once_built)
                 module._MultiProcessingDataLoaderIter.__new__ = _installing_for_iterator
 
         spec.loader = Loader()
         return spec
 
 
-def _installing(method: Any, before: Callable[[Any], None] | None) -> Any:
+def _installing(method: Any, before: Hook) -> Any:
     """torch is only half imported now, so the engine is installed when a loader is first built or used."""
 
     @functools.wraps(method)

@@ -72,7 +72,16 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
 
     @classmethod
     def concatenate(
-        cls, sources: Any, *, variables: str | Iterable[str] | None = None, **options: Any
+        cls,
+        sources: Any,
+        *,
+        variables: str | Iterable[str] | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        batch_transform: Callable[[Any], Any] | None = None,
+        cache_bytes: int = 1 << 30,
+        window: int | None = None,
+        stride: int = 1,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> "ArrayDataset":
         """Many files, joined along the first axis. A window never spans two of them.
 
@@ -81,9 +90,18 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
                 NetCDF files or of open arrays.
             variables: The arrays to take from each group. A list gives dicts, and one name gives tensors. The
                 default is all of them.
-            **options: The keywords of `ArrayDataset`.
+
+        The other keywords are those of `ArrayDataset`.
         """
-        return cls(_Files(sources, variables), **options)
+        return cls(
+            _Files(sources, variables),
+            transform=transform,
+            batch_transform=batch_transform,
+            cache_bytes=cache_bytes,
+            window=window,
+            stride=stride,
+            storage_options=storage_options,
+        )
 
     @property
     def cache_bytes(self) -> int:

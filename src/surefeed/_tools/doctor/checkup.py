@@ -1,8 +1,10 @@
 """The doctor's examination of one loader."""
 
 import cProfile
+import dataclasses
 import os
 import pstats
+import re
 import time
 import traceback
 import warnings
@@ -11,36 +13,51 @@ from typing import Any
 from surefeed import _loader
 from surefeed._base import system
 from surefeed._base.errors import PACKAGE, LoaderWarning
+from surefeed._batches.spec import Located
+from surefeed._config import LoaderConfig
 from surefeed._introspection.objects import attributes_of
 from surefeed._shipping.packer import size_of
 from surefeed._tools import install
+from surefeed._tools.doctor.comparison import compare
 from surefeed._tools.doctor.report import Findings, ProgressBar
-from surefeed._tools.doctor.trials import Trials, differing_fields
+from surefeed._tools.doctor.trials import Trials
 
 _COMPARED_BATCHES = 4
 _MOSTLY_WAITING = 0.5  # of a sample's time, below which it is spent on a core
 _WORTH_MORE = 1.1  # a costlier setting must be this much faster
 
 
+_DECODING = re.compile(r"decod|imread|read_(image|video|audio)|sf_read|decompress", re.I)
+_SAMPLE_ADVICE = (
+    "Mend or remove the bad data, or pass max_skipped_samples= with refill_skipped=True. "
+    "`surefeed doctor --scan` lists every bad sample."
+)
+
+
+def config_of(loader: Any) -> LoaderConfig:
+    """As for a run by itself: no other rank takes part."""
+    config = _loader.read(loader) if isinstance(loader, _loader.DataLoader) else install.installation.read(loader)
+    config.options = dataclasses.replace(config.options, uneven_ranks=None)
+    config.rank, config.world_size, config.auto = 0, 1, None
+    return config
+
+
 class Checkup:
-    def __init__(self, loader: Any, report: Findings, progress: ProgressBar) -> None:
-        self._config = (
-            _loader.read(loader) if isinstance(loader, _loader.DataLoader) else install.installation.read(loader)
-        )
+    def __init__(self, config: LoaderConfig, report: Findings, progress: ProgressBar) -> None:
+        self._config = config
         self._report, self._progress = report, progress
         self._cores = system.usable_cores()
         self._busy_share = 1.0
         self._baseline: list[Any] | None = None
         self._unsteady: set[str] = set()
+        self._skipped: dict[Located, str] = {}
 
     def run(self, trace: str | None) -> None:
         config, report = self._config, self._report
-        what = f"{type(config.spec.dataset).__name__}, batch_size={config.batch_size}"
-        report.rows.append(("loader", f"{what}, num_workers={config.num_workers}"))
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always", LoaderWarning)
             try:
-                self._trials = Trials(config)
+                self._trials = Trials(config, self._skipped)
                 self._weigh()
                 self._compare()
                 self._profile()
@@ -49,10 +66,17 @@ class Checkup:
                 self._tune(trace)
                 del said[heard:]  # they would be about settings that the user did not choose
             except Exception as error:  # finding it is the doctor's job
-                report.fault(_describe(error))
+                is_of_sample = re.search(r"\bsamples? [\[\d]", "".join(traceback.format_exception_only(error)))
+                report.fault(_describe(error) + f"\n{_SAMPLE_ADVICE}" * bool(is_of_sample))
         for warning in said:
-            if issubclass(warning.category, LoaderWarning):
+            if issubclass(warning.category, LoaderWarning) and not str(warning.message).startswith("Skipped sample"):
                 report.fault(str(warning.message))
+        if self._skipped:
+            sample, cause = next(iter(self._skipped.items()))
+            report.fault(
+                f"{len(self._skipped)} bad among the samples tried, and skipped. Sample {sample}: "
+                f"{cause.splitlines()[0]:.200}\n{_SAMPLE_ADVICE}"
+            )
 
     def _weigh(self) -> None:
         self._progress.show(0.1, "weighing what is shipped")
@@ -83,8 +107,17 @@ class Checkup:
         if not ours:
             raise RuntimeError("The loader gives no batch. Check the dataset's length, and drop_last.")
         self._baseline = ours
-        self._unsteady = {field for pair in zip(ours, again) for field in differing_fields(*pair)}
+        fields = [field for pair in zip(ours, again) for field in compare(*pair)]
+        self._unsteady = {field for field, is_same in fields if not is_same}
         if difference := self._first_difference(theirs):
+            if is_stream and any(name == "get_worker_info" for _, _, name in self._calls()):
+                rows.append(
+                    (
+                        "data",
+                        "not compared: the stream calls get_worker_info(), so a worker may rightly give another order",
+                    )
+                )
+                return
             rows.append(("data", "DIFFERS between workers and num_workers=0"))
             self._report.fault(
                 f"Workers give other data than num_workers=0 under one seed: first {difference}. Look for state "
@@ -92,6 +125,8 @@ class Checkup:
             )
             return
         text = f"the same with workers as with num_workers=0, in {len(ours)} batches under one seed"
+        if not {field for field, _ in fields} - self._unsteady:
+            text = "no field could be compared"
         if self._unsteady:
             text += f"; not compared, as no seed fixes them: {', '.join(sorted(self._unsteady)[:4])}"
         rows.append(("data", text))
@@ -99,20 +134,25 @@ class Checkup:
     def _first_difference(self, batches: list[Any]) -> str | None:
         assert self._baseline is not None
         for number, pair in enumerate(zip(self._baseline, batches)):
-            for field in differing_fields(*pair):
-                if field not in self._unsteady:
+            for field, is_same in compare(*pair):
+                if not is_same and field not in self._unsteady:
                     return f"{field} of batch {number}"
         return "in the number of batches" if len(batches) != len(self._baseline) else None
+
+    def _calls(self) -> Any:
+        profile = cProfile.Profile()
+        profile.runcall(self._trials.first_batches, 0, _COMPARED_BATCHES)
+        return pstats.Stats(profile).stats  # type: ignore[attr-defined]
 
     def _profile(self) -> None:
         if self._baseline is None:
             return
         self._progress.show(0.35, "timing samples")
-        profile, wall, busy = cProfile.Profile(), time.perf_counter(), time.process_time()
-        profile.runcall(self._trials.first_batches, 0, _COMPARED_BATCHES)
+        wall, busy = time.perf_counter(), time.process_time()
+        calls = self._calls()
         self._busy_share = min(1.0, (time.process_time() - busy) / (time.perf_counter() - wall))
         stats = self._trials.state.stats(self._config.spec)
-        calls: Any = pstats.Stats(profile).stats  # type: ignore[attr-defined]
+
         total = sum(entry[2] for entry in calls.values())
         theirs = [(entry[2], where) for where, entry in calls.items() if not where[0].startswith(PACKAGE)]
         fetch, collate = (1000 * seconds / stats.samples for seconds in (stats.fetch_seconds, stats.collate_seconds))
@@ -120,6 +160,15 @@ class Checkup:
         for seconds, (path, line, name) in sorted(theirs, reverse=True)[:3]:
             lines.append(f"{seconds / total:.0%} {name}" + (f" ({os.path.basename(path)}:{line})" if line else ""))
         self._report.rows.append(("time", "\n".join(lines)))
+        decoding = sum(seconds for seconds, (_, _, name) in theirs if _DECODING.search(name))
+        if decoding > total / 2:
+            self._report.rows.append(
+                (
+                    "note",
+                    f"{decoding / total:.0%} of the time is decoding. surefeed.cached(function) around the "
+                    f"function that decodes keeps its results for later epochs; leave random augmentation outside it.",
+                )
+            )
 
     def _count_cores(self) -> None:
         machine, allowed, quota = os.cpu_count() or 1, system.allowed_cores(), system.quota_cores()
@@ -166,7 +215,7 @@ class Checkup:
 
 
 def _size(size: int | None) -> str:
-    return "CAN'T BE SHIPPED" if size is None else f"{size} B" if size < 10_000 else system.megabytes(size)
+    return "(for a forked worker only)" if size is None else f"{size} B" if size < 10_000 else system.megabytes(size)
 
 
 def _describe(error: BaseException) -> str:

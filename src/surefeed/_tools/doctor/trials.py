@@ -6,12 +6,10 @@ import dataclasses
 import itertools
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import torch
-
+from surefeed._batches.spec import Located
 from surefeed._config import LoaderConfig
 from surefeed._epoch.epoch import Epoch
 from surefeed._epoch.loader_state import LoaderState
@@ -34,8 +32,9 @@ class _Endless:
 class Trials:
     """Every run has the same seed and the same indices, whatever the loader's sampler."""
 
-    def __init__(self, config: LoaderConfig) -> None:
-        self._config = config
+    def __init__(self, config: LoaderConfig, skipped: dict[Located, str]) -> None:
+        """`skipped` gathers the bad samples of all runs."""
+        self._config, self._skipped = config, skipped
         self._keys: list[Any] = []
         order = order_type(config)(config, 0)
         self.has_keys = order.is_shared
@@ -74,6 +73,7 @@ class Trials:
             yield batches()
         finally:
             epoch.close()
+            self._skipped |= self.state.counters.errors
 
     def first_batches(self, workers: int, count: int) -> list[Any]:
         with self._running(workers, 1, timed=False) as batches:
@@ -113,37 +113,3 @@ class Trials:
         ]
         with open(path, "w") as file:
             json.dump({"traceEvents": events}, file)
-
-
-def differing_fields(one: Any, other: Any, field: str = "batch", depth: int = 12) -> list[str]:
-    """The paths at which two batches differ."""
-    if type(one) is not type(other):
-        return [field]
-    if isinstance(one, (torch.Tensor, np.ndarray)):
-        return [] if _same_values(one, other) else [field]
-    if isinstance(one, Mapping) and one.keys() == other.keys():
-        parts = [(one[name], other[name], f"{field}[{name!r}]") for name in one]
-    elif isinstance(one, (list, tuple)) and len(one) == len(other):
-        is_column = all(isinstance(item, (str, bytes, int, float)) for item in one)
-        parts = [(a, b, field if is_column else f"{field}[{i}]") for i, (a, b) in enumerate(zip(one, other))]
-    elif hasattr(one, "tobytes"):  # a picture, or a NumPy scalar
-        return [] if one.tobytes() == other.tobytes() else [field]
-    elif hasattr(one, "__dict__") and vars(one).keys() == vars(other).keys():
-        parts = [(value, vars(other)[name], f"{field}.{name}") for name, value in vars(one).items()]
-    else:
-        comparable = isinstance(one, (str, bytes, int, float, complex, Mapping, list, tuple, set, frozenset))
-        return [field] if comparable and one != other and (one == one or other == other) else []
-    found = (path for part in parts if depth for path in differing_fields(*part, depth - 1))
-    return list(dict.fromkeys(found))
-
-
-def _same_values(one: Any, other: Any) -> bool:
-    """Floats may differ in their last digits: sums depend on the number of threads."""
-    if one.dtype != other.dtype or (not getattr(one, "is_nested", False) and one.shape != other.shape):
-        return False
-    if isinstance(one, np.ndarray):
-        return bool(np.allclose(one, other, equal_nan=True) if one.dtype.kind in "fc" else np.array_equal(one, other))
-    if one.is_nested:
-        return not differing_fields(one.unbind(), other.unbind())
-    one, other = one.detach().to_dense(), other.detach().to_dense()
-    return torch.allclose(one, other, atol=1e-6, equal_nan=True) if one.is_floating_point() else torch.equal(one, other)
