@@ -10,7 +10,21 @@ from pathlib import Path
 
 from . import publish
 
-SECTIONS = ("jobs", "throughput", "bookkeeping", "startup", "memory", "waiting", "pauses", "arrays", "cluster", "gpu")
+SECTIONS = (
+    "jobs",
+    "throughput",
+    "tuned",
+    "cached",
+    "ranks",
+    "bookkeeping",
+    "startup",
+    "waiting",
+    "pauses",
+    "arrays",
+    "windows",
+    "cluster",
+    "gpu",
+)
 ON_REQUEST = ("soak", "full_shape")
 
 
@@ -21,6 +35,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="only the tables whose title holds this")
     parser.add_argument("--publish", action="store_true", help="rewrite the tables and the chart in docs/")
     parser.add_argument("--into", help=argparse.SUPPRESS)
+    parser.add_argument("--marker", help="with --publish, the place in docs/benchmarks.md, if not the section's own")
     given = parser.parse_args()
     if unknown := set(given.sections) - {*SECTIONS, *ON_REQUEST}:
         parser.error(f"no such section: {', '.join(unknown)}")
@@ -39,7 +54,7 @@ def main() -> None:
             options = ["--repeats", str(given.repeats), "--only", given.only, *["--publish"] * given.publish]
             subprocess.run([sys.executable, "-m", "benchmarks", section, "--into", file.name, *options], check=True)
             if given.publish and not given.only:
-                publish.replace_tables(section, Path(file.name).read_text())
+                publish.replace_tables(given.marker or section, Path(file.name).read_text())
 
 
 if __name__ == "__main__":

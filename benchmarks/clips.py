@@ -93,13 +93,13 @@ def epochs(address: str, count: int, transform: Any = cast, **options: Any) -> t
     """(clips/s, decodes for each chunk and epoch, different chunks in a batch, megabytes), over whole epochs."""
     clips = surefeed.ArrayDataset(address, batch_transform=transform, cache_bytes=CACHE_BYTES)
     sampler = surefeed.ChunkSampler(clips, seed=0)
-    shelf, seconds, marks = clips._table.caches[0].shelf, 0.0, []
+    store, seconds, marks = clips._table.caches[0].store, 0.0, []
     with surefeed.DataLoader(clips, batch_size=32, sampler=sampler, num_workers=2, **options) as loader:
         for number, _ in enumerate(loader):  # a part of an epoch, to start the server and to weigh
             if number == 200:
                 megabytes = measure.tree_megabytes()
                 break
-        decodes = int(shelf.head["decodes"])
+        decodes = int(store.head["decodes"])
         for _ in range(count):
             began = time.perf_counter()
             marks += [batch[:, 0, 0, :2].clone() for batch in loader]
@@ -108,5 +108,5 @@ def epochs(address: str, count: int, transform: Any = cast, **options: Any) -> t
     counts = torch.bincount((seen[..., 0] * CHUNK + seen[..., 1]).flatten())
     assert torch.equal(counts, count * torch.bincount(torch.arange(len(clips)) % (_DISTINCT_CHUNKS * CHUNK)))
     mixed = float(np.mean([len(batch[:, 0].unique()) for batch in seen]))
-    per_chunk = (int(shelf.head["decodes"]) - decodes) / (count * len(clips) / CHUNK)
+    per_chunk = (int(store.head["decodes"]) - decodes) / (count * len(clips) / CHUNK)
     return count * len(clips) / seconds, per_chunk, mixed, megabytes

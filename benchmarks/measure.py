@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 REPEATS, ONLY, PUBLISH = 3, "", False
-_HANG_SECONDS = 90
+_HANG_SECONDS = 300
 warnings.filterwarnings("ignore", "This DataLoader will create|.*set_vital")
 
 

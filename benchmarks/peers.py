@@ -1,7 +1,9 @@
 """Each loader, as a generator of collated batches that stops its workers when closed."""
 
 import contextlib
+import ctypes
 import multiprocessing
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,14 +57,6 @@ def grain(dataset: Any, processes: int = WORKERS, threads: int = 0, by_sample: b
             yield torch.utils._pytree.tree_map(lambda a: torch.from_numpy(a.view()), batch) if processes else batch
 
 
-def spdl(dataset: Any) -> Iterator[Any]:
-    from spdl.dataloader import get_pytorch_dataloader
-
-    multiprocessing.set_forkserver_preload(["torch"])  # under "fork", its workers now and then hang
-    options = {"num_workers": WORKERS, "multiprocessing_context": "forkserver", "in_order": True}
-    yield from get_pytorch_dataloader(dataset, dataset.batch_size, **options)
-
-
 def spdl_pipeline(dataset: Any, concurrency: int = WORKERS, order: str = "input") -> Iterator[Any]:
     from spdl.pipeline import PipelineBuilder
 
@@ -76,6 +70,84 @@ def spdl_pipeline(dataset: Any, concurrency: int = WORKERS, order: str = "input"
     )
     with pipeline.auto_stop():
         yield from pipeline.get_iterator(timeout=60)
+
+
+class _Batches:
+    """From a batch's number to the batch."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset, self.numbers = dataset, range(len(dataset) // dataset.batch_size)
+
+    def __call__(self, number: int) -> Any:
+        size = self.dataset.batch_size
+        return default_collate([self.dataset[index] for index in range(number * size, (number + 1) * size)])
+
+
+def nodes(dataset: Any, method: str) -> Iterator[Any]:
+    from torchdata import nodes
+
+    batches = _Batches(dataset)
+    source = nodes.IterableWrapper(batches.numbers)
+    yield from nodes.Loader(
+        nodes.ParallelMapper(source, batches, WORKERS, method=method, multiprocessing_context="fork")
+    )
+
+
+def _spdl_builder(batches: _Batches, numbers: range, concurrency: int) -> Any:
+    from spdl.pipeline import PipelineBuilder
+
+    return (
+        PipelineBuilder().add_source(numbers).pipe(batches, concurrency=concurrency, output_order="input").add_sink(4)
+    )
+
+
+def spdl_by_batch(dataset: Any) -> Iterator[Any]:
+    batches = _Batches(dataset)
+    pipeline = _spdl_builder(batches, batches.numbers, WORKERS).build(num_threads=WORKERS)
+    with pipeline.auto_stop():
+        yield from pipeline.get_iterator(timeout=60)
+
+
+def spdl_arena(dataset: Any) -> Iterator[Any]:
+    """A pipeline in each of two processes, which write their batches to pools of shared memory."""
+    from spdl.pipeline import SharedMemorySegmentPool, run_pipeline_in_subprocess
+
+    multiprocessing.set_forkserver_preload(["torch"])
+    batches = _Batches(dataset)
+    size = sum(leaf.nbytes for leaf in torch.utils._pytree.tree_leaves(batches(0))) + (1 << 16)
+    halves = [
+        run_pipeline_in_subprocess(
+            _spdl_builder(batches, batches.numbers[first::WORKERS], 1).get_config(),
+            num_threads=1,
+            mp_context="forkserver",
+            arena=SharedMemorySegmentPool(size, 5),
+        )
+        for first in range(WORKERS)
+    ]
+    for each in zip(*halves):
+        yield from each
+
+
+def bare_rate(dataset: Any, seconds: float) -> float:
+    """Samples/s of two processes that only call the dataset, and keep freed memory as surefeed's workers do."""
+
+    def count(results: Any) -> None:
+        for option, size in ((-3, 32 << 20), (-1, 256 << 20)):
+            ctypes.CDLL(None).mallopt(option, size)
+        for duration in (seconds / 4, seconds):
+            began, index = time.perf_counter(), 0
+            while (elapsed := time.perf_counter() - began) < duration:
+                dataset[index := index + 1]
+        results.put(index / elapsed)
+
+    context = multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+    processes = [context.Process(target=count, args=(results,)) for _ in range(WORKERS)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    return sum(results.get() for _ in processes)
 
 
 @contextlib.contextmanager

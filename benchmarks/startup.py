@@ -1,5 +1,6 @@
-"""Time to the first batch, and memory, each in a new program."""
+"""Time to the first batch, each in a new program."""
 
+import importlib
 import json
 import subprocess
 import sys
@@ -9,52 +10,39 @@ from typing import Any
 
 from . import measure
 
+WAYS = {
+    "surefeed": ("surefeed", None),
+    "torch": ("torch.utils.data", None),
+    'surefeed, "spawn" (fresh workers)': ("surefeed", "spawn"),
+    'torch, "spawn"': ("torch.utils.data", "spawn"),
+}
 
-def in_new_program(*arguments: Any) -> tuple[float, ...]:
-    """(seconds to the first batch of epoch 1, the same for later epochs, megabytes that workers add)."""
-    line = [sys.executable, "-m", "benchmarks.startup", json.dumps(arguments)]
+
+def _in_new_program(way: Any) -> tuple[float, ...]:
+    line = [sys.executable, "-m", "benchmarks.startup", json.dumps(way)]
     return tuple(json.loads(subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout))
 
 
 def run() -> Iterator[str]:
     measure.compile_package()
-    found = measure.interleaved({k: lambda k=k: in_new_program(k, "jpeg", 2) for k in ("surefeed", "fork", "spawn")})
-    rows = [[name, first, later] for name, (first, later, _) in found.items()]
-    ratios = [
-        f"**{found['surefeed'][i].median / found[peer][i].median:.2f}× {peer}**"
-        for i, peer in enumerate(("spawn", "fork"))
-    ]
-    header = ["workers", "first epoch", "later epochs"]
-    yield measure.table("Seconds to the first batch, on jpeg", header, [*rows, ["**surefeed**", *ratios]])
+    found = measure.interleaved({name: lambda way=way: _in_new_program(way) for name, way in WAYS.items()})
+    rows = [[name, *figures] for name, figures in found.items()]
+    yield measure.table("Seconds to the first batch, on jpeg", ["workers", "first epoch", "second epoch"], rows)
 
 
-def _measure_here(kind: str, data: str, workers: int) -> list[float]:
-    import torch
+def _measure_here(module: str, context: str | None) -> list[float]:
+    from .workloads import Jpeg
 
-    from . import holders
-
-    if kind == "surefeed":
-        from surefeed import DataLoader
-
-        options = {}
-    else:
-        DataLoader, options = torch.utils.data.DataLoader, {"multiprocessing_context": kind}
-    dataset = holders.make(data)
-    before, began = measure.tree_megabytes(), time.perf_counter()
-    loader = DataLoader(dataset, dataset.batch_size, num_workers=workers, **options)
-    waits, most = [], 0.0
-    for _ in range(4):
-        batches = iter(loader)
-        batch = next(batches)
+    kind, dataset = importlib.import_module(module).DataLoader, Jpeg()
+    waits, began = [], time.perf_counter()
+    loader = kind(dataset, dataset.batch_size, num_workers=2, multiprocessing_context=context)
+    for _ in range(2):
+        batch = next(batches := iter(loader))
         waits.append(time.perf_counter() - began)
         dataset.check(batch, True)
-        if data != "jpeg":
-            for batch in batches:  # touch it all, and weigh before the workers end
-                if dataset.indices_of(batch)[-1] == len(dataset) - 1:
-                    most = max(most, measure.tree_megabytes() - before)
         del batches, batch
         began = time.perf_counter()
-    return [waits[0], sorted(waits[1:])[1], most]
+    return waits
 
 
 if __name__ == "__main__":

@@ -6,10 +6,17 @@ from collections.abc import Iterator
 from . import measure, peers, publish
 from .workloads import MAIN
 
-PROCESSES = {"torch": peers.torch_loader, "torchdata": peers.torchdata, "Grain": peers.grain, "SPDL": peers.spdl}
+PROCESSES = {
+    "torch": peers.torch_loader,
+    "torchdata": peers.torchdata,
+    "Grain": peers.grain,
+    "SPDL, arena": peers.spdl_arena,
+    "torchdata nodes": functools.partial(peers.nodes, method="process"),
+}
 THREADS = {
     "Grain, 2 threads": functools.partial(peers.grain, processes=0, threads=2),
-    "SPDL, 2 threads": peers.spdl_pipeline,
+    "SPDL, 2 threads": peers.spdl_by_batch,
+    "torchdata nodes, 2 threads": functools.partial(peers.nodes, method="thread"),
 }
 LOADERS = {"surefeed": peers.ours, **PROCESSES, **THREADS}
 LOADERS["torch, no workers"] = functools.partial(peers.torch_loader, num_workers=0)
@@ -22,10 +29,9 @@ def run() -> Iterator[str]:
         with peers.single_threaded():
             found[name] = measure.interleaved(
                 {
-                    label: lambda make=make, dataset=dataset: measure.steady_rate(make(dataset), dataset.check)
+                    label: lambda make=make, dataset=dataset: measure.steady_rate(make(dataset), dataset.check, 0.4, 1)
                     for label, make in LOADERS.items()
                 },
-                times=5 if name == "jpeg" else 1,  # there the loaders differ by less than the machine's drift
             )
     rows = [[label, *(rates[label] for rates in found.values())] for label in LOADERS]
     groups = {"torch": ["torch"], "best peer with processes": PROCESSES, "best peer with threads": THREADS}

@@ -32,9 +32,9 @@ _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectory
 def _status_of(error: BaseException) -> int | None:
     """The HTTP status, wherever the usual clients put it."""
     response = getattr(error, "response", None)
-    found = [getattr(owner, name, None) for owner in (error, response) for name in ("status", "status_code", "code")]
-    if isinstance(response, dict):
-        found.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+    metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
+    named = (getattr(owner, name, None) for owner in (error, response) for name in ("status", "status_code", "code"))
+    found = itertools.chain(named, [metadata.get("HTTPStatusCode")])
     return next((code for code in found if isinstance(code, int) and 400 <= code < 600), None)
 
 

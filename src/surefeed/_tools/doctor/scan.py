@@ -74,7 +74,7 @@ def _one_by_one(given: LoaderConfig) -> tuple[LoaderConfig, Any]:
     if order_type(given).is_shared:
         dataset, keys = _keys(given)
         config.num_workers = system.usable_cores()
-    sampler = itertools.repeat(None) if keys is None else keys
+    sampler: Any = itertools.repeat(None) if keys is None else keys
     config.index_sampler = torch.utils.data.BatchSampler(sampler, 1, False) if batched else sampler
     collate_fn = _inspect if batched else _inspect_unbatched
     config.spec = dataclasses.replace(
@@ -158,5 +158,5 @@ def run(config: LoaderConfig, path: str, report: Findings) -> None:
     report.rows.append(("scan", f"{scan.count:,} samples loaded; {len(rows):,} bad, listed in {path}"))
     if rows:
         shown = [f"sample {sample}: {text.splitlines()[0]:.200}" for sample, text in rows[:_SHOWN]]
-        advice = f"Mend or remove them. max_skipped_samples={len(rows)} with refill_skipped=True gets a run past all but NaN."
+        advice = f"Mend or remove them. max_skipped_samples={len(rows)} with refill_skipped=True gets past all but NaN."
         report.fault("\n".join([*shown, advice]))
