@@ -3,6 +3,7 @@
 import fcntl
 import multiprocessing
 import tempfile
+import threading
 import time
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import torch
 from support import Calling, first_time, flat, run
 
+import surefeed
 from surefeed import DataLoader, LoaderWarning
 
 pytestmark = pytest.mark.parametrize("context", [None, "fork"])
@@ -122,3 +124,17 @@ def test_a_batch_sampler_may_fill_one_list_again_and_again(context):
 
     loader = DataLoader(np.arange(12), batch_sampler=batches(), num_workers=2, multiprocessing_context=context)
     assert flat(loader) == list(range(12))
+
+
+def test_a_text_log_and_a_bystander_thread_are_no_reason_against_a_fork(tmp_path):
+    done = threading.Event()
+    (thread := threading.Thread(target=done.wait)).start()
+    try:
+        with open(tmp_path / "log", "w") as log:
+            log.write("once\n")
+            loader = surefeed.DataLoader(range(4), 4, num_workers=2, max_restarts=0)
+            assert next(iter(loader)).tolist() == [0, 1, 2, 3] and loader.stats().start_method == "fork"
+    finally:
+        done.set()
+        thread.join()
+    assert (tmp_path / "log").read_text() == "once\n"

@@ -15,7 +15,8 @@ from surefeed._base.system import is_locked
 from surefeed._introspection import origins
 from surefeed._worker import process
 
-_BUFFERED = {io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper}
+_BINARY = {io.BufferedWriter, io.BufferedRandom}
+_BUFFERED = {*_BINARY, io.TextIOWrapper}
 # The Python objects over each file that is open for writing, by its descriptor and inode.
 _writers: dict[tuple[int, int], list["weakref.ref[Any]"]] = {}
 
@@ -126,7 +127,7 @@ def discard_inherited_output(files: list[OpenFile], writers: list[Any]) -> None:
     """
     streams = [*writers, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
     texts = [stream for stream in streams if type(stream) is io.TextIOWrapper]
-    buffers = [each for each in (*writers, *(text.buffer for text in texts)) if type(each) in _BUFFERED]
+    buffers = [each for each in (*writers, *(text.buffer for text in texts)) if type(each) in _BINARY]
     shared = [file.fd for file in files if file.writes and (not file.reads or file.flags & os.O_APPEND)]
     pipes = [fd for fd, status in system.open_descriptors().items() if stat.S_ISFIFO(status.st_mode)]
     with contextlib.ExitStack() as restore, open(os.devnull, "wb") as nowhere:

@@ -1,0 +1,41 @@
+site_name: surefeed
+site_description: PyTorch's DataLoader, without the ways that it fails, and faster.
+strict: true
+theme: readthedocs
+validation:
+  anchors: warn
+  omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_source: false
+            heading_level: 2
+            members_order: source
+            filters: ["!^_"]
+            docstring_options: {warn_missing_types: false}
+nav:
+  - Quick start: index.md
+  - Guide:
+      - differences.md
+      - frameworks.md
+      - errors.md
+      - recovery.md
+      - resume.md
+      - ranks.md
+      - tuning.md
+      - doctor.md
+      - arrays.md
+      - cluster.md
+  - Reference:
+      - api.md
+      - workers.md
+      - shipping.md
+      - how-it-works.md
+      - glossary.md
+      - benchmarks.md
+      - testing.md
