@@ -82,7 +82,7 @@ def fit(data, resume=None, save=False, **options):
     )
     trainer.fit(model := Model(), data, ckpt_path=resume)
     if data is not None and isinstance(trainer.train_dataloader, surefeed.DataLoader):
-        assert trainer.train_dataloader.stats().start_method == "fork"
+        assert trainer.train_dataloader.stats().start_method == ("fork" if data.options["num_workers"] else "none")
     return model.steps, float(trainer.callback_metrics.get("mean", 0))
 
 

@@ -46,7 +46,7 @@ def _file_of(dataset: Any, index: Key) -> str | None:
     """From a list with an entry for each sample, as `ImageFolder.samples` is."""
     if isinstance(index, os.PathLike):
         return os.fsdecode(index)
-    at, values = _as_int(index), list(attributes_of(dataset).values())
+    at, values = _as_int(index), [*attributes_of(dataset).values(), *vars(type(dataset)).values()]
     if at is None:
         return None
     roots = ["", *(os.fsdecode(v) for v in values if isinstance(v, (str, os.PathLike)) and os.path.isdir(v))]

@@ -24,17 +24,20 @@ class _Prepared(DataLoader[Any]):
     """The loader within an adapter, which counts the epochs."""
 
     adapter: "weakref.ref[Any] | None" = None
+    whole: "weakref.ref[Any] | None" = None  # the adapter whose epoch this one finishes, after `skip_first_batches`
     states_asked = 0
 
     def __iter__(self) -> Any:
         adapter, state = self.adapter() if self.adapter else None, self._loader_state
         if adapter is not None and state.resume is None:
             state.clock.next = adapter.iteration
+        if adapter is not None and self.whole and (whole := self.whole()) is not None:
+            whole.iteration = adapter.iteration + 1
         self.states_asked = 0
         return super().__iter__()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"adapter": None}
+        return super().__getstate__() | {"adapter": None, "whole": None}
 
 
 def _wrap(name: str) -> Callable[[Any], None]:
@@ -124,6 +127,7 @@ class Support(Integration):
         adapter.use_stateful_dataloader = True
         adapter.base_dataloader = loader = _Prepared(dataset, batch_sampler=batch_sampler, **given | arguments)
         loader.adapter, loader._chose_prefetch = weakref.ref(adapter), given.get("prefetch_factor") not in (None, 2)
+        loader.whole = getattr(source, "adapter", None)
         adapter.dl_state_dict = loader.state_dict()
 
     def batches_left_out(self, sampler: Any) -> int:

@@ -1,5 +1,7 @@
 """Arrays of many files, end to end."""
 
+import bisect
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +19,7 @@ class JoinedReader(Reader):
 
     def __init__(self, parts: Sequence[Reader], *, cached: bool) -> None:
         first = parts[0]
-        self._parts, self._starts = parts, np.cumsum([0, *(part.length for part in parts)])
+        self._parts, self._starts = parts, [0, *itertools.accumulate(part.length for part in parts)]
         name = first.name + f" and {len(parts) - 1:,} more" * (len(parts) > 1)
         super().__init__(name, (self._starts[-1], *first.sample_shape), first.dtype)
         if cached:
@@ -28,8 +30,8 @@ class JoinedReader(Reader):
         return [part.length for part in self._parts]
 
     def _part_at(self, row: int) -> tuple[Reader, int]:
-        number = int(self._starts.searchsorted(row, "right")) - 1
-        return self._parts[number], int(self._starts[number])
+        number = bisect.bisect_right(self._starts, row) - 1
+        return self._parts[number], self._starts[number]
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         part, first = self._part_at(start)

@@ -1,15 +1,20 @@
 """A reader for each kind of array. Libraries are used only through the objects that they made."""
 
 import io
+import os
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from surefeed._base import memory, system
 from surefeed._data.arrays.grid import Grid
 from surefeed._data.arrays.remote import RemoteFiles, retrying
 
+_MAX_MAPPED = 16_384  # a quarter of what Linux allows a process
+_mapped: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()
 _NPY_HEADER_BYTES = 1 << 14  # NumPy refuses a longer one
 
 _VIRTUAL_CHUNK_BYTES = 1 << 20
@@ -81,18 +86,29 @@ class NpyFileReader(Reader):
         self._array: Any = None
         array = self._open()
         super().__init__(path, array.shape, array.dtype)
-        self._offset = array.offset if array.flags.c_contiguous and array.dtype.isnative else None
-        self._array = None  # its mapping holds a descriptor
+        self._layout = array.shape, array.dtype, array.offset, array.strides
+        self._array = None  # NumPy's mapping holds a descriptor
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        """Keeps nothing open."""
-        if self._offset is None:
-            out[...] = np.load(self._path, mmap_mode="r")[start:stop]
-            return
+        """For one file of many: its mapping holds no descriptor."""
+        array = self._array
+        if array is None:
+            array = self._map() if system.abilities().passes_descriptors else np.load(self._path, mmap_mode="r")
+            if system.abilities().passes_descriptors and len(_mapped) < _MAX_MAPPED:
+                self._array = _mapped[id(array)] = array
+        out[...] = array[start:stop]
+
+    def _map(self) -> np.ndarray:
+        shape, dtype, offset, strides = self._layout
+        size = offset + self.length * self.row_bytes
         with open(self._path, "rb") as file:
-            file.seek(self._offset + start * self.row_bytes)
-            if file.readinto(out.reshape(-1).view(np.uint8).data) != out.nbytes:
-                raise OSError(f"{self._path} ends before row {stop - 1}")
+            if os.fstat(file.fileno()).st_size < size:
+                raise OSError(f"{self._path} has been cut short since it was listed")
+            array: np.ndarray = np.ndarray(
+                shape, dtype, memory.Mapping(file.fileno(), size, shared=False).array(), offset, strides
+            )
+        array.flags.writeable = False
+        return array
 
     def _open(self) -> Any:
         if self._array is None:

@@ -60,6 +60,8 @@ class Checkup:
                 self._trials = Trials(config, self._skipped)
                 self._weigh()
                 self._compare()
+                if config.options.seed is None:
+                    self._trials.start_unseeded()
                 self._profile()
                 self._count_cores()
                 heard = len(said)

@@ -79,6 +79,11 @@ class Trials:
         with self._running(workers, 1, timed=False) as batches:
             return list(itertools.islice(batches, count))
 
+    def start_unseeded(self) -> None:
+        """Some warnings are due only without a seed."""
+        with self._running(2, 1, timed=True) as batches:
+            list(itertools.islice(batches, 4))
+
     def rate(self, workers: int, concurrency: int = 1) -> float:
         """Samples a second, once every worker has delivered."""
         with self._running(workers, concurrency, timed=True) as batches:
