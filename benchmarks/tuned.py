@@ -28,10 +28,10 @@ def _auto(title: str) -> str:
     for name, dataset, counts in (
         ("rows", Rows(), (0, 2)),
         ("jpeg", Jpeg(), (2, 4)),
-        ("10 ms of waiting", Sleeping(), (8, 16, 32)),
+        ("10 ms of waiting", Sleeping(), (32, 64)),
     ):
         dataset.length = 20_000_000
-        trials = {n: functools.partial(_rate, peers.ours, dataset, 1, 1.5, num_workers=n, seed=0) for n in counts}
+        trials = {n: functools.partial(_rate, peers.ours, dataset, 1.5, 1.5, num_workers=n, seed=0) for n in counts}
         trials["auto"] = functools.partial(_rate, peers.ours, dataset, 7, 3, num_workers="auto", seed=0)
         found = measure.interleaved(trials)
         best = max(counts, key=lambda count: found[count].median)

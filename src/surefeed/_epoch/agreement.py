@@ -1,19 +1,16 @@
 """`uneven_ranks="stop"`: before each batch, the ranks agree on whether all of them have one.
 
-Each rank casts exactly one vote for each step, and one for the epoch's end or for leaving it early. The
-votes go through a CPU group of their own, so they never mix with the model's collectives.
+Each rank casts exactly one vote for each step, and one for the epoch's end or for leaving it early.
 """
 
 import itertools
-import threading
 from time import perf_counter
-from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from surefeed._base import torch_internals
 from surefeed._config import LoaderConfig
+from surefeed._epoch.votes import open_votes
 from surefeed._executors.stall_timer import StallTimer
 
 _GO, _END = 1, 0  # a rank that leaves votes -1 less its number, and the least vote decides
@@ -24,7 +21,7 @@ class Agreement:
 
     def __init__(self) -> None:
         self.world = dist.group.WORLD
-        self._group = dist.new_group(backend="gloo")
+        self._votes = open_votes()
         self._epoch: int | None = None  # the one that has votes still to cast
         self._epochs = itertools.count()
 
@@ -34,32 +31,28 @@ class Agreement:
         self._epoch = next(self._epochs)
         return self._epoch
 
-    def _cast(self, vote: int) -> tuple[torch.Tensor, Any]:
-        votes = torch.tensor([vote], device="cpu")
-        return votes, dist.all_reduce(votes, dist.ReduceOp.MIN, self._group, async_op=True)
-
     def leave(self, epoch: int | None) -> None:
         if epoch is not None and epoch == self._epoch:
             self._epoch = None
             if torch_internals.is_distributed() and dist.group.WORLD is self.world:
-                self._cast(-1 - dist.get_rank())
+                self._votes.cast(-1 - dist.get_rank())
 
     def all_go_on(self, epoch: int, has_batch: bool, timer: StallTimer) -> bool:
         if epoch != self._epoch:
             raise RuntimeError('With uneven_ranks="stop", a later iter() ends the earlier iterator.')
         self._epoch = None
-        votes, work = self._cast(_GO if has_batch else _END)
-        done, since, seconds = threading.Event(), perf_counter(), timer.first_wait
-        work.get_future().add_done_callback(lambda _: done.set())
-        while not done.wait(seconds):
-            seconds = timer.check(since, since, False, lambda: _WAITING)
+        since = perf_counter()
+
+        def wait_limit(has_waited: bool) -> float | None:
+            return timer.check(since, since, False, lambda: _WAITING) if has_waited else timer.first_wait
+
         try:
-            work.wait()
-        except RuntimeError as error:
+            vote = self._votes.least(_GO if has_batch else _END, wait_limit)
+        except ConnectionError as error:
             raise RuntimeError(
                 f'uneven_ranks="stop" has lost contact with another rank, which may have died: {error}'
             ) from None
-        if (vote := int(votes)) < _END:
+        if vote < _END:
             raise RuntimeError(
                 f"Rank {-1 - vote} has left its loop over this loader early, and this rank has not. With "
                 'uneven_ranks="stop", every rank must take batches until the epoch ends, or all must stop at one step.'

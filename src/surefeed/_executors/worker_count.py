@@ -8,6 +8,7 @@ _GROWTH = 4
 _STARVED = 0.05  # of the loop's time
 _BUSY = 0.85  # of the cores, above which more workers only take turns
 _GAIN = 1.15  # what more workers must bring
+_SECOND_LOOKS = 1  # before they are judged not to: the first stretch holds their start
 _SEEDING_SECONDS = 0.0002  # what a batch costs more in the training process, whose generators are put back
 
 
@@ -43,6 +44,7 @@ class WorkerCount:
         self.count, self.reason = min(int(self._cores), _FIRST), "a first guess, from this rank's share of the cores"
         self.seed: DrawnSeed | None = None  # for a loader that can hold none of its own
         self.is_fixed = self.is_settled = False
+        self._doubts = 0
         self._before: tuple[int, float] | None = None  # the number and the rate before the last rise
 
     def fix(self, count: int | None = None) -> None:
@@ -56,7 +58,11 @@ class WorkerCount:
     def judge(self, found: Measured, *, may_be_zero: bool) -> None:
         before, self._before = self._before, None
         if before and found.batches_per_second < _GAIN * before[1] and found.wait_fraction >= _STARVED:
-            self.count, self.reason, self.is_settled = before[0], f"{self.count} were no faster", True
+            self._doubts += 1
+            if self._doubts <= _SECOND_LOOKS:
+                self._before = before
+            else:
+                self.count, self.reason, self.is_settled = before[0], f"{self.count} were no faster", True
         elif found.wait_fraction < _STARVED:
             self.reason = "the loop does not wait for data"
         elif (
@@ -78,4 +84,5 @@ class WorkerCount:
         self.reason = min(limits, key=limits.__getitem__)
         wanted = limits[self.reason]
         if (wanted >= 1.5 * self.count and (wanted <= self._cores or each < 0.5)) or self.count < wanted <= self._cores:
+            self._doubts = 0
             self._before, self.count = (self.count, found.batches_per_second), wanted

@@ -162,7 +162,7 @@ class ChunkCache:
 
     def _read_ahead(self, store: SharedChunkStore) -> None:
         self._check_ahead()
-        if store.head["taken"] >= store.head["queued"]:
+        if store.head["full"] or store.head["taken"] >= store.head["queued"]:
             return
         threads = self._pool()
         while len(threads.ahead) < _READ_AHEAD_THREADS and (claimed := self._claim_next(store)):

@@ -25,7 +25,19 @@ _UNTOUCHABLE = (1 << 31) - 1
 _HEAD = np.dtype(
     [
         (name, "i8")
-        for name in ("first", "window", "hand", "queued", "taken", "decodes", "evicted", "wasted", "used", "warned")
+        for name in (
+            "first",
+            "window",
+            "full",
+            "hand",
+            "queued",
+            "taken",
+            "decodes",
+            "evicted",
+            "wasted",
+            "used",
+            "warned",
+        )
     ]
 )
 _SLOT = np.dtype([(name, "i8") for name in ("state", "chunk", "version", "rows", "served", "planned", "reserved")])
@@ -102,6 +114,7 @@ class SharedChunkStore:
     def claim(self, chunk: int, rows: int, *, ahead: bool) -> int | None:
         """A slot to decode a chunk into, now LOADING. Reading `ahead` takes none that is still of use."""
         slot = self._choose(chunk, ahead)
+        self.head["full"] = ahead and slot is None  # until a chunk is used up, or others are announced
         if slot is None or not self._reserve(slot) or not self._locks.try_lock(slot + 1):
             return None
         table, head = self.slot, self.head
@@ -144,13 +157,15 @@ class SharedChunkStore:
     def count_served(self, slots: np.ndarray, rows: np.ndarray) -> None:
         """One piece from each slot, of so many rows."""
         np.add.at(self.slot["served"], slots, rows)
-        np.subtract.at(self.chunk["owed"], self.slot["chunk"][slots], 1)
+        np.subtract.at(self.chunk["owed"], chunks := self.slot["chunk"][slots], 1)
+        if not len(chunks) or self.chunk["owed"][chunks].min() <= 0:
+            self.head["full"] = 0
 
     def announce(self, chunks: np.ndarray, pieces: np.ndarray, *, afresh: bool) -> None:
         """The sampler's next window, which may be the first of a pass."""
         head, pending = self.head, self.chunk["pending"]
         waiting = self.queue[head["taken"] : head["queued"]]
-        head["window"] += 1
+        head["window"], head["full"] = head["window"] + 1, 0
         if afresh:
             head["first"], pending[waiting] = head["window"], 0
         waiting = waiting[pending[waiting] > 0]
