@@ -74,3 +74,12 @@ def test_the_example_on_dirty_images_gets_through_and_the_scan_finds_the_same_fi
         and "shape (32, 32), and the others" in grey
         and "/8.jpg,Unident" in corrupt.replace('"', "").replace("PIL.", "")
     )
+
+
+def test_the_script_for_torchs_own_tests_gives_them_our_loader(tmp_path):
+    (tmp_path / "test").mkdir()
+    (tmp_path / "test" / "test_dataloader.py").write_text(
+        "from torch.utils.data import DataLoader\ndef test_it(): assert DataLoader(range(2)).stats().batches == 0"
+    )
+    script = PROGRAMS.parent.parent / "scripts" / "torch_tests.py"
+    assert "1 passed" in run(script, tmp_path, cwd=tmp_path, env={"PYTEST_ADDOPTS": ""})[0]

@@ -1,3 +1,4 @@
+import collections
 import http.server
 import subprocess
 import sys
@@ -23,6 +24,8 @@ WAYS = [{}, {"num_workers": 2}, {"num_workers": 1, "multiprocessing_context": "s
 class Files(http.server.SimpleHTTPRequestHandler):
     """The first step of the path says how it behaves."""
 
+    seen = collections.Counter()
+
     def do_GET(self):
         _, kind, rest = self.path.split("/", 2)
         self.path, is_chunk = f"/{rest}", "/c/" in rest
@@ -35,11 +38,14 @@ class Files(http.server.SimpleHTTPRequestHandler):
         if (kind == "signed" and rest.partition("?")[2] != SIGNATURE) or (kind == "denied" and is_chunk):
             return self.send_error(403)
         if kind == "busy":
-            self.server.seen[rest] = count = self.server.seen.get(rest, 0) + 1
-            if count % 2 and is_chunk:
+            self.seen[rest] += 1
+            if self.seen[rest] == 1 and is_chunk:
                 return self.send_error(503)
         self.hides = kind == "bucket"
         return super().do_GET()
+
+    def do_HEAD(self):
+        self.send_error(405)
 
     def send_error(self, code, *rest):
         super().send_error(403 if getattr(self, "hides", False) else code, *rest)
@@ -56,7 +62,6 @@ def url(tmp_path_factory):
     zarr.create_array(folder / "old", data=VALUES[:8], chunks=(4, 2), zarr_format=2)
     np.save(folder / "a.npy", VALUES)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(Files, directory=folder)) as server:
-        server.seen = {}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
@@ -69,7 +74,8 @@ def load(dataset, way):
 
 @pytest.mark.parametrize("way", WAYS, ids=str)
 def test_every_kind_of_server_gives_the_same_with_and_without_workers(url, way, monkeypatch):
-    paths = ["moved/z", "busy/z", "token/z/", "plain/sharded", f"signed/z?{SIGNATURE}", f"signed/a.npy?{SIGNATURE}"]
+    Files.seen.clear()
+    paths = ["moved/z", "busy/z", "token/z/", "busy/sharded", f"signed/z?{SIGNATURE}", f"signed/a.npy?{SIGNATURE}"]
     dataset = ArrayDataset([f"{url}/{path}" for path in paths], storage_options={"headers": {"X-Token": "example"}})
     assert load(dataset, way) == [VALUES.tolist()] * len(paths)
     monkeypatch.setitem(fsspec.config.conf, "http", {"headers": {"X-Token": "example"}})
@@ -78,10 +84,10 @@ def test_every_kind_of_server_gives_the_same_with_and_without_workers(url, way, 
 
 
 @pytest.mark.parametrize("way", WAYS[:2], ids=str)
-@pytest.mark.parametrize("kind", ["denied", "bucket"])
-def test_a_refused_chunk_is_never_the_fill_value(url, kind, way):
+@pytest.mark.parametrize("path", ["denied/z", "bucket/z", "denied/sharded"])
+def test_a_refused_chunk_is_never_the_fill_value(url, path, way):
     with pytest.raises(OSError, match=r"chunk \d.*403.*storage_options"):
-        load(ArrayDataset([f"{url}/{kind}/z"]), way)
+        load(ArrayDataset([f"{url}/{path}"]), way)
 
 
 def test_a_refused_array_says_so_and_keeps_the_signature_to_itself(url):

@@ -138,7 +138,7 @@ class ChunkCache:
     def _decode(self, chunk: int, start: int, stop: int, out: np.ndarray) -> None:
         try:
             self._reader.read(start, stop, out)
-        except Exception as error:
+        except Exception as error:  # passed on, with the chunk
             cause = f"{type(error).__name__}: {str(error).partition(' [source locations')[0]}"
             raise OSError(
                 f"Can't read {self._reader.describe(chunk)}: {cause}. "

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -26,9 +27,12 @@ class Container(NamedTuple):
     def open(self) -> Any:
         target = self.place if isinstance(self.place, str) else self.place.open()
         if self.kind == "hdf5":
-            return require("h5py", self.name).File(target, "r")
-        xarray = require("xarray", self.name, "'surefeed[netcdf]'")
-        return xarray.open_dataset(target, cache=False, decode_times=False, decode_timedelta=False)
+            file = require("h5py", self.name).File(target, "r")
+        else:
+            xarray = require("xarray", self.name, "'surefeed[netcdf]'")
+            file = xarray.open_dataset(target, cache=False, decode_times=False, decode_timedelta=False)
+        _open_files.hold_over_forks("h5py" in sys.modules)
+        return file
 
 
 class _OpenFiles:
@@ -37,7 +41,12 @@ class _OpenFiles:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._files: collections.OrderedDict[Container, Any] = collections.OrderedDict()
-        if hasattr(os, "register_at_fork"):
+        self._registered: set[bool] = set()
+
+    def hold_over_forks(self, has_h5py: bool) -> None:
+        """h5py takes a lock of its own before a fork. Ours must be taken first, and so be registered later."""
+        if has_h5py not in self._registered and hasattr(os, "register_at_fork"):
+            self._registered.add(has_h5py)
             os.register_at_fork(
                 before=self._before_fork, after_in_parent=self.lock.release, after_in_child=self.lock.release
             )

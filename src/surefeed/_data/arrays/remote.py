@@ -8,7 +8,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -68,8 +68,8 @@ class RemoteFiles:
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         scheme, options = urlsplit(url).scheme, dict(options or {})
-        is_http = scheme in ("http", "https")
-        self.name, _, query = url.partition("?") if is_http else (url, "", "")
+        self._is_http = scheme in ("http", "https")
+        self.name, _, query = url.partition("?") if self._is_http else (url, "", "")
         self.name, self._query = self.name.rstrip("/"), f"?{query}" * bool(query)
         library, extra = _PACKAGES.get(scheme, ("fsspec", "zarr"))
         for needed in ("fsspec", library):
@@ -77,7 +77,7 @@ class RemoteFiles:
         if query:  # a signature must arrive as it was typed
             options.setdefault("encoded", True)
         system, self._path = importlib.import_module("fsspec.core").url_to_fs(self.name, **options)
-        self._recipe = system.__reduce__()  # with what fsspec's configuration has added
+        self._reduced = system.__reduce__()  # with what fsspec's configuration has added
         self._made: tuple[int, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,32 +85,34 @@ class RemoteFiles:
 
     def _system(self) -> Any:
         if self._made is None or self._made[0] != os.getpid():
-            system = self._recipe[0](*self._recipe[1])
+            system = self._reduced[0](*self._reduced[1])
             self._made = os.getpid(), _systems.setdefault((os.getpid(), id(system)), system)
         return self._made[1]
 
     def _place(self, key: str) -> str:
         return str(self._path) + f"/{key}" * bool(key) + self._query
 
-    def _failure(self, key: str, error: Exception) -> OSError:
+    def _fail(self, key: str, error: Exception) -> NoReturn:
         """FileNotFoundError is kept for the storage's own "not found"."""
+        if self._is_http and isinstance(error, FileNotFoundError) and isinstance(error.__cause__, Exception):
+            error = error.__cause__  # when fsspec asks a server for a size, it calls every failure "not found"
         status = getattr(error, "status", None)
         text = f"{self.name}{f'/{key}' * bool(key)}: {type(error).__name__} {error}"
         text = text.replace(self._query, "") if self._query else text
-        if isinstance(error, FileNotFoundError):
-            return FileNotFoundError(text)
+        if isinstance(error, FileNotFoundError) or status == 404:
+            raise FileNotFoundError(text) from error
         if isinstance(error, PermissionError) or status in (401, 403):
-            return PermissionError(
+            raise PermissionError(
                 f"{text}. Check the credentials in storage_options. A bucket that may not be listed also refuses "
                 "chunks that were never written: allow listing, or write every chunk"
-            )
-        return OSError(text)
+            ) from error
+        raise OSError(text) from error
 
     def read(self, key: str = "", start: int | None = None, end: int | None = None) -> bytes:
         try:
             return _cut(self._system().cat_file(self._place(key), start=start, end=end), start, end)
         except Exception as error:  # passed on
-            raise self._failure(key, error) from error
+            self._fail(key, error)
 
     async def read_async(self, key: str, start: int | None, end: int | None) -> bytes:
         system = self._system()
@@ -120,7 +122,7 @@ class RemoteFiles:
             request = system._cat_file(self._place(key), start=start, end=end)
             return _cut(await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(request, system.loop)), start, end)
         except Exception as error:  # passed on
-            raise self._failure(key, error) from error
+            self._fail(key, error)
 
     def open(self) -> Any:
         return self._system().open(self._place(""), "rb", block_size=1 << 18, cache_type="blockcache")

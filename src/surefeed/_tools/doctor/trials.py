@@ -17,7 +17,7 @@ from surefeed._order.by_kind import order_type
 from surefeed._order.order import END
 
 _KEYS_DRAWN = 2000
-_PATIENCE_SECONDS = 30.0
+_TIMEOUT_SECONDS = 30.0
 _TRIAL_SECONDS = 1.0
 
 
@@ -54,7 +54,7 @@ class Trials:
             cluster=None,
             stall_warning_seconds=None,
         )
-        config.num_workers, config.timeout = workers, (config.timeout or _PATIENCE_SECONDS) * bool(workers)
+        config.num_workers, config.timeout = workers, (config.timeout or _TIMEOUT_SECONDS) * bool(workers)
         config.keyed = config.wants_persistent = config.pin_memory = False
         config.generator, config.reported_length, config.in_order = None, None, True
         if self.has_keys:
