@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import resource
 import threading
@@ -62,6 +63,7 @@ def Loader(cluster, context):
 
 
 _idle_actors = []
+multiprocessing.set_start_method("fork", force=True)  # for torch's loader, whose results ours are compared with
 
 
 def pytest_collection_modifyitems(items):

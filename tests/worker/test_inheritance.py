@@ -126,13 +126,13 @@ def test_a_batch_sampler_may_fill_one_list_again_and_again(context):
     assert flat(loader) == list(range(12))
 
 
-def test_a_text_log_and_a_bystander_thread_are_no_reason_against_a_fork(tmp_path):
+def test_a_text_log_and_a_bystander_thread_are_no_reason_against_a_fork(tmp_path, context):
     done = threading.Event()
     (thread := threading.Thread(target=done.wait)).start()
     try:
         with open(tmp_path / "log", "w") as log:
             log.write("once\n")
-            loader = surefeed.DataLoader(range(4), 4, num_workers=2, max_restarts=0)
+            loader = surefeed.DataLoader(range(4), 4, num_workers=2, max_restarts=0, multiprocessing_context=context)
             assert next(iter(loader)).tolist() == [0, 1, 2, 3] and loader.stats().start_method == "fork"
     finally:
         done.set()

@@ -6,7 +6,6 @@ import enum
 import functools
 import gc
 import mmap
-import operator
 import pickle
 import sys
 import threading
@@ -64,7 +63,6 @@ class Packer(cloudpickle.Pickler):
         self._losses = lossy.Losses(self.can_ship)
         self._singletons = instances.singletons()
         self._sentinels: dict[int, Any] = {}
-        self._aliases: set[int] = set()
         self._reducers: dict[type, Callable[[Any], Any] | None] = {}
 
     def pack(self, *parts: Any) -> None:
@@ -130,7 +128,7 @@ class Packer(cloudpickle.Pickler):
             np.ndarray: self.buffers.reduce_array,
             np.memmap: self.buffers.reduce_array,
             typing.NewType: lambda new: (kind, (new.__name__, new.__supertype__)),  # pickle would go by name
-            typing.TypeVar: lambda variable: (kind, (variable.__name__,)),
+            typing.TypeVar: _reduce_type_variable,
             typing.ParamSpec: lambda spec: (kind, (spec.__name__,)),
             getattr(typing, "TypeAliasType", None): self._reduce_alias,
             getattr(sys.modules.get("annotationlib"), "ForwardRef", None): lambda name: (kind, (name.__forward_arg__,)),
@@ -171,15 +169,13 @@ class Packer(cloudpickle.Pickler):
         return hooks.reduce_with_hooks(thing, self.can_ship)
 
     def _reduce_alias(self, alias: Any) -> Any:
-        """Within its own value, an alias stands for `object`."""
+        """Its value follows it, and so may name it."""
         value: Any = object
-        if id(alias) not in self._aliases:
-            self._aliases.add(id(alias))
-            with contextlib.suppress(NameError):  # it names what only a type checker imports
-                value = alias.__value__
-        if value is object:
-            return operator.getitem, ([object], 0)
-        return rebuild.type_alias, (type(alias), alias.__name__, value, alias.__type_params__)
+        with contextlib.suppress(NameError):  # it names what only a type checker imports
+            value = alias.__value__
+        stars = {"TypeVarTuple": "*", "ParamSpec": "**"}
+        parameters = [stars.get(type(each).__name__, "") + each.__name__ for each in alias.__type_params__]
+        return rebuild.type_alias, (alias.__name__, parameters), [value], None, None, rebuild.fill_alias
 
     def _reduce_class(self, kind: type) -> Any:
         if instances.is_replaced_builtin(kind):
@@ -267,3 +263,9 @@ def size_of(thing: Any) -> int | None:
     except Exception:  # that is the answer
         return None
     return counter.size + sum(buffer.nbytes for buffer in packer.large)
+
+
+def _reduce_type_variable(variable: Any) -> Any:
+    options = {"infer_variance": True} if getattr(variable, "__infer_variance__", False) else {}
+    kind: Any = type(variable)
+    return functools.partial(kind, **options), (variable.__name__,)

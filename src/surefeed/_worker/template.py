@@ -28,8 +28,9 @@ class Template:
 
     def run(self, lifeline: int) -> NoReturn:
         signals.leave_signals()
-        process.hold_lifeline(lifeline)
+        # first, as it swaps pipes for a moment, which a watcher would take for a cut
         self._inheritance.settle_template()
+        process.hold_lifeline(lifeline)
         children, poller = Children(), select.poll()
         poller.register(self._control.fileno(), select.POLLIN)
         poller.register(children.woken.fd, select.POLLIN)

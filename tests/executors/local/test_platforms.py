@@ -64,11 +64,13 @@ block.close()
 for context in (None, "fork"):
     with warnings.catch_warnings(record=True) as said:
         loader = surefeed.DataLoader(Calling(row, 2000), 8, num_workers=2, multiprocessing_context=context)
-        print(all(flat(loader)), loader.stats().start_method, len(said))
+        is_right, shown = all(flat(loader)), None if context else 28
+        print(is_right, loader.stats().start_method, *(str(each.message)[:shown] for each in said))
 many = surefeed.DataLoader(range(900_000), 300_000, num_workers=1, collate_fn=list, multiprocessing_context="fork")
 print([batch[-1] for batch in many], flush=True)
 """
-    assert run("-c", program)[0] == "[1, 2, 3, 4]\nTrue none 1\nTrue fork 0\n[299999, 599999, 899999]\n"
+    lines = ["[1, 2, 3, 4]", "True none The dataset can't be shipped", "True fork", "[299999, 599999, 899999]"]
+    assert run("-c", program)[0].splitlines() == lines
 
 
 def test_windows_takes_torchs_workers_or_none_with_one_warning():

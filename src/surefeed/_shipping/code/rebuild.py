@@ -207,5 +207,17 @@ class LeftBehind:
     __hash__ = object.__hash__
 
 
-def type_alias(kind: Any, name: str, value: Any, parameters: tuple[Any, ...]) -> Any:
-    return kind(name, value, type_params=parameters)
+_alias_values: dict[Any, list[Any]] = {}
+
+
+def type_alias(name: str, parameters: list[str]) -> Any:
+    """Only the `type` statement makes an alias whose value is looked up later."""
+    names: dict[str, Any] = {"__name__": "__main__", "_surefeed_value": []}
+    brackets = f"[{', '.join(parameters)}]" if parameters else ""
+    exec(f"type {name}{brackets} = _surefeed_value[0]", names)
+    _alias_values[names[name]] = names["_surefeed_value"]
+    return names[name]
+
+
+def fill_alias(alias: Any, value: list[Any]) -> None:
+    _alias_values.pop(alias).extend(value)
