@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import in_worker, write
+from support import in_worker, run, write
 
 from surefeed import LoaderWarning
 
@@ -78,3 +78,18 @@ def test_a_flag_for_compiled_state_stays_behind_and_is_named(install):
 def test_a_package_from_a_folder_or_a_repository_is_the_users_own(install, tmp_path, origin, installer, is_own):
     kit = install(f"with open({str(tmp_path / 'runs')!r}, 'a') as runs: runs.write('x')\nVALUE = 1", origin, installer)
     assert in_worker(lambda: kit.VALUE) == 1 and (tmp_path / "runs").read_text() == ("x" if is_own else "xx")
+
+
+def test_a_package_that_is_imported_anew_gives_its_new_settings(tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages" / "twice.py").write_text("FLAG = 0")
+    program = """
+import importlib, sys
+from support import in_worker
+sys.path.insert(0, "site-packages")
+for flag in (1, 0, 2):
+    sys.modules.pop("twice", None)
+    (package := importlib.import_module("twice")).FLAG = flag
+    print(in_worker(lambda: package.FLAG), end="")
+"""
+    assert run("-c", program, cwd=tmp_path)[0] == "102"

@@ -23,7 +23,7 @@ class _Watch:
     """A snapshot of one module. Its changes are worked out again only when it differs from that."""
 
     def __init__(self, name: str, module: Any) -> None:
-        self._name = name
+        self._name, self._module = name, module
         self._changes: list[Setting] | None = None
         self._owners = snapshots.take(module)
         self._live = [part for snapshot in self._owners.values() for part in snapshot.live]
@@ -44,7 +44,7 @@ class _Watch:
 
     def is_current(self) -> bool:
         try:
-            return all(map(operator.eq, self._live, self._copies))
+            return sys.modules.get(self._name) is self._module and all(map(operator.eq, self._live, self._copies))
         except Exception:  # a changed value, such as an array, that won't compare
             return False
 
