@@ -115,6 +115,8 @@ def spdl_arena(dataset: Any) -> Iterator[Any]:
     multiprocessing.set_forkserver_preload(["torch"])
     batches = _Batches(dataset)
     size = sum(leaf.nbytes for leaf in torch.utils._pytree.tree_leaves(batches(0))) + (1 << 16)
+    before = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("forkserver", force=True)  # for the pools' locks; under "fork", SPDL may hang
     halves = [
         run_pipeline_in_subprocess(
             _spdl_builder(batches, batches.numbers[first::WORKERS], 1).get_config(),
@@ -124,6 +126,7 @@ def spdl_arena(dataset: Any) -> Iterator[Any]:
         )
         for first in range(WORKERS)
     ]
+    multiprocessing.set_start_method(before, force=True)
     for each in zip(*halves):
         yield from each
 
