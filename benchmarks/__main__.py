@@ -32,10 +32,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"default: {', '.join(SECTIONS)}; also: {', '.join(ON_REQUEST)}")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", default="", help="only the tables whose title holds this")
+    parser.add_argument("--only", default="", help="only the tables whose title holds this, or one of a|b")
     parser.add_argument("--publish", action="store_true", help="rewrite the tables and the chart in docs/")
     parser.add_argument("--into", help=argparse.SUPPRESS)
-    parser.add_argument("--marker", help="with --publish, the place in docs/benchmarks.md, if not the section's own")
+
     given = parser.parse_args()
     if unknown := set(given.sections) - {*SECTIONS, *ON_REQUEST}:
         parser.error(f"no such section: {', '.join(unknown)}")
@@ -54,7 +54,7 @@ def main() -> None:
             options = ["--repeats", str(given.repeats), "--only", given.only, *["--publish"] * given.publish]
             subprocess.run([sys.executable, "-m", "benchmarks", section, "--into", file.name, *options], check=True)
             if given.publish and not given.only:
-                publish.replace_tables(given.marker or section, Path(file.name).read_text())
+                publish.replace_tables(section, Path(file.name).read_text())
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def number(value: float) -> str:
 
 
 def wanted(title: str) -> bool:
-    return ONLY in title
+    return any(part in title for part in ONLY.split("|"))
 
 
 def interleaved(trials: dict[str, Callable[[], Any]], repeats: int | None = None, times: int = 1) -> dict[str, Any]:
