@@ -106,14 +106,14 @@ class _Unpacked(Reader):
 
     def __init__(self, stored: Reader, packing: dict[str, Any]) -> None:
         self._stored, self._packing = stored, packing
-        dtype = self._decode(np.zeros(1, stored.dtype), stored.name).dtype
+        dtype = self._decode(np.zeros(1, stored.dtype)).dtype
         super().__init__(stored.name, (stored.length, *stored.sample_shape), dtype)
         self.grid, self.attributes = stored.grid, stored.attributes
 
-    def _decode(self, values: np.ndarray, name: str) -> Any:
-        xarray = remote.require("xarray", f"{name}, which has a scale or missing values,")
+    def _decode(self, values: np.ndarray) -> Any:
+        xarray = remote.require("xarray", f"{self._stored.name}, which has a scale or missing values,")
         return xarray.decode_cf(xarray.Dataset({"values": ("place", values, dict(self._packing))}))["values"].values
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         self._stored.read(start, stop, values := np.empty(out.shape, self._stored.dtype))
-        out[...] = self._decode(values.reshape(-1), self.name).reshape(out.shape)
+        out[...] = self._decode(values.reshape(-1)).reshape(out.shape)

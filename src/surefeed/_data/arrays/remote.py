@@ -1,10 +1,8 @@
 """Files behind a URL. Every process reads them through fsspec, with the same options."""
 
 import asyncio
-import glob
 import importlib
 import importlib.util
-import itertools
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -51,14 +49,14 @@ def is_url(address: str) -> bool:
 
 
 def retrying(read: Callable[[], _T]) -> _T:
-    for retry in itertools.count():
+    for retry in range(_RETRIES):
         try:
             return read()
         except OSError as error:
-            if retry == _RETRIES or not retries.may_pass(error):
+            if not retries.may_pass(error):
                 raise
             time.sleep(retries.wait_before(retry))
-    raise AssertionError
+    return read()
 
 
 class RemoteFiles:
@@ -133,8 +131,6 @@ class RemoteFiles:
 
     def matches(self) -> list[str]:
         """The URLs that this one stands for, as a glob pattern."""
-        if not glob.has_magic(self._path):
-            return [self.name + self._query]
         system = self._system()
         return [system.unstrip_protocol(path) + self._query for path in system.glob(self._path)]
 
