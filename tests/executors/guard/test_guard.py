@@ -202,3 +202,14 @@ def test_the_datasets_own_deadlock_is_a_stall():
     loader = DataLoader(Calling(lambda _: threading.Event().wait()), num_workers=1, timeout=1)
     with pytest.raises(RuntimeError, match=r"(?s)timed out.*sample 0"):
         list(loader)
+
+
+def test_a_crash_that_comes_back_at_another_sample_is_cured(failing, tmp_path):
+    """With `concurrency`, chance decides which sample meets the fault first."""
+    crash = failing("crash", 0, int)
+
+    def sample(index):
+        return crash(index) if index == 5 or (index == 4 and not first_time(tmp_path / "once")) else index
+
+    loader = DataLoader(Calling(sample, 8), 2, num_workers=1, max_restarts=0)
+    assert flat(loader) == list(range(8)) and loader.stats().start_method == "fresh"

@@ -42,9 +42,11 @@ class Fault(NamedTuple):
         """Then it is the fork's only if it comes again in a new fork."""
         return self.what in ("crashed", "raised", "overdue")
 
-    def is_repeat_of(self, first: "Fault") -> bool:
-        same_place = not set(self.held).isdisjoint(first.held) or not (self.held or first.held)
-        return (self.what, self.detail) == (first.what, first.detail) and same_place
+    def is_like(self, other: "Fault") -> bool:
+        return (self.what, self.detail) == (other.what, other.detail)
+
+    def shares_sample_with(self, other: "Fault") -> bool:
+        return not set(self.held).isdisjoint(other.held) or not (self.held or other.held)
 
 
 def progress_of(activity: Activity) -> object:

@@ -30,6 +30,7 @@ _ERROR_TRIAL_SECONDS = 60.0  # that a trial of a crash or an error may sit still
 _LONG_REPLAY_SECONDS = 5.0
 _LAST_RESORT_SECONDS = 30.0  # of a stall, before the training process tries a dataset that can't be shipped
 _HERE_SECONDS = 3.0
+_WANDERING_FAULTS = 4  # in a row, each at another sample, which is no longer chance
 _CHANCE_ERRORS = 3  # of one kind that did not repeat, after which that kind is left alone
 
 
@@ -137,8 +138,16 @@ class Guard:
         return not case.goes_on or not (self._found.is_consumed or case.has_connections())
 
     def _repeats(self, fault: Fault, backlog: Backlog) -> bool:
-        again = self._in_new_fork(backlog)
-        return again is not None and (again.is_repeat_of(fault) or again.what in ("touched", "deadlocked"))
+        """With `concurrency`, a fault of the fork's meets another sample each time."""
+        seen = [fault]
+        while len(seen) < _WANDERING_FAULTS:
+            again = self._in_new_fork(backlog)
+            if again is None or not again.is_like(fault):
+                return again is not None and again.what in ("touched", "deadlocked")
+            if any(map(again.shares_sample_with, seen)):
+                break
+            seen.append(again)
+        return True
 
     def _in_new_fork(self, backlog: Backlog) -> Fault | None:
         if self.forks.template.has_ended():
@@ -183,7 +192,7 @@ class Guard:
         if not others and place != WHOLE_BATCH:
             others = [request._replace(omit=(*request.omit, place)) for request in backlog.requests[-1:]]
         again = self._in_new_fork(backlog._replace(requests=others)) if others else fault
-        return again is not None and (again.what, again.detail) == (fault.what, fault.detail)
+        return again is not None and again.is_like(fault)
 
     def _fails_for_two_reasons(self, fault: Fault, second: Fault, backlog: Backlog, case: "Case") -> bool:
         """The fresh worker has failed too. That is the dataset's own doing, unless it needs this process."""
