@@ -1,6 +1,5 @@
 """Video clips in Zarr, and the ways to read them."""
 
-import ctypes
 import os
 import shutil
 import time
@@ -73,8 +72,7 @@ def limit(library: str, folder: str, count: int) -> float:
     """Clips/s of two threads that only decode each chunk once and cast it, in a child that may start threads."""
     read_end, write_end = os.pipe()
     if not (pid := os.fork()):
-        for option, size in ((-3, 32 << 20), (-1, 256 << 20)):  # keep freed memory, as surefeed's workers do
-            ctypes.CDLL(None).mallopt(option, size)
+        measure.keep_freed_memory()
         read = open_with(library, folder)
         with ThreadPoolExecutor(2) as pool:
             for _ in range(2):

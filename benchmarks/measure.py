@@ -2,6 +2,7 @@
 
 import compileall
 import contextlib
+import ctypes
 import gc
 import importlib.util
 import signal
@@ -88,6 +89,12 @@ def tree_megabytes() -> float:
 def private_megabytes() -> float:
     """As `tree_megabytes`, less the pages of programs and other files on disk."""
     return _megabytes(lambda fields: fields["Pss_Anon"])
+
+
+def keep_freed_memory() -> None:
+    """As surefeed's workers do, so that a limit is not set too low."""
+    for option, size in ((-3, 32 << 20), (-1, 256 << 20)):  # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(option, size)
 
 
 def compile_package() -> None:

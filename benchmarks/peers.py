@@ -1,7 +1,6 @@
 """Each loader, as a generator of collated batches that stops its workers when closed."""
 
 import contextlib
-import ctypes
 import multiprocessing
 import time
 from collections.abc import Iterator
@@ -9,6 +8,8 @@ from typing import Any
 
 import torch
 from torch.utils.data import default_collate
+
+from . import measure
 
 WORKERS = 2
 
@@ -135,8 +136,7 @@ def bare_rate(dataset: Any, seconds: float) -> float:
     """Samples/s of two processes that only call the dataset, and keep freed memory as surefeed's workers do."""
 
     def count(results: Any) -> None:
-        for option, size in ((-3, 32 << 20), (-1, 256 << 20)):
-            ctypes.CDLL(None).mallopt(option, size)
+        measure.keep_freed_memory()
         for duration in (seconds / 4, seconds):
             began, index = time.perf_counter(), 0
             while (elapsed := time.perf_counter() - began) < duration:

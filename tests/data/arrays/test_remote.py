@@ -37,6 +37,8 @@ class Files(http.server.SimpleHTTPRequestHandler):
             return self.send_error(404)
         if (kind == "signed" and rest.partition("?")[2] != SIGNATURE) or (kind == "denied" and is_chunk):
             return self.send_error(403)
+        if kind.startswith("partly") and "/second/" in rest:
+            return self.send_error(int(kind.removeprefix("partly")))
         if kind == "busy":
             self.seen[rest] += 1
             if self.seen[rest] == 1 and is_chunk:
@@ -61,6 +63,8 @@ def url(tmp_path_factory):
     zarr.create_array(folder / "sharded", data=VALUES, chunks=(2, 2), shards=(6, 2))
     zarr.create_array(folder / "old", data=VALUES[:8], chunks=(4, 2), zarr_format=2)
     np.save(folder / "a.npy", VALUES)
+    for name in ("first", "more/second"):
+        zarr.create_array(folder / "group", name=name, data=VALUES, chunks=(4, 2))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(Files, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
@@ -96,6 +100,15 @@ def test_a_refused_array_says_so_and_keeps_the_signature_to_itself(url):
     assert "wrong" not in str(caught.value)
 
 
+@pytest.mark.filterwarnings("ignore:Object at")
+@pytest.mark.parametrize("status", [400, 403])
+def test_a_group_that_is_listed_in_part_loses_no_variable_in_silence(url, status):
+    assert list(ArrayDataset.concatenate([f"{url}/plain/group"])[0]) == ["first", "more/second"]
+    with pytest.raises(OSError, match=rf"can't be listed.*{status}.*variables="):
+        ArrayDataset.concatenate([f"{url}/partly{status}/group"])
+    assert ArrayDataset.concatenate([f"{url}/partly{status}/group"], variables="first")[1].tolist() == [3, 4]
+
+
 S3_SERVER = """
 import sys
 from moto.server import ThreadedMotoServer
@@ -119,6 +132,7 @@ def test_s3(tmp_path):
         options = {"endpoint_url": endpoint, "key": "example", "secret": "example"}
         files = fsspec.filesystem("s3", **options)
         files.mkdir("bucket"), files.put(f"{tmp_path}/", "bucket", recursive=True)
+        assert len(ArrayDataset.concatenate("s3://bucket/day?.zarr", storage_options=options)) == len(VALUES)
         for way in WAYS[:2]:
             days = ArrayDataset.concatenate("S3://bucket/day*.zarr", storage_options=options)
             assert torch.cat(list(DataLoader(days, 5, **way))).tolist() == [*VALUES.tolist(), *(-VALUES).tolist()]

@@ -29,7 +29,9 @@ def _matches(source: Any, options: Options) -> list[str]:
     pattern = remote.normalize(source)
     if remote.is_url(pattern):
         found = (
-            remote.RemoteFiles(pattern, options).matches() if glob.has_magic(pattern.partition("?")[0]) else [pattern]
+            remote.RemoteFiles(pattern, options).matches()
+            if glob.has_magic(remote.without_query(pattern))
+            else [pattern]
         )
     else:
         found = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
@@ -57,7 +59,7 @@ def open_each(sources: Any, variables: str | Iterable[str] | None, options: Opti
         try:
             tree = _at(name, keys, options) if is_address(source) else _opened(source, name, keys, options)
         except (OSError, ValueError) as error:
-            if (shown := name.partition("?")[0].rstrip("/")) in str(error):
+            if (shown := remote.without_query(name).rstrip("/")) in str(error):
                 raise
             raise (OSError if isinstance(error, OSError) else ValueError)(f"Can't open {shown}: {error}") from error
         trees.append(tree[variables] if isinstance(variables, str) else tree)
@@ -72,7 +74,7 @@ def _opened(source: Any, name: str, keys: Sequence[str] | None, options: Options
 
 
 def _at(address: str, keys: Sequence[str] | None, options: Options) -> Any:
-    is_url, ending = remote.is_url(address), os.path.splitext(address.partition("?")[0])[1].lower()
+    is_url, ending = remote.is_url(address), os.path.splitext(remote.without_query(address))[1].lower()
     magic = b""
     if not is_url and not os.path.isdir(address):
         with open(address, "rb") as file:
@@ -82,15 +84,17 @@ def _at(address: str, keys: Sequence[str] | None, options: Options) -> Any:
         place = remote.RemoteFiles(address, options) if is_url else address
         return open_variables(Container("netcdf" if is_netcdf else "hdf5", place), keys)
     if is_url and ending != ".npy":
+        if keys is None:
+            try:
+                return from_address(address, options)
+            except zarrs.IsGroup as group:
+                keys = choose(remote.without_query(address), None, group.arrays)
         files = remote.RemoteFiles(address, options)
-        if keys is None and not hasattr(node := zarrs.open_zarr(files), "shape"):
-            keys = choose(files.name, None, zarrs.zarr_arrays(node))
-        if keys is not None:
-            return {key: _unpacked(zarrs.ZarrReader(files, key)) for key in keys}
-    elif os.path.isdir(address) and (present := zarrs.arrays_on_disk(address)) != ["."]:
+        return {key: _unpacked(zarrs.ZarrReader(files, key)) for key in keys}
+    if os.path.isdir(address) and (present := zarrs.arrays_on_disk(address)) != ["."]:
         return {key: _unpacked(zarrs.ZarrReader(os.path.join(address, key))) for key in choose(address, keys, present)}
     if keys is not None:
-        raise ValueError(f"{address.partition('?')[0]} is one array, not a group: leave out variables=.")
+        raise ValueError(f"{remote.without_query(address)} is one array, not a group: leave out variables=.")
     return from_address(address, options)
 
 

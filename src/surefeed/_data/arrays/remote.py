@@ -48,6 +48,11 @@ def is_url(address: str) -> bool:
     return "://" in address
 
 
+def without_query(address: str) -> str:
+    """A query may be a signature, which is not to be shown. Anywhere but in HTTP, "?" is a part of the name."""
+    return address.partition("?")[0] if address.startswith(("http://", "https://")) else address
+
+
 def retrying(read: Callable[[], _T]) -> _T:
     for retry in range(_RETRIES):
         try:
@@ -67,12 +72,11 @@ class RemoteFiles:
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         scheme, options = urlsplit(url).scheme, dict(options or {})
         self._is_http = scheme in ("http", "https")
-        self.name, _, query = url.partition("?") if self._is_http else (url, "", "")
-        self.name, self._query = self.name.rstrip("/"), f"?{query}" * bool(query)
+        self.name, self._query = without_query(url).rstrip("/"), url.removeprefix(without_query(url))
         library, extra = _PACKAGES.get(scheme, ("fsspec", "zarr"))
         for needed in ("fsspec", library):
             require(needed, self.name, f"'surefeed[{extra}]'")
-        if query:  # a signature must arrive as it was typed
+        if self._query:  # a signature must arrive as it was typed
             options.setdefault("encoded", True)
         system, self._path = importlib.import_module("fsspec.core").url_to_fs(self.name, **options)
         self._reduced = system.__reduce__()  # with what fsspec's configuration has added
@@ -126,8 +130,12 @@ class RemoteFiles:
         return self._system().open(self._place(""), "rb", block_size=1 << 18, cache_type="blockcache")
 
     def children(self, key: str = "") -> list[str]:
-        found = self._system().ls(self._place(key), detail=False)
-        return [path.partition("?")[0].rstrip("/").rpartition("/")[2] for path in found]
+        folder = self._place(key).removesuffix(self._query) + "/" * self._is_http  # a page's links are relative to it
+        try:
+            found = self._system().ls(folder + self._query, detail=False)
+        except Exception as error:  # passed on
+            self._fail(key, error)
+        return [without_query(path).rstrip("/").rpartition("/")[2] for path in found]
 
     def matches(self) -> list[str]:
         """The URLs that this one stands for, as a glob pattern."""

@@ -58,7 +58,7 @@ def open_source(source: Any, name: str = "source", options: Mapping[str, Any] | 
 
 def from_address(path: str, options: Mapping[str, Any] | None) -> Reader:
     if remote.is_url(path):
-        if path.partition("?")[0].lower().endswith(".npy"):
+        if remote.without_query(path).lower().endswith(".npy"):
             return readers.NpyUrlReader(remote.RemoteFiles(path, options))
         return zarrs.zarr_at(path, options)
     if not os.path.exists(path):

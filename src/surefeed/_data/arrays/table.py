@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,7 +16,7 @@ from surefeed._data.arrays.cache import ChunkCache
 from surefeed._data.arrays.grid import Grid, runs
 from surefeed._data.arrays.joined import JoinedReader
 from surefeed._data.arrays.readers import Reader, as_tensor
-from surefeed._data.arrays.sources import map_tree
+from surefeed._data.arrays.sources import leaves, map_tree
 from surefeed._data.arrays.windows import Windows
 
 Need = tuple[Callable[[int], int], int]  # the slots that a number of units needs of an array, and the size of each
@@ -33,8 +34,9 @@ class Table:
 
     def __init__(self, tree: Any, rows: range | None, cache_bytes: int, window: int | None, stride: int) -> None:
         self.tree, self.cache_bytes, self.window, self.stride = tree, cache_bytes, window, stride
-        self.readers: list[Reader] = []
-        self._numbers = map_tree(self._number, tree)
+        self.readers: list[Reader] = leaves(tree)
+        numbers = itertools.count()
+        self._numbers = map_tree(lambda _: next(numbers), tree)
         if len({reader.length for reader in self.readers}) > 1:
             lengths = ", ".join(f"{reader.name} has {reader.length}" for reader in self.readers)
             raise ValueError(f"The arrays must have equal lengths, but {lengths}.")
@@ -63,10 +65,6 @@ class Table:
                 f"times cache_bytes, so each batch decodes up to {self._grid.most_rows} rows for each that it uses. "
                 f"Raise cache_bytes to {32 * size(1):,}, or store the array in smaller chunks."
             )
-
-    def _number(self, reader: Reader) -> int:
-        self.readers.append(reader)
-        return len(self.readers) - 1
 
     def _lay_windows(self) -> Windows:
         lengths = self.readers[0].file_lengths()

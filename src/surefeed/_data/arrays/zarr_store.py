@@ -1,5 +1,6 @@
 """Remote files as a Zarr store in which only "not found" means that a chunk is absent."""
 
+import contextlib
 import importlib
 from collections.abc import AsyncIterator, Iterator, MutableMapping
 from typing import Any
@@ -15,6 +16,13 @@ class _Absence:
     def __init__(self, files: RemoteFiles) -> None:
         self.files = files
         self.refusal: OSError | None = None
+
+    @contextlib.contextmanager
+    def taking_no_refusal(self) -> Iterator[None]:
+        self.refusal = None
+        yield
+        if self.refusal:
+            raise self.refusal
 
     def accept(self, key: str, error: OSError) -> None:
         """Raises the error, unless it says that the key is absent."""

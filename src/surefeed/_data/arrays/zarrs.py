@@ -5,7 +5,6 @@ can't fork. So where both are installed, only workers use it, and only for local
 differ in how they treat credentials, redirects and failures.
 """
 
-import contextlib
 import functools
 import importlib
 import importlib.metadata
@@ -19,7 +18,7 @@ import numpy as np
 from surefeed._base import worker_context
 from surefeed._data.arrays.grid import Grid
 from surefeed._data.arrays.readers import Reader, SlicingReader
-from surefeed._data.arrays.remote import RemoteFiles, is_installed, is_url, require, retrying
+from surefeed._data.arrays.remote import RemoteFiles, is_installed, is_url, require, retrying, without_query
 from surefeed._data.arrays.zarr_store import open_store
 
 # TensorStore's default is to try for minutes, which looks like a hang.
@@ -61,46 +60,64 @@ def _open_tensorstore(address: str) -> Any:
     raise ValueError("; ".join(failures))
 
 
-def open_zarr(place: str | RemoteFiles, key: str = "") -> Any:
-    """An array or a group."""
+def _open_array(name: str, place: str | RemoteFiles, key: str) -> Any:
     library = require("zarr", "Zarr", "'surefeed[zarr]'")
     if isinstance(place, str):
-        return library.open(place, path=key, mode="r")
+        return library.open_array(place, path=key, mode="r")
     store, absence = open_store(place)
     try:
-        return retrying(lambda: library.open(store, path=key, mode="r"))
+        node = retrying(lambda: library.open(store, path=key, mode="r"))
     except (FileNotFoundError, ValueError, KeyError) as error:
         if "NotFound" not in type(error).__name__:
             raise
         raise absence.refusal or FileNotFoundError("it has neither zarr.json nor .zarray") from None
+    if hasattr(node, "shape"):
+        return node
+    try:
+        with absence.taking_no_refusal():  # Zarr would leave out an array that it may not read
+            arrays = retrying(lambda: zarr_arrays(node))
+    except OSError as error:
+        raise OSError(
+            f"it is a group, and its arrays can't be listed: {error}. Pass the address of one, or name them to "
+            "concatenate with variables="
+        ) from error
+    raise refuse_group(name, arrays)
 
 
-def refuse_group(name: str, arrays: list[str]) -> ValueError:
+class IsGroup(ValueError):
+    arrays: list[str]
+
+
+def refuse_group(name: str, arrays: list[str]) -> IsGroup:
     shown = ", ".join(arrays[:_MAX_LISTED]) + ", ..." * (len(arrays) > _MAX_LISTED)
     found = f"It holds: {shown}. Pass one of them, or a dict of several." if arrays else "No array was found in it."
-    return ValueError(f"{name} is a group, not an array. {found}")
+    error = IsGroup(f"{name} is a group, not an array. {found}")
+    error.arrays = arrays
+    return error
 
 
 def zarr_arrays(group: Any, prefix: str = "") -> list[str]:
-    found = []
-    with contextlib.suppress(Exception):  # a server need not list its files
-        found += [prefix + name for name in group.array_keys()]
-        for name in group.group_keys():
-            found += zarr_arrays(group[name], f"{prefix}{name}/")
+    found = [prefix + name for name in group.array_keys()]
+    for name in group.group_keys():
+        found += zarr_arrays(group[name], f"{prefix}{name}/")
     return sorted(found)
+
+
+def _is_array_on_disk(folder: str) -> bool:
+    if os.path.exists(metadata := os.path.join(folder, "zarr.json")):
+        with open(metadata) as file:
+            return bool(json.load(file).get("node_type") == "array")
+    return os.path.exists(os.path.join(folder, ".zarray"))
 
 
 def arrays_on_disk(folder: str) -> list[str]:
-    found = []
-    for place, children, files in os.walk(folder):
-        is_array = ".zarray" in files
-        if "zarr.json" in files:
-            with open(os.path.join(place, "zarr.json")) as file:
-                is_array = json.load(file).get("node_type") == "array"
-        if is_array:
-            found.append(os.path.relpath(place, folder))
-            children.clear()
-    return sorted(found)
+    """["."] for an array. No array's own folder is listed, as it may hold a million chunks."""
+    if _is_array_on_disk(folder):
+        return ["."]
+    inner = [entry for entry in os.scandir(folder) if entry.is_dir()]
+    return sorted(
+        os.path.normpath(os.path.join(entry.name, name)) for entry in inner for name in arrays_on_disk(entry.path)
+    )
 
 
 class ZarrReader(Reader):
@@ -111,7 +128,7 @@ class ZarrReader(Reader):
         self._opened: dict[int, Reader] = {}  # by process
         self.name = place if isinstance(place, str) else place.name + f"/{key}" * bool(key)
         if isinstance(place, str) and not is_url(place):
-            if not {"zarr.json", ".zarray", ".zgroup"} & set(os.listdir(place)):
+            if not any(os.path.exists(os.path.join(place, name)) for name in ("zarr.json", ".zarray", ".zgroup")):
                 raise ValueError(f"{place} is not a Zarr array: it has neither zarr.json nor .zarray.")
             if (arrays := arrays_on_disk(place)) != ["."]:
                 raise refuse_group(place, arrays)
@@ -141,15 +158,13 @@ class ZarrReader(Reader):
                 except ValueError:
                     if not has_zarr:  # else it may be a codec that only Zarr knows
                         raise
-            array = open_zarr(self._place, self._key)
-        except ImportError:
+            array = _open_array(name, self._place, self._key)
+        except (ImportError, IsGroup):
             raise
         except Exception as error:  # passed on
             missing = isinstance(error, FileNotFoundError) or str(error).count("NOT_FOUND") == 2
             kind = FileNotFoundError if missing else PermissionError if isinstance(error, PermissionError) else OSError
             raise kind(f"Can't open a Zarr array at {name}: {error}") from error
-        if not hasattr(array, "shape"):
-            raise refuse_group(name, zarr_arrays(array))
         reader = SlicingReader(name, array, array.chunks[0] if array.shape else None)
         reader.attributes = {"_FillValue": array.fill_value} if "_ARRAY_DIMENSIONS" in array.attrs else {}
         reader.attributes |= dict(array.attrs)
@@ -183,5 +198,5 @@ def zarr_at(address: str, options: Mapping[str, Any] | None) -> ZarrReader:
         return ZarrReader(address)
     if not is_installed("zarr") and is_installed("tensorstore") and not options and "?" not in address:
         return ZarrReader(address.rstrip("/"))
-    require("zarr", address.partition("?")[0], "'surefeed[zarr]'")
+    require("zarr", without_query(address), "'surefeed[zarr]'")
     return ZarrReader(RemoteFiles(address, options))
