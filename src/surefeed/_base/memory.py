@@ -108,8 +108,7 @@ def libc() -> Any:
     if system.abilities().linux_calls:
         library.mremap.restype = pointer
         library.mremap.argtypes = (pointer, size, size, integer, pointer)
-    library.madvise.argtypes = (pointer, size, integer)
-    library.msync.argtypes = (pointer, size, integer)
+    library.madvise.argtypes = library.msync.argtypes = library.mprotect.argtypes = (pointer, size, integer)
     return library
 
 
@@ -179,7 +178,6 @@ class Mapping:
             libc().madvise(self.address, self.size, mmap.MADV_REMOVE)
 
     def __del__(self) -> None:
-
         if self.address:
             self._unmap(self.address, self.size)
 

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from surefeed._base import integrations, torch_internals, worker_context
+from surefeed._base import integrations, streaming, torch_internals, worker_context
 from surefeed._batches.sparse import stack_sparse
 from surefeed._pickling import tensors
 
 LARGE_BYTES = 32 * 1024
+_WORTH_A_CALL_BYTES = 16 * 1024
 
 
 class Collated(Sequence[Any]):
@@ -65,6 +66,22 @@ def is_ordinary(tensor: Any) -> bool:
     )
 
 
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether an ordinary tensor's bytes are its values, in order."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()) and tensor.data_ptr() != 0
+
+
+def _stack_in_worker(samples: Sequence[torch.Tensor]) -> torch.Tensor:
+    """They are ordinary, and of one shape and dtype."""
+    batch, size = empty_batch(len(samples), samples[0]), samples[0].nbytes
+    if size < _WORTH_A_CALL_BYTES or batch.nbytes < streaming.BATCH_BYTES or not all(map(is_plain_memory, samples)):
+        return torch.stack(samples, out=batch)  # type: ignore[arg-type]
+    copy, address = streaming.copier(batch.nbytes, size), batch.data_ptr()
+    for row, sample in enumerate(samples):
+        copy(address + row * size, sample.data_ptr(), size)
+    return batch
+
+
 def stack_tensors(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
     first = samples[0]
     if first.is_nested:
@@ -77,7 +94,7 @@ def stack_tensors(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torc
         if first.nbytes * len(samples) >= LARGE_BYTES and all(
             is_ordinary(sample) and sample.dtype == first.dtype and sample.shape == first.shape for sample in samples
         ):
-            return torch.stack(samples, out=empty_batch(len(samples), first))  # type: ignore[arg-type]
+            return _stack_in_worker(samples)
         return torch.stack(samples).contiguous()  # type: ignore[arg-type]  # as torch's workers give it
     except (RuntimeError, TypeError):
         if any(type(sample) is Placed for sample in samples):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from surefeed._base import worker_context
+from surefeed._base import memory, streaming, worker_context
 from surefeed._batches import collate
 from surefeed._batches.collate import LARGE_BYTES, Placed
 from surefeed._pickling import tensors
@@ -21,13 +21,57 @@ def has_large_part(sample: Any) -> bool:
     return (kind is np.ndarray or collate.is_ordinary(sample)) and sample.nbytes >= LARGE_BYTES
 
 
+class _Column:
+    """One field of the batch."""
+
+    def __init__(self, capacity: int, first: Any) -> None:
+        like = first if type(first) is torch.Tensor else torch.from_numpy(np.empty(first.shape, first.dtype))
+        self._batch = collate.empty_batch(capacity, like)
+        self._rows, self._address = self._batch.numpy(), self._batch.data_ptr()
+        self._shape, self._dtype, self._size = tuple(like.shape), like.dtype, like.nbytes
+        self._in_worker = worker_context.current() is not None
+        self._copy = streaming.copier(self._rows.nbytes, self._size) if self._in_worker else ctypes.memmove
+
+    def place_array(self, array: np.ndarray, row: int) -> Any:
+        if array.shape != self._shape or array.dtype != self._rows.dtype:
+            return array
+        if array.flags.c_contiguous:
+            self._copy(self._address + row * self._size, memory.address_of(array), self._size)
+        elif self._in_worker:
+            self._rows[row] = array
+        else:
+            return array  # without workers, torch keeps a channels-last order
+        return Placed(self._batch, row)
+
+    def place_tensor(self, tensor: torch.Tensor, row: int) -> Any:
+        if not collate.is_ordinary(tensor) or tensor.shape != self._shape or tensor.dtype != self._dtype:
+            return tensor
+        if collate.is_plain_memory(tensor):
+            self._copy(self._address + row * self._size, tensor.data_ptr(), self._size)
+        elif self._in_worker:
+            self._batch[row].copy_(tensor)
+        else:
+            return tensor
+        return Placed(self._batch, row)
+
+
+def _is_worth_a_column(part: Any) -> bool:
+    if type(part) is np.ndarray:
+        is_known, contiguous = part.dtype in _TORCH_TYPES, part.flags.c_contiguous
+    elif collate.is_ordinary(part):
+        is_known, contiguous = part.dtype in tensors.NUMPY_CODES, part.is_contiguous()
+    else:
+        return False
+    return is_known and part.nbytes >= LARGE_BYTES and (contiguous or worker_context.current() is not None)
+
+
 class Placer:
     """Serves one batch. It returns each sample with a `Placed` for every tensor that it copied."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._count = 0
-        self._batches: dict[tuple[Any, ...], tuple[torch.Tensor, np.ndarray]] = {}
+        self._columns: dict[tuple[Any, ...], _Column] = {}
 
     def place(self, sample: Any) -> Any:
         sample = self._visit(sample, ())
@@ -40,26 +84,8 @@ class Placer:
             return kind([self._visit(item, (*path, i)) for i, item in enumerate(part)])
         if kind is dict:
             return {name: self._visit(item, (*path, name)) for name, item in part.items()}
-        if not has_large_part(part) or part.dtype not in (
-            _TORCH_TYPES if kind is np.ndarray else _TORCH_TYPES.values()
-        ):
+        if self._count == 0 and _is_worth_a_column(part):
+            self._columns[path] = _Column(self._capacity, part)
+        if (column := self._columns.get(path)) is None:
             return part
-        contiguous = part.flags.c_contiguous if kind is np.ndarray else part.is_contiguous()
-        if not contiguous and worker_context.current() is None:
-            return part  # without workers, torch keeps a channels-last order
-        if self._count == 0:
-            like = part if kind is torch.Tensor else torch.from_numpy(np.empty(part.shape, part.dtype))
-            batch = collate.empty_batch(self._capacity, like)
-            self._batches[path] = batch, batch.numpy()
-        if path not in self._batches:
-            return part
-        batch, rows = self._batches[path]
-        if part.shape != rows.shape[1:] or part.dtype != (rows if kind is np.ndarray else batch).dtype:
-            return part
-        if kind is np.ndarray:
-            rows[self._count] = part
-        elif contiguous and not (part.is_conj() or part.is_neg()):  # the C library's copy is faster than torch's
-            ctypes.memmove(batch.data_ptr() + self._count * part.nbytes, part.data_ptr(), part.nbytes)
-        else:
-            batch[self._count].copy_(part)
-        return Placed(batch, self._count)
+        return column.place_array(part, self._count) if kind is np.ndarray else column.place_tensor(part, self._count)

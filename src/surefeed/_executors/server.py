@@ -28,8 +28,6 @@ _READ_AT_IMPORT = re.compile(
     r"(OMP|KMP|GOMP|MKL|OPENBLAS|NPY|LD|DYLD|MALLOC|ATEN|HDF5|OPENCV|ARROW|TENSORSTORE|DASK|ZARR|FSSPEC|NUMBA|LC)_"
     r"|PYTHON(UTF8|IOENCODING|HOME)|LANG$"
 )
-# glibc then copies samples to their slab past the cache, which they would only fill. Others ignore it.
-_STREAMING_COPIES = {"GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={512 * 1024}"}
 _FIRST_IMPORTS = ["numpy", "numpy.random", "torch", "surefeed._worker.loop"]
 
 
@@ -52,7 +50,7 @@ class _Process:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,  # the training process has shown what imports print
                 stderr=self.record.fd,
-                env=_STREAMING_COPIES | self.environment | {"PYTHONHASHSEED": hash_seed},
+                env=self.environment | {"PYTHONHASHSEED": hash_seed},
             )
         theirs.close()
         lifeline.close()
