@@ -43,7 +43,8 @@ def _routine() -> Copy | None:
     if memory.libc().mprotect(page.address, page.size, mmap.PROT_READ | mmap.PROT_EXEC):
         return None  # a security policy forbids it
     address, page.address = page.address, 0  # it stays mapped
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(address)
+    # It keeps the GIL: to hand that over for each row would cost more than the copy.
+    return ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(address)
 
 
 def copier(batch_bytes: int, least_bytes: int) -> Copy:

@@ -54,9 +54,8 @@ class ChunkCache:
         with self.store.lock():
             self.store.announce(chunks, pieces, afresh=afresh)
 
-    def gather(self, rows: np.ndarray, width: int, out: np.ndarray) -> None:
-        """Fill `out` with `width` rows from each of `rows` on."""
-        pieces = Pieces(self._grid, rows, width, out)
+    def gather(self, pieces: Pieces) -> None:
+        """Copy each piece to its batch."""
         chunks, places = pieces.chunks, np.arange(len(pieces.chunks))
         store = self.store
         while store and len(places := self._copy_cached(store, pieces, places)):

@@ -2,14 +2,16 @@
 
 import numpy as np
 
+from surefeed._base import memory, streaming
 from surefeed._data.arrays.grid import Grid, runs
 
 
 class Pieces:
     """A piece is the rows that one sample has in one chunk. `places` are numbers of pieces."""
 
-    def __init__(self, grid: Grid, rows: np.ndarray, width: int, out: np.ndarray) -> None:
-        self._out, self._is_rows = out, width == 1
+    def __init__(self, grid: Grid, rows: np.ndarray, width: int, out: np.ndarray, *, is_sent: bool) -> None:
+        """`is_sent`: the batch goes to the training process as it is."""
+        self._out, self._is_rows, self._is_sent = out, width == 1, is_sent
         self.chunks = grid.chunks_of(rows)
         if self._is_rows:
             self.offsets, self.counts = rows - grid.starts(self.chunks), np.ones(len(rows), np.int64)
@@ -25,11 +27,18 @@ class Pieces:
         """`origins` are where in `rows` the chunk of each piece begins."""
         out, sources = self._out, self.offsets[places] + origins
         if not self._is_rows:
-            for source, target, count in zip(
-                *(part.tolist() for part in (sources, self._targets[places], self.counts[places]))
-            ):
-                out[target : target + count] = rows[source : source + count]
+            self._copy_runs(rows, sources, self._targets[places], self.counts[places])
         elif len(places) == len(out) and (places[1:] > places[:-1]).all():
             np.take(rows, sources, axis=0, out=out, mode="clip")  # "raise" would copy twice
         else:
             out[places] = rows[sources]
+
+    def _copy_runs(self, rows: np.ndarray, sources: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> None:
+        """Both arrays are contiguous."""
+        out, size = self._out, self._out.nbytes // len(self._out)
+        if sources.min() < 0 or (sources + counts).max() > len(rows):
+            raise IndexError("a window lies outside its chunk")
+        copy = streaming.copier(out.nbytes * self._is_sent, size)
+        target_base, source_base = memory.address_of(out), memory.address_of(rows)
+        for target, source, count in zip(targets.tolist(), sources.tolist(), counts.tolist()):
+            copy(target_base + target * size, source_base + source * size, count * size)

@@ -15,6 +15,7 @@ from surefeed._batches import collate
 from surefeed._data.arrays.cache import ChunkCache
 from surefeed._data.arrays.grid import Grid, runs
 from surefeed._data.arrays.joined import JoinedReader
+from surefeed._data.arrays.pieces import Pieces
 from surefeed._data.arrays.readers import Reader, as_tensor
 from surefeed._data.arrays.sources import leaves, map_tree
 from surefeed._data.arrays.windows import Windows
@@ -143,7 +144,7 @@ class Table:
         shared = allocate(size) if final and allocate and size >= collate.LARGE_BYTES else None
         out = np.ndarray((len(rows) * width, *reader.sample_shape), reader.dtype, shared)
         if size and reader.grid:
-            self.caches[number].gather(rows, width, out)
+            self.caches[number].gather(Pieces(reader.grid, rows, width, out, is_sent=shared is not None))
         elif size:
             for place, row in enumerate(rows.tolist()):
                 reader.read(row, row + width, out[place * width : (place + 1) * width])
