@@ -12,7 +12,7 @@ from surefeed._batches.sparse import stack_sparse
 from surefeed._pickling import tensors
 
 LARGE_BYTES = 32 * 1024
-_WORTH_A_CALL_BYTES = 16 * 1024
+_WORTH_A_LOOK_BYTES = 8 * 1024  # to check a smaller sample takes longer than to copy it once more
 
 
 class Collated(Sequence[Any]):
@@ -74,7 +74,7 @@ def is_plain_memory(tensor: torch.Tensor) -> bool:
 def _stack_in_worker(samples: Sequence[torch.Tensor]) -> torch.Tensor:
     """They are ordinary, and of one shape and dtype."""
     batch, size = empty_batch(len(samples), samples[0]), samples[0].nbytes
-    if size < _WORTH_A_CALL_BYTES or batch.nbytes < streaming.BATCH_BYTES or not all(map(is_plain_memory, samples)):
+    if size < LARGE_BYTES or batch.nbytes < streaming.BATCH_BYTES or not all(map(is_plain_memory, samples)):
         return torch.stack(samples, out=batch)  # type: ignore[arg-type]
     copy, address = streaming.copier(batch.nbytes, size), batch.data_ptr()
     for row, sample in enumerate(samples):
@@ -91,7 +91,8 @@ def stack_tensors(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torc
     try:
         if worker_context.current() is None:
             return torch.stack(samples)  # type: ignore[arg-type]
-        if first.nbytes * len(samples) >= LARGE_BYTES and all(
+        is_large = first.nbytes >= _WORTH_A_LOOK_BYTES and first.nbytes * len(samples) >= LARGE_BYTES
+        if is_large and all(
             is_ordinary(sample) and sample.dtype == first.dtype and sample.shape == first.shape for sample in samples
         ):
             return _stack_in_worker(samples)
@@ -108,16 +109,21 @@ def stack_tensors(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torc
 
 def _stack_arrays(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
     first = samples[0]
-    dtype = first.dtype
+    dtype, shape = first.dtype, first.shape
     if dtype.kind in "SUO":
         return torch_internals.stock_collate_of("numpy_array")(samples)  # for torch's own refusal
-    if first.nbytes * len(samples) < LARGE_BYTES and all(
-        type(sample) is np.ndarray and sample.dtype is dtype for sample in samples
+    is_small = first.nbytes * len(samples) < LARGE_BYTES
+    is_for_slab = (
+        worker_context.current() and first.ndim and dtype in tensors.TORCH_TYPES and first.nbytes < LARGE_BYTES
+    )
+    if (is_small or is_for_slab) and all(
+        type(sample) is np.ndarray and sample.dtype is dtype and sample.shape == shape for sample in samples
     ):
-        try:
+        if is_small:
             return torch.from_numpy(np.array(samples, dtype, order="C"))
-        except ValueError:
-            pass
+        batch = empty_batch(len(samples), torch.from_numpy(np.empty(shape, dtype)))
+        np.concatenate(samples, out=batch.numpy().reshape(-1, *shape[1:]))
+        return batch
     return stack_tensors([_as_tensor(sample) for sample in samples])
 
 

@@ -11,8 +11,6 @@ from surefeed._batches import collate
 from surefeed._batches.collate import LARGE_BYTES, Placed
 from surefeed._pickling import tensors
 
-_TORCH_TYPES = {np.dtype(code): dtype for dtype, code in tensors.NUMPY_CODES.items()}
-
 
 def has_large_part(sample: Any) -> bool:
     kind = type(sample)
@@ -57,7 +55,7 @@ class _Column:
 
 def _is_worth_a_column(part: Any) -> bool:
     if type(part) is np.ndarray:
-        is_known, contiguous = part.dtype in _TORCH_TYPES, part.flags.c_contiguous
+        is_known, contiguous = part.dtype in tensors.TORCH_TYPES, part.flags.c_contiguous
     elif collate.is_ordinary(part):
         is_known, contiguous = part.dtype in tensors.NUMPY_CODES, part.is_contiguous()
     else:

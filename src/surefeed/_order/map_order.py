@@ -23,7 +23,7 @@ from surefeed._batches import naming, seeds, states
 from surefeed._batches.spec import Cursor, Key, name_index
 from surefeed._batches.status import WHOLE_BATCH
 from surefeed._config import LoaderConfig
-from surefeed._order import resharding
+from surefeed._order import resharding, stock_shuffle
 from surefeed._order.order import END, Order, Origin, SavedOrder
 from surefeed._order.sampler_draws import RankSeeds, SamplerDraws
 from surefeed._order.samplers import check_of, counts_its_passes, epoch_of, nested
@@ -170,7 +170,7 @@ class MapOrder(Order):
             self._iterator = iter(range(start, len(sampler)))
         else:
             with self._drawing():
-                self._iterator = iter(sampler)
+                self._iterator = stock_shuffle.iterate(sampler)
                 next(itertools.islice(self._iterator, start, start), None)
         self._stateful = states.is_stateful(sampler) or states.is_stateful(self._iterator)
 

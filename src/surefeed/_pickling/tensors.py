@@ -24,6 +24,7 @@ NUMPY_CODES = {
     torch.complex64: "c8",
     torch.complex128: "c16",
 }
+TORCH_TYPES = {np.dtype(code): dtype for dtype, code in NUMPY_CODES.items()}
 ROW_LAYOUTS = (torch.sparse_csr, torch.sparse_bsr)
 COMPRESSED_LAYOUTS = (*ROW_LAYOUTS, torch.sparse_csc, torch.sparse_bsc)
 SPARSE_LAYOUTS = (torch.sparse_coo, *COMPRESSED_LAYOUTS)
