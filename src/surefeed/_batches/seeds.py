@@ -6,6 +6,7 @@ The derivations for `seed=n` are frozen: checkpoints and users' results depend o
 import hashlib
 import random
 import struct
+import sys
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -86,10 +87,24 @@ def rewinder(held: Iterable[Any] = ()) -> Callable[[], None]:
     return rewind
 
 
+@contextmanager
+def _without_stacks() -> Iterator[None]:
+    """For each kind of device, `manual_seed` formats the whole stack, and so reads every source file in it."""
+    limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
+    try:
+        yield
+    finally:
+        if limit is None:
+            del sys.tracebacklimit
+        else:
+            sys.tracebacklimit = limit
+
+
 def seed_worker(base_seed: int, worker_id: int) -> None:
     """Seed as torch's worker does."""
     random.seed(base_seed + worker_id)
-    torch.manual_seed(base_seed + worker_id)  # every device's generator, once that device is used
+    with _without_stacks():
+        torch.manual_seed(base_seed + worker_id)  # every device's generator, once that device is used
     entropy = [worker_id, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
     np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
 
