@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from surefeed._batches.status import WorkerStatus
+from surefeed._batches.status import ROWS, WorkerStatus
 
 
 class Raised:
@@ -88,6 +88,7 @@ class SampleRunner:
 
     def __init__(self, width: int, status: WorkerStatus, event_loop: Callable[[], EventLoop]) -> None:
         self._width, self._notes, self._event_loop = width, status.in_flight, event_loop
+        status.cells[ROWS] = max(status.cells[ROWS], width)
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._waiting: collections.deque[Any] = collections.deque()

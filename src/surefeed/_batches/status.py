@@ -5,6 +5,7 @@ A note is one store of a double, so that it can be made for every sample. Times 
 """
 
 import enum
+import itertools
 import math
 import time
 from typing import Any, NamedTuple
@@ -13,7 +14,8 @@ import numpy as np
 
 MAX_CONCURRENCY = 8192
 MAX_STAMPS = 1 << 18
-STOP, STAGE, TASK, SINCE, TRIED, _HEAD = range(6)  # TRIED: when the latest retry of a sample begins
+# TRIED: when the latest retry of a sample begins. ROWS: how much of `in_flight` has been in use.
+STOP, STAGE, TASK, SINCE, TRIED, ROWS, _HEAD = range(7)
 STATUS_BYTES = 8 * (_HEAD + 3 * MAX_CONCURRENCY + MAX_STAMPS)
 WHOLE_BATCH = -1
 
@@ -80,12 +82,11 @@ class WorkerStatus:
     def read(self) -> Activity:
         now = time.perf_counter()
         stage, task, since = Stage(int(self.cells[STAGE])), int(self.cells[TASK]), self.cells[SINCE]
-        in_flight = np.asarray(self.in_flight).reshape(-1, 3)
-        samples = [
-            SampleInProgress(int(t), int(place), now - start) for t, place, start in in_flight[in_flight[:, 2] > 0]
-        ]
+        notes = self.in_flight[: 3 * int(self.cells[ROWS])].tolist()
+        rows = zip(notes[::3], notes[1::3], notes[2::3])
+        samples = [SampleInProgress(int(t), int(place), now - start) for t, place, start in rows if start > 0]
         if stage == Stage.FETCHING:
-            begun = int(np.argmin(np.asarray(self.stamps) >= since))
+            begun = len(list(itertools.takewhile(since.__le__, self.stamps)))
             start = self.stamps[begun - 1] if begun else since
             samples.append(SampleInProgress(task, begun - 1, now - start))
         return Activity(

@@ -8,7 +8,7 @@ import numpy as np
 from surefeed._batches.seeds import derive
 
 _ROUNDS = 8
-_BLOCK = 4096
+BLOCK = 4096
 
 
 class Permutation:
@@ -38,5 +38,5 @@ class Permutation:
 
     def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
         stop = self.size if stop is None else stop
-        for first in range(start, stop, _BLOCK):
-            yield self.take(first, min(first + _BLOCK, stop))
+        for first in range(start, stop, BLOCK):
+            yield self.take(first, min(first + BLOCK, stop))
