@@ -3,6 +3,7 @@
 import gc
 import itertools
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -22,9 +23,10 @@ TUNED = [
 
 
 def in_new_program(name: str, loader: str, **options: Any) -> tuple[float, ...]:
-    """(seconds, the most megabytes added)."""
+    """(seconds, the most megabytes added), or NaN if a peer fails."""
     line = [sys.executable, "-m", "benchmarks.jobs", json.dumps([name, loader, options])]
-    return tuple(json.loads(subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout))
+    done = subprocess.run(line, check=loader == "surefeed", stdout=subprocess.PIPE)
+    return (math.nan, math.nan) if done.returncode else tuple(json.loads(done.stdout))
 
 
 def run() -> Iterator[str]:
@@ -36,6 +38,9 @@ def run() -> Iterator[str]:
         trials = {key: lambda s=setting, n=name: in_new_program(n, s[0], **s[1]) for key, setting in settings.items()}
         found = measure.interleaved(trials, times=3 if name == "tiny" else 1)
         (theirs, their_memory), (ours, our_memory) = found["torch"], found["surefeed"]
+        if math.isnan(theirs.median):
+            rows.append([name, "fails", ours, "", "", round(our_memory.median)])
+            continue
         ratios.append(theirs.median / ours.median)
         rows.append(
             [name, theirs, ours, f"**{ratios[-1]:.2f}×**", round(their_memory.median), round(our_memory.median)]

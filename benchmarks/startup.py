@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -27,7 +28,7 @@ def run() -> Iterator[str]:
     measure.compile_package()
     found = measure.interleaved({name: lambda way=way: _in_new_program(way) for name, way in WAYS.items()})
     rows = [[name, *figures] for name, figures in found.items()]
-    yield measure.table("Seconds to the first batch, on jpeg", ["workers", "first epoch", "second epoch"], rows)
+    yield measure.table("Seconds to the first batch, on jpeg", ["workers", "first epoch", "later epochs"], rows)
 
 
 def _measure_here(module: str, context: str | None) -> list[float]:
@@ -36,13 +37,13 @@ def _measure_here(module: str, context: str | None) -> list[float]:
     kind, dataset = importlib.import_module(module).DataLoader, Jpeg()
     waits, began = [], time.perf_counter()
     loader = kind(dataset, dataset.batch_size, num_workers=2, multiprocessing_context=context)
-    for _ in range(2):
+    for _ in range(4):
         batch = next(batches := iter(loader))
         waits.append(time.perf_counter() - began)
         dataset.check(batch, True)
         del batches, batch
         began = time.perf_counter()
-    return waits
+    return [waits[0], statistics.median(waits[1:])]
 
 
 if __name__ == "__main__":

@@ -26,8 +26,6 @@ class Verdict(NamedTuple):
 class Recovery:
     def __init__(self, max_restarts: int) -> None:
         self._max_restarts = max_restarts
-        self.last_death = ""
-        self.seconds_replacing = 0.0  # in which other deaths could not be noticed
         self._incidents: list[_Incident] = []
         self._strikes: collections.Counter[Sample] = collections.Counter()
         self._refilled_at = 0

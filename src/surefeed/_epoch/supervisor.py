@@ -4,21 +4,19 @@ import os
 from collections.abc import Callable
 from time import perf_counter
 
-from surefeed._base.errors import WorkerDiedError, warn
-from surefeed._batches import naming, seeds, states
-from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Located, Skip
-from surefeed._batches.status import WHOLE_BATCH
+from surefeed._base.errors import WorkerDiedError
+from surefeed._batches import seeds, states
+from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig
 from surefeed._checkpoint.position import PositionTracker
 from surefeed._config import LoaderConfig
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._epoch.memory_account import MemoryAccount
 from surefeed._epoch.opening import Opening
-from surefeed._epoch.recovery import Recovery, Sample
 from surefeed._epoch.run_ahead import RunAhead, may_run_ahead
 from surefeed._epoch.schedule import PendingBatch, Schedule
 from surefeed._epoch.skips import SkipBudget
+from surefeed._epoch.worker_faults import WorkerFaults
 from surefeed._executors import reports
-from surefeed._executors.handle import Report
 from surefeed._executors.in_process import InProcessExecutor
 from surefeed._executors.protocol import (
     Backlog,
@@ -51,7 +49,7 @@ class Supervisor:
         tracker: PositionTracker,
         skips: SkipBudget,
     ) -> None:
-        self._config, self._state, self._tracker, self._skips = config, state, tracker, skips
+        self._config, self._state, self._tracker = config, state, tracker
         self.executor, self.timer, self.epoch_config = executor, timer, opening.config
         self._order, start = opening.progress.order, opening.progress.position
         in_flight = -(-config.options.concurrency // opening.config.batch_size)
@@ -62,7 +60,8 @@ class Supervisor:
         self.run_ahead = RunAhead(config, opening.config) if may_run_ahead(config, executor) else None
         self._cursors = list(start.cursors)
         self._has_produced = [False] * executor.width
-        self._recovery = Recovery(config.options.max_restarts)
+        self._faults = WorkerFaults(config, self.schedule, skips, state.counters, has_indices=self._order.is_shared)
+        self._seconds_replacing = 0.0  # in which other deaths could not be noticed
         self.memory = MemoryAccount(config, state.notices)
         self._last_arrival = self._asked = 0.0
         self.delivered = 0
@@ -150,29 +149,36 @@ class Supervisor:
         elif isinstance(event, Advice):
             self._state.notices.warn_once(event.text, event.text)
         elif isinstance(event, Trouble):
-            began, early = perf_counter(), self.run_ahead.batches if self.run_ahead else {}
-            self.stop_running_ahead()
-            if isinstance(event, WorkerDied) and any(number in early for number, _ in event.report.activity.held()):
-                self.executor.replace(event.worker, self.timer.for_server())  # no one has asked for that batch yet
-                self._hand_over(event.worker)
-            elif self.executor.cure(event, self._backlog(event.worker)):
-                self._last_arrival = perf_counter()
-            elif isinstance(event, WorkerDied):
-                self._recover(event.worker, event.report, began)
-            elif isinstance(event, WorkerOverdue):
-                self._time_out(event)
-            elif isinstance(event.what, Suspect):
-                self._last_arrival = perf_counter()
-            self._recovery.seconds_replacing += perf_counter() - began
+            began = perf_counter()
+            self._deal_with(event, began - self._seconds_replacing)
+            self._seconds_replacing += perf_counter() - began
         elif isinstance(event, PendingBatch) and event.result:
             if event.result.private_bytes:
                 self.memory.note(event.worker, event.result)
             if event.result.is_last:
                 self._hand_over(event.worker, self.executor.replace(event.worker, self.timer.for_server()), exact=True)
             if event.alone:
-                self._recovery.cleared(event.number)
-                if self._recovery.is_over_budget():
-                    raise self._out_of_restarts()
+                self._faults.made_after_all(event.number)
+
+    def _deal_with(self, event: Trouble, now: float) -> None:
+        worker, early = event.worker, self.run_ahead.batches if self.run_ahead else {}
+        self.stop_running_ahead()
+        if isinstance(event, WorkerDied) and any(number in early for number, _ in event.report.activity.held()):
+            self._replace(worker)  # no one has asked for that batch yet
+        elif self.executor.cure(event, self._backlog(worker)):
+            self._last_arrival = perf_counter()
+        elif isinstance(event, WorkerDied):
+            self._faults.died(event, self.name, now=now, delivered=self.delivered, can_go_on=self._can_go_on(worker))
+            self._replace(worker)
+        elif isinstance(event, WorkerOverdue):
+            self._faults.timed_out(event, self.name, can_go_on=self._can_go_on(worker))
+            self._replace(worker)
+        elif isinstance(event.what, Suspect):
+            self._last_arrival = perf_counter()
+
+    def _replace(self, worker: int) -> None:
+        self.executor.replace(worker, self.timer.for_server())
+        self._hand_over(worker)
 
     def _backlog(self, worker: int) -> Backlog:
         since = self._asked or perf_counter()
@@ -228,91 +234,6 @@ class Supervisor:
         owing = dict.fromkeys(batch.worker for batch in self.schedule.pending.values() if not batch.result)
         found = [self.executor.report(worker) for worker in list(owing)[:_MAX_REPORTED]]
         return "\n".join(reports.whereabouts(title, report, self.name) for title, report in found)
-
-    def _suspects(self, report: Report) -> list[Sample]:
-        pending = self.schedule.pending
-        return [each for each in report.activity.held() if each[0] in pending and not pending[each[0]].result]
-
-    def _recover(self, worker: int, report: Report, noticed: float) -> None:
-        suspects = self._suspects(report)
-        may_skip = self._order.is_shared and (
-            self._skips.has_room or any(self._skips.allows(self._locate(s)) for s in suspects)
-        )
-        self._recovery.last_death = text = reports.death(worker, report, self.name)
-        verdict = self._recovery.died(
-            worker,
-            suspects,
-            now=noticed - self._recovery.seconds_replacing,
-            batches=self.delivered,
-            window=self.schedule.window,
-            may_skip=may_skip,
-            lost_machine=report.machine,
-        )
-        if verdict.culprit:
-            self._convict(verdict.culprit, reports.death(worker, report, self.name, ", twice"), may_skip)
-        elif verdict.over_budget:
-            raise self._out_of_restarts()
-        elif not self._can_go_on(worker):
-            raise WorkerDiedError(
-                f"{text}\nIts place in the stream is lost, and a replacement would repeat or miss samples. Give "
-                "the dataset state_dict() and load_state_dict() to make it recoverable."
-            )
-        else:
-            warn(f"{text}\nIt has been replaced, and its batches are being made again.")
-        self._state.counters.restarts += 1
-        for number, _ in suspects:
-            self.schedule.pending[number].alone = True
-        self.executor.replace(worker, self.timer.for_server())
-        self._hand_over(worker)
-
-    def _locate(self, sample: Sample) -> Located:
-        key, place = self.schedule.pending[sample[0]].sent_key, sample[1]
-        is_one = not self._config.spec.batched or place == WHOLE_BATCH
-        return naming.locate(self._config.spec.dataset, key if is_one else list(key)[place])
-
-    def _leave_out(self, sample: Sample, error: BaseException) -> None:
-        batch = self.schedule.pending[sample[0]]
-        batch.omit += (sample[1],)
-        batch.skips += (Skip(sample[1], self._locate(sample), error),)
-
-    def _convict(self, culprit: Sample, text: str, may_skip: bool) -> None:
-        if culprit[1] == WHOLE_BATCH or not self._order.is_shared:
-            raise WorkerDiedError(f"{text}\nLoad it with num_workers=0 to reproduce the crash.")
-        key = self._locate(culprit).key
-        advice = f"Run dataset[{key}] on its own to reproduce it, or raise max_skipped_samples to leave it out."
-        error = WorkerDiedError(f"{text}\n{advice}")
-        if not may_skip:
-            raise error
-        self._recovery.skipped(culprit)
-        self._leave_out(culprit, error)
-
-    def _time_out(self, event: WorkerOverdue) -> None:
-        """Replace the worker. Each sample is tried again, or else fails as if it had raised."""
-        options, counters = self._config.options, self._state.counters
-        for sample in [each for each in event.samples if each in self._suspects(event.report)]:
-            batch, (_, place) = self.schedule.pending[sample[0]], sample
-            if place == WHOLE_BATCH and self._order.is_shared and not batch.alone:
-                batch.alone = True  # single calls find the sample
-                continue
-            counters.timeouts += 1
-            batch.timeouts = (*batch.timeouts, place)
-            if batch.timeouts.count(place) <= options.max_retries and self._can_go_on(event.worker):
-                counters.retries += 1
-                continue
-            limit = options.sample_timeout_seconds
-            text = f"Loading {self.name(*sample)} timed out after sample_timeout_seconds={limit:g}."
-            error = TimeoutError(f"{text}\n{event.report.stack}".strip())
-            if place == WHOLE_BATCH or not self._order.is_shared:
-                raise error
-            self._leave_out(sample, error)
-        self.executor.replace(event.worker, self.timer.for_server())
-        self._hand_over(event.worker)
-
-    def _out_of_restarts(self) -> WorkerDiedError:
-        limit, text = self._config.options.max_restarts, self._recovery.last_death
-        return WorkerDiedError(
-            f"{text}\nThat is more deaths than max_restarts={limit} allows. Raise it, or find the cause."
-        )
 
     def _can_go_on(self, worker: int) -> bool:
         return not self._has_produced[worker] or self._order.can_take_over(self._cursors[worker])
