@@ -1,5 +1,7 @@
 """Each test runs against the model, and against CUDA itself where there is a GPU."""
 
+import contextlib
+import ctypes
 import itertools
 import threading
 import time
@@ -11,6 +13,7 @@ from support import Calling
 
 from surefeed import DataLoader
 from surefeed._base import cuda
+from surefeed._transport import leases
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -69,6 +72,29 @@ def test_the_model_notices_a_lapse(monkeypatch, lapse):
 
     monkeypatch.setattr(cuda, "runtime", model := Careless(0))
     assert count_wrong(map(model.read_later, loader_of(large, device="cuda")))
+
+
+def test_the_model_notices_a_slab_that_is_handed_out_as_pinned(monkeypatch):
+    """A copy from memory that was only registered keeps no one from using that memory again."""
+    mapped = []
+
+    class Registering(cuda_model.Model):
+        def pin(self, tensor):
+            mapped.extend(leases._held.values())
+            bare = torch.frombuffer((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()), dtype=tensor.dtype)
+            self._note(self._pinned, bare, True)
+            return bare
+
+    monkeypatch.setattr(cuda, "runtime", model := Registering(0))
+    assert count_wrong(model.read_later(model.send(batch, 1)) for batch in loader_of(large, pin_memory=True))
+
+
+def test_the_model_notices_a_call_during_another_threads_capture(monkeypatch):
+    monkeypatch.setattr(cuda, "runtime", model := cuda_model.Model(0))
+    monkeypatch.setattr(model, "using", lambda _: contextlib.nullcontext())
+    with model.capture():
+        list(loader_of(large, pin_memory=True))
+    assert "pin during another thread's capture" in model.faults
 
 
 @pytest.mark.parametrize("in_place", [False, True])
