@@ -1,5 +1,7 @@
+import contextlib
 import itertools
 import os
+import sqlite3
 import time
 
 import pytest
@@ -73,6 +75,49 @@ def test_a_file_that_the_loop_rewrites_between_epochs(tmp_path):
             (tmp_path / "label").write_text(str(epoch))
             assert flat(loader) == [epoch] * 8
             time.sleep(0.1)
+
+
+class Labels:
+    """SQLite's own code opens the file, so Python does not see it."""
+
+    def __init__(self, path, how):
+        self.open = lambda: sqlite3.connect(str(path))
+        self.held = self.open() if how == "held open" else None
+        self.path = path if how == "named" else None
+        self.files = [str(path)] * 8 if how == "one for each sample" else None
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        with contextlib.nullcontext(self.held) if self.held else contextlib.closing(self.open()) as database:
+            return database.execute("pragma user_version").fetchone()[0]
+
+
+@pytest.mark.parametrize("how", ["held open", "named", "one for each sample"])
+def test_a_file_that_compiled_code_reads(tmp_path, how):
+    dataset = Labels(tmp_path / "labels.db", how)
+    with make(dataset) as loader:
+        for epoch in range(3):
+            with contextlib.closing(dataset.open()) as database:
+                database.execute(f"pragma user_version = {epoch}")
+            time.sleep(0.05)
+            assert flat(loader) == [epoch] * 8
+            time.sleep(0.2)
+    if dataset.held:
+        dataset.held.close()
+
+
+@pytest.mark.parametrize("context", [None, "spawn"])
+def test_batches_from_files_that_have_not_changed_are_kept(tmp_path, context):
+    (tmp_path / "data").write_text("?")
+    time.sleep(0.05)
+    with open(tmp_path / "data"), make(Calling(lambda _: time.time_ns()), multiprocessing_context=context) as loader:
+        loader.dataset.path = tmp_path / "data"
+        flat(loader)
+        time.sleep(1)
+        asked = time.time_ns()
+        assert flat(loader)[0] < asked
 
 
 def test_a_death_in_a_batch_that_no_one_asked_for_is_silent():

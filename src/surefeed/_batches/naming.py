@@ -5,6 +5,7 @@ import itertools
 import operator
 import os
 import re
+from pathlib import PosixPath, WindowsPath
 from typing import Any, cast
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.utils.data import ConcatDataset, Subset
 from surefeed._batches.spec import Key, Located, name_index
 from surefeed._introspection.objects import attributes_of
 
+PATHS = (str, PosixPath, WindowsPath, os.DirEntry)  # not every os.PathLike: one of a bucket may download its file
 _LOOKS_LIKE_A_FILE = re.compile(r"[^\n]{1,1000}\.[A-Za-z][A-Za-z0-9]{1,4}")
 
 
@@ -49,7 +51,7 @@ def _file_of(dataset: Any, index: Key) -> str | None:
     at, values = _as_int(index), [*attributes_of(dataset).values(), *vars(type(dataset)).values()]
     if at is None:
         return None
-    roots = ["", *(os.fsdecode(v) for v in values if isinstance(v, (str, os.PathLike)) and os.path.isdir(v))]
+    roots = ["", *(os.fsdecode(v) for v in values if isinstance(v, PATHS) and os.path.isdir(v))]
     guess = None
     for value in values:
         table = value.iloc if hasattr(type(value), "iloc") else value
@@ -63,7 +65,7 @@ def _file_of(dataset: Any, index: Key) -> str | None:
         row = cast(Any, row)
         is_row = isinstance(row, (list, tuple)) or hasattr(type(row), "iloc")
         for field in itertools.islice(row.values() if isinstance(row, dict) else row if is_row else [row], 16):
-            if isinstance(field, (str, os.PathLike)) and len(text := os.fsdecode(field)) < 4096:
+            if isinstance(field, PATHS) and len(text := os.fsdecode(field)) < 4096:
                 for root in roots:
                     if os.path.isfile(os.path.join(root, text)):
                         return os.path.join(root, text)

@@ -25,7 +25,6 @@ from surefeed._shipping import arrival
 from surefeed._transport import record
 from surefeed._transport.messages import Begin, Requests, Rest, Unpacked
 from surefeed._worker import generator_log, process
-from surefeed._worker.generator_log import GeneratorLog
 from surefeed._worker.link import Link
 from surefeed._worker.sender import Sender
 from surefeed._worker.tripwire import Tripwire
@@ -71,7 +70,7 @@ class _Loop:
         self._link, self._status, self._spec = link, status, spec
         self._slabs = link.slabs
         self._fetcher = fetcher_for(spec, status)
-        self._sender = Sender(link, self._fetcher, GeneratorLog(record), wire)
+        self._sender = Sender(link, self._fetcher, record, wire)
         self._concurrent: ConcurrentFetcher | None = None
         self._init_error: Exception | None = None
         self._begin_error: Exception | None = None

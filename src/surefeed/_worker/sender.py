@@ -23,18 +23,17 @@ _IDLE, _SENDING = float(Stage.IDLE), float(Stage.SENDING)
 
 
 class Sender:
-    def __init__(self, link: Link, fetcher: Fetcher, generators: GeneratorLog, wire: Tripwire | None) -> None:
-        self._link, self._fetcher, self._generators, self._wire = link, fetcher, generators, wire
+    def __init__(self, link: Link, fetcher: Fetcher, record: int, wire: Tripwire | None) -> None:
+        self._link, self._fetcher, self._generators, self._wire = link, fetcher, GeneratorLog(record), wire
         self._encoder = Encoder(link.slabs)
         self._memory: MemoryWatch | None = None
         self._own_errors: set[str] | None = None
         self._logs_generators = False
-        self._files = FileLog()
+        self._files = FileLog(fetcher.spec, record)
         self.observations = Observations(fetcher.spec)
         self.is_done = False  # it has outgrown its limit, and its successor makes the rest
 
     def begin(self, config: EpochConfig) -> None:
-
         self.observations.begin(self._fetcher.must_shard_itself and config.num_workers > 1 and not config.cursor)
         if self._memory is None or self._memory.limit != config.max_worker_bytes:
             self._memory = MemoryWatch(config.max_worker_bytes)
@@ -59,7 +58,7 @@ class Sender:
             rare["end"] = True
         if result.cursor:
             rare["cursor"] = result.cursor
-        if files := self._files.after_batch():
+        if files := self._files.after_batch(request.key):
             rare["files"] = files
         if result.retries:
             rare["retries"] = result.retries
