@@ -170,14 +170,12 @@ class ConcurrentStreamFetcher(ConcurrentFetcher):
             self._take(entry)
 
     def _take(self, entry: _Open) -> None:
-        status, partial = self._fetcher.status, entry.partial
-        status.cells[TASK] = entry.request.number
-        status.enter(Stage.FETCHING)
-        try:
-            items, numbers = self._fetcher.take(entry.request, entry.result)
-        except BaseException as error:  # on this thread no one would see it; it is raised in the batch's turn
-            entry.result.error, items, numbers = error, [], range(0)
-        status.enter(Stage.IDLE)
+        partial = entry.partial
+        with self._fetcher.status.taking(entry.request.number, on_thread=self._taker is not None):
+            try:
+                items, numbers = self._fetcher.take(entry.request, entry.result)
+            except BaseException as error:  # on this thread no one would see it; it is raised in the batch's turn
+                entry.result.error, items, numbers = error, [], range(0)
         if entry.result.end:
             items = []
         entry.indices.extend(numbers)

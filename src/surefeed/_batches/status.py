@@ -4,10 +4,12 @@ A note is one store of a double, so that it can be made for every sample. Times 
 `time.perf_counter`, which the processes of one machine share.
 """
 
+import contextlib
 import enum
 import itertools
 import math
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,8 @@ import numpy as np
 MAX_CONCURRENCY = 8192
 MAX_STAMPS = 1 << 18
 # TRIED: when the latest retry of a sample begins. ROWS: how much of `in_flight` has been in use.
-STOP, STAGE, TASK, SINCE, TRIED, ROWS, _HEAD = range(7)
+# THREAD_TASK and THREAD_SINCE: the batch that a thread takes from a stream, and since when; 0 if there is none.
+STOP, STAGE, TASK, SINCE, TRIED, ROWS, THREAD_TASK, THREAD_SINCE, _HEAD = range(9)
 STATUS_BYTES = 8 * (_HEAD + 3 * MAX_CONCURRENCY + MAX_STAMPS)
 WHOLE_BATCH = -1
 
@@ -79,6 +82,25 @@ class WorkerStatus:
         self.cells[SINCE] = time.perf_counter()
         self.cells[STAGE] = stage
 
+    @contextlib.contextmanager
+    def taking(self, task: int, *, on_thread: bool) -> Iterator[None]:
+        """From a stream. A thread keeps notes of its own, as the main thread goes through its stages meanwhile."""
+        if on_thread:
+            self.cells[THREAD_TASK], self.cells[THREAD_SINCE] = task, time.perf_counter()
+        else:
+            self.cells[TASK] = task
+            self.enter(Stage.FETCHING)
+        yield
+        if on_thread:
+            self.cells[THREAD_SINCE] = 0
+        else:
+            self.enter(Stage.IDLE)
+
+    def _latest(self, task: int, since: float, now: float) -> SampleInProgress:
+        """Of a batch whose samples are loaded one by one."""
+        begun = len(list(itertools.takewhile(since.__le__, self.stamps)))
+        return SampleInProgress(task, begun - 1, now - (self.stamps[begun - 1] if begun else since))
+
     def read(self) -> Activity:
         now = time.perf_counter()
         stage, task, since = Stage(int(self.cells[STAGE])), int(self.cells[TASK]), self.cells[SINCE]
@@ -86,9 +108,9 @@ class WorkerStatus:
         rows = zip(notes[::3], notes[1::3], notes[2::3])
         samples = [SampleInProgress(int(t), int(place), now - start) for t, place, start in rows if start > 0]
         if stage == Stage.FETCHING:
-            begun = len(list(itertools.takewhile(since.__le__, self.stamps)))
-            start = self.stamps[begun - 1] if begun else since
-            samples.append(SampleInProgress(task, begun - 1, now - start))
+            samples.append(self._latest(task, since, now))
+        if thread_since := self.cells[THREAD_SINCE]:
+            samples.append(self._latest(int(self.cells[THREAD_TASK]), thread_since, now))
         return Activity(
             stage, task, now - since, sorted(samples, key=lambda held: -held.seconds), self.cells[TRIED], now
         )

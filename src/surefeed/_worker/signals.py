@@ -17,7 +17,7 @@ from typing import Any
 from surefeed._base import memory, system
 from surefeed._transport import record
 
-_LEFT_TO_TRAINING = [
+LEFT_TO_TRAINING = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
 ]
 
@@ -25,7 +25,7 @@ _LEFT_TO_TRAINING = [
 @contextlib.contextmanager
 def signals_held() -> Iterator[None]:
     """A process started in here begins with the signals blocked, until `leave_signals`."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_TRAINING)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, LEFT_TO_TRAINING)
     try:
         yield
     finally:
@@ -35,7 +35,7 @@ def signals_held() -> Iterator[None]:
 def leave_signals() -> None:
     """A handler that does nothing, not SIG_IGN, which the dataset's subprocesses would inherit."""
     signal.set_wakeup_fd(-1)
-    for number in _LEFT_TO_TRAINING:
+    for number in LEFT_TO_TRAINING:
         signal.signal(number, _ignore)
         signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
@@ -56,7 +56,7 @@ def obey_own_signals() -> None:
     """Python does not say who sent a signal. With SA_SIGINFO, the kernel writes that on the signal stack."""
     if not system.abilities().linux_calls:
         return
-    for number in _LEFT_TO_TRAINING:
+    for number in LEFT_TO_TRAINING:
         signal.signal(number, _ignore_unless_own)
         signal.siginterrupt(number, False)
         action = _Action()
@@ -71,7 +71,7 @@ def _ignore(*_: Any) -> None:
 
 def _ignore_unless_own(number: int, _: Any) -> None:
     stack, senders = record.signal_stack().raw, {}
-    for each in _LEFT_TO_TRAINING:
+    for each in LEFT_TO_TRAINING:
         for code in (0, -1, -6, 0x80):  # sent by kill, sigqueue, raise, the kernel
             head = struct.pack("iii", each, 0, code)
             at = stack.rfind(head)
@@ -91,13 +91,13 @@ def restore_in_children() -> None:
     masks = threading.local()
 
     def before() -> None:
-        masks.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_TRAINING)
+        masks.mask = signal.pthread_sigmask(signal.SIG_BLOCK, LEFT_TO_TRAINING)
 
     def after() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, masks.mask)
 
     def in_child() -> None:
-        for number in _LEFT_TO_TRAINING:
+        for number in LEFT_TO_TRAINING:
             if signal.getsignal(number) in (_ignore, _ignore_unless_own):
                 signal.signal(number, signal.SIG_DFL)
         after()

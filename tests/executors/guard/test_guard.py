@@ -5,6 +5,7 @@ import itertools
 import socketserver
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -130,6 +131,22 @@ def test_with_other_options(failing, fault, options):
 def test_streams_go_on_where_they_were(failing, kind, fault):
     options = {"batch_size": 2, "num_workers": 2}
     assert epochs(DataLoader(kind(failing(fault)), **options)) == epochs(DataLoader(kind(noise), **options))
+
+
+@pytest.mark.parametrize("start", [3, 23])
+@pytest.mark.parametrize(("kind", "fault"), [(Sharded, "deadlock"), (Stateful, "deadlock"), (Sharded, "own signal")])
+def test_a_stream_that_is_read_on_a_thread(failing, kind, fault, start):
+    options = {"batch_size": 2, "num_workers": 1, "concurrency": 8, "stall_warning_seconds": 20, "max_restarts": 0}
+    loader = DataLoader(kind(failing(fault, start, int), 30), **options)
+    assert flat(loader) == list(range(30)) and FAULTS[fault] in loader.stats().start_reason
+
+
+def test_a_signal_that_is_obeyed_only_after_its_sample_has_returned(failing):
+    """Python runs handlers on the main thread, which by then has an earlier batch in hand."""
+    signalling = failing("own signal", 3, int)
+    dataset = Calling(lambda index: time.sleep(0.2) or index if index < 3 else signalling(index))
+    loader = DataLoader(dataset, num_workers=1, concurrency=4, max_restarts=0)
+    assert flat(loader) == list(range(8)) and loader.stats().start_method == "fresh"
 
 
 def test_a_stream_that_does_not_repeat_itself_is_never_replayed_in_silence(failing):

@@ -127,6 +127,8 @@ class GuardedExecutor(WorkerExecutor):
 
     def _to_try(self, fault: Fault, backlog: Backlog) -> Backlog:
         """Up to the last batch that the worker had in hand. None, if an earlier epoch's batch raised."""
+        if fault.comes_late and backlog.config.concurrency > 1:
+            return backlog
         numbers, held = [request.number for request in backlog.requests], {number for number, _ in fault.held}
         count = max((at + 1 for at, number in enumerate(numbers) if number in held), default=fault.what != "raised")
         return backlog._replace(requests=backlog.requests[:count], later=backlog.requests[count:])

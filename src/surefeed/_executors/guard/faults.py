@@ -8,7 +8,7 @@ from surefeed._executors.handle import Report
 from surefeed._executors.local.liveness import Liveness, Stuck
 from surefeed._executors.local.worker import LocalWorker
 from surefeed._transport.messages import Suspect
-from surefeed._worker import tripwire
+from surefeed._worker import signals, tripwire
 
 What = Literal["crashed", "touched", "deadlocked", "stalled", "raised", "overdue"]
 
@@ -41,6 +41,11 @@ class Fault(NamedTuple):
     def may_be_chance(self) -> bool:
         """Then it is the fork's only if it comes again in a new fork."""
         return self.what in ("crashed", "raised", "overdue")
+
+    @property
+    def comes_late(self) -> bool:
+        """A signal that a sample's thread sends is obeyed on the main thread, when that sample may have returned."""
+        return self.what == "crashed" and self.detail in {str(-number) for number in signals.LEFT_TO_TRAINING}
 
     def is_like(self, other: "Fault") -> bool:
         return (self.what, self.detail) == (other.what, other.detail)

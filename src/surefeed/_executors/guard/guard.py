@@ -187,10 +187,11 @@ class Guard:
 
     def _fails_on_others(self, fault: Fault, backlog: Backlog) -> bool:
         """Whether other samples fail in the same way, which one bad sample would not explain."""
-        number, place = fault.held[0] if fault.held else (0, WHOLE_BATCH)
-        others = [request for request in backlog.later if request.number != number][:1]
-        if not others and place != WHOLE_BATCH:
-            others = [request._replace(omit=(*request.omit, place)) for request in backlog.requests[-1:]]
+        held = fault.held or [(0, WHOLE_BATCH)]
+        others = [request for request in backlog.later if request.number != held[0][0]][:1]
+        places = tuple(place for _, place in held)  # with `concurrency`, any of them may be the bad one
+        if not others and WHOLE_BATCH not in places:
+            others = [request._replace(omit=request.omit + places) for request in backlog.requests[-1:]]
         again = self._in_new_fork(backlog._replace(requests=others)) if others else fault
         return again is not None and again.is_like(fault)
 
