@@ -12,6 +12,7 @@ import torch
 from support import Calling, Sharded, Stateful, first_time, flat, noise, segfault, write
 
 from surefeed import DataLoader, FallbackWarning, LoaderWarning, WorkerDiedError
+from surefeed._executors.guard import guard
 
 PACKAGE = """
 import os, queue, signal, socket, threading, time
@@ -139,6 +140,13 @@ def test_a_stream_that_is_read_on_a_thread(failing, kind, fault, start):
     options = {"batch_size": 2, "num_workers": 1, "concurrency": 8, "stall_warning_seconds": 20, "max_restarts": 0}
     loader = DataLoader(kind(failing(fault, start, int), 30), **options)
     assert flat(loader) == list(range(30)) and FAULTS[fault] in loader.stats().start_reason
+
+
+def test_the_time_that_one_cure_takes_does_not_forbid_the_next(failing, monkeypatch):
+    monkeypatch.setattr(guard, "_LONG_REPLAY_SECONDS", 2)
+    raising = failing("error", 12, int)
+    dataset = Sharded(lambda index: raising(index) if index != 12 else time.sleep(raising(index) / 4) or index)
+    assert flat(DataLoader(dataset, num_workers=2)) == list(range(20))
 
 
 def test_a_signal_that_is_obeyed_only_after_its_sample_has_returned(failing):

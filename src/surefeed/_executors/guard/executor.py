@@ -84,9 +84,16 @@ class GuardedExecutor(WorkerExecutor):
         return super()._event(worker, message)
 
     def cure(self, event: Trouble, backlog: Backlog) -> bool:
-        worker, watch, state = event.worker, self._watches.get(event.worker), self._guard.state
-        if watch is None:
+        if (watch := self._watches.get(event.worker)) is None:
             return False
+        began = time.perf_counter()
+        is_cured = self._try_cure(event, backlog, watch)
+        for each in self._watches.values():  # a stream has not moved on meanwhile, so its replay is no longer
+            each.began += time.perf_counter() - began
+        return is_cured
+
+    def _try_cure(self, event: Trouble, backlog: Backlog, watch: _Watch) -> bool:
+        worker, state = event.worker, self._guard.state
         local = self._local(worker)
         activity, suspect = local.activity(), None
         if isinstance(event, WorkerDied):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from surefeed._batches.spec import DatasetSpec
+from surefeed._batches.spec import Cursor, DatasetSpec
 from surefeed._batches.status import WHOLE_BATCH
 from surefeed._executors.evidence import Evidence
 from surefeed._executors.guard.faults import Fault
@@ -91,7 +91,7 @@ class Guard:
 
         Raises NeedsTrainingProcess.
         """
-        if backlog.needs_replay and not self._may_replay(fault, case):
+        if backlog.needs_replay and not self._may_replay(fault, backlog.config.cursor, case):
             return None
         if fault.may_be_chance and not self.has_moved and not self._repeats(fault, backlog):
             self._by_chance[fault.detail] += 1
@@ -129,11 +129,11 @@ class Guard:
         names = self.forks.template.connections
         return f" (to {' or '.join(names[:4])}{' or others' * (len(names) > 4)})" if fault.what == "touched" else ""
 
-    def _may_replay(self, fault: Fault, case: "Case") -> bool:
+    def _may_replay(self, fault: Fault, cursor: Cursor | None, case: "Case") -> bool:
         """A second reader of a stream must not take samples that the first would have given."""
         if fault.what in ("touched", "deadlocked"):
             return True
-        if case.seconds_in_epoch > _LONG_REPLAY_SECONDS and fault.may_be_chance:
+        if fault.may_be_chance and cursor and case.seconds_in_epoch > _LONG_REPLAY_SECONDS:
             return False
         return not case.goes_on or not (self._found.is_consumed or case.has_connections())
 
