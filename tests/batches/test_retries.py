@@ -103,3 +103,17 @@ def test_a_sample_that_is_always_stuck_is_raised_or_skipped(concurrency):
     with pytest.warns(LoaderWarning, match="Skipped sample 3"):
         assert flat(loader) == [0, 1, 2, 4, 5, 6, 7]
     assert (loader.stats().sample_timeouts, loader.stats().restarts) == (2, 0)
+
+
+def test_each_sample_of_a_batched_read_has_its_own_retries(tmp_path):
+    class Batched(Calling):
+        def __getitems__(self, indices):
+            return [self[index] for index in indices]
+
+    def sample(index):
+        if index in (1, 2) and first_time(tmp_path / str(index)):
+            raise ConnectionResetError
+        return noise(index)
+
+    clean = flat(DataLoader(Batched(noise), 4, seed=0))
+    assert flat(DataLoader(Batched(sample), 4, seed=0, max_retries=1)) == clean

@@ -1,4 +1,5 @@
 import os
+import time
 
 import numpy as np
 import pytest
@@ -26,6 +27,28 @@ def test_a_worker_that_outgrows_its_limit_is_replaced_with_the_same_draws(Loader
 
     (plain, two, _), (limited, many, restarts) = rows(), rows(max_worker_bytes=150e6)
     assert limited == plain and (two, restarts) == (2, 0) and 4 <= many <= 12
+
+
+@pytest.mark.parametrize("kind", [Calling, Stateful])
+def test_a_persistent_worker_that_passes_the_limit_in_a_batch_that_no_one_takes(kind):
+    options = {"num_workers": 1, "persistent_workers": True, "prefetch_factor": 5, "timeout": 20}
+    with DataLoader(kind(int, 4), max_worker_bytes=1, **options) as loader:
+        assert flat(loader) == [0, 1, 2, 3]
+        time.sleep(0.3)
+        next(iter(loader))
+        time.sleep(0.3)
+        assert flat(loader) == [0, 1, 2, 3]
+
+
+def test_the_state_that_a_replacement_was_given_does_not_reach_the_next_epoch():
+    """It is replaced as the epoch is cut short, so its generator never begins."""
+    options = {"num_workers": 1, "persistent_workers": True, "prefetch_factor": 1, "max_worker_bytes": 1}
+    with DataLoader(Stateful(int, 6), **options) as loader:
+        batches = iter(loader)
+        pipeline = batches._epoch._pipeline
+        while not pipeline.supervisor.schedule.ready():
+            pipeline.supervisor.listen(1)
+        assert flat(loader) == list(range(6))
 
 
 def test_a_stream_with_no_state_says_that_it_cannot_be_replaced():

@@ -11,7 +11,7 @@ from surefeed._base.errors import add_note
 from surefeed._batches import forms, naming, seeds, states
 from surefeed._batches.fetcher import Fetcher, Samples
 from surefeed._batches.generators import held_generators
-from surefeed._batches.retries import Retrier
+from surefeed._batches.retries import Retrier, may_pass
 from surefeed._batches.sample_runner import Raised
 from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Key, Located, name_index
 from surefeed._batches.status import MAX_STAMPS, SINCE
@@ -168,7 +168,7 @@ class MapFetcher(Fetcher):
         gaps = [place for place, probe in enumerate(probes) if isinstance(probe, Raised) or place in request.omit]
         for place, index in zip(gaps, itertools.cycle(kept[:])) if self.config.refill else ():
             kept.insert(place, index)
-        if failure and not result.skips:
+        if failure and not result.skips and not (self.retrier and may_pass(failure)):
             add_note(failure, f"Raised while loading samples {name_index(indices)} together.")
             raise failure
         self.status.cells[SINCE] = perf_counter()  # no single sample is in hand from here on

@@ -47,6 +47,7 @@ class Stream:
         self.batches = self.samples = 0
         self.ended = False
         cursor = config.cursor
+        self.is_untouched = bool(cursor)  # it stands at a cursor, and has not been read since
         if cursor and states.is_exact(cursor.state):
             self._iterator = states.resume(dataset, cursor.state, self._start)
             self.move_to(cursor)
@@ -84,6 +85,7 @@ class Stream:
         The first `spare` failures do not count.
         """
         items: list[Any] = []
+        self.is_untouched = False
         advance = self._next if self._is_async else self._iterator.__next__
         while len(items) < count and not self.ended:
             stamps[len(items) % MAX_STAMPS] = time.perf_counter()

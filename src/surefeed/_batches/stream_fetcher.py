@@ -32,15 +32,27 @@ def _discard(item: Any) -> None:
 class StreamFetcher(Fetcher):
     stream: Stream
     must_shard_itself = True
+    _loaded: Cursor | None = None  # the last whose state this copy of the dataset was given
 
     def begin(self, config: EpochConfig) -> None:
+        if self._loaded:
+            self._use_up_state(self._loaded)
+            config = config._replace(may_be_spent=True)
         self._drop_stream()
         self._own_identity = struct.pack("<qq", config.rank, config.worker_id)
         super().begin(config)
         self.seed(-1, None)
         self.stream = Stream(self.spec.dataset, config, self.wait_for)
-        if config.cursor and not states.is_exact(config.cursor.state):
+        if config.cursor and states.is_exact(config.cursor.state):
+            self._loaded = config.cursor
+        elif config.cursor:
             self._replay(config.cursor)
+
+    def _use_up_state(self, loaded: Cursor) -> None:
+        """A generator reads a loaded state at its first step. If that never came, the next epoch would begin there."""
+        stream = vars(self).get("stream")
+        if stream and stream.is_untouched and not loaded.ended:
+            stream.take(1, self.status.stamps, _discard)
 
     def _replay(self, cursor: Cursor) -> None:
         """Take again, with the same draws, what was handed out before."""

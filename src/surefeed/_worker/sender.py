@@ -34,6 +34,7 @@ class Sender:
         self.is_done = False  # it has outgrown its limit, and its successor makes the rest
 
     def begin(self, config: EpochConfig) -> None:
+        self.is_done = False  # it has not been replaced, so no one took the batch that said so
         self.observations.begin(self._fetcher.must_shard_itself and config.num_workers > 1 and not config.cursor)
         if self._memory is None or self._memory.limit != config.max_worker_bytes:
             self._memory = MemoryWatch(config.max_worker_bytes)
