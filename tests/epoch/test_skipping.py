@@ -170,3 +170,11 @@ def test_a_sample_is_named_through_wrappers_with_its_file(tmp_path):
     loader = DataLoader(dataset, 3, num_workers=1, max_skipped_samples=1)
     assert quietly(loader) == [[0]] and loader.stats().skipped == ((name, "OSError: file 1 is cut off"),)
     assert name in str(loader.stats())
+
+
+def test_a_clear_odd_one_out_is_found_without_loading_other_samples():
+    loaded = []
+    dataset = Calling(lambda i: loaded.append(i) or torch.zeros(2 + (i == 3)), 160)
+    with pytest.warns(LoaderWarning, match="Skipped sample 3"):
+        assert len(next(iter(DataLoader(dataset, 16, max_skipped_samples=1)))) == 15
+    assert loaded == list(range(16))

@@ -238,7 +238,9 @@ class Fetcher(abc.ABC):
         if all(form == found[0] for form in found):
             return {}
         voters = list(dict(zip(map(name_index, indices), found)).values())  # a sample that is drawn twice votes once
-        voters += map(forms.form_of, self._more_voters(_MORE_VOTERS))
+        lead = max(map(voters.count, (voters[0], voters[-1])))
+        if 2 * lead - len(voters) <= _MORE_VOTERS:  # else they could change nothing, and one of them might crash
+            voters += map(forms.form_of, self._more_voters(_MORE_VOTERS))
         odd = forms.unlike_most(found, voters)
         rest = [sample for place, sample in enumerate(samples) if place not in odd]
         if not rest or not self._collates(rest):
