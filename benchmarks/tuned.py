@@ -18,7 +18,7 @@ def _jpeg(title: str) -> str:
     trials = {"surefeed, seed=0": functools.partial(_rate, peers.ours, dataset, seed=0)}
     trials["two bare processes"] = functools.partial(peers.bare_rate, dataset, 1.2)
     trials |= {name: functools.partial(_rate, make, dataset) for name, make in THREADS.items()}
-    found = measure.interleaved(trials, times=2)
+    found = measure.interleaved(trials, times=4)
     rows = [[name, rate, f"{found['surefeed, seed=0'].median / rate.median:.2f}×"] for name, rate in found.items()]
     return measure.table(title, ["loader", "samples/s", "surefeed ÷ it"], rows)
 
@@ -31,7 +31,8 @@ def _auto(title: str) -> str:
         ("10 ms of waiting", Sleeping(), (32, 64)),
     ):
         dataset.length = 20_000_000
-        trials = {n: functools.partial(_rate, peers.ours, dataset, 1.5, 1.5, num_workers=n, seed=0) for n in counts}
+        # Many workers deliver in waves, which a shorter stretch than auto's would miscount.
+        trials = {n: functools.partial(_rate, peers.ours, dataset, 2, 3, num_workers=n, seed=0) for n in counts}
         trials["auto"] = functools.partial(_rate, peers.ours, dataset, 7, 3, num_workers="auto", seed=0)
         found = measure.interleaved(trials)
         best = max(counts, key=lambda count: found[count].median)
