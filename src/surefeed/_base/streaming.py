@@ -11,8 +11,6 @@ import mmap
 import os
 from collections.abc import Callable
 
-import numpy as np
-
 from surefeed._base import memory, system
 
 Copy = Callable[[int, int, int], object]  # target, source, size: as for memcpy
@@ -51,12 +49,3 @@ def copier(batch_bytes: int, least_bytes: int) -> Copy:
     """For parts of at least `least_bytes`, which do not overlap their batch."""
     is_worth = batch_bytes >= BATCH_BYTES and least_bytes >= _LEAST_BYTES
     return (is_worth and _routine()) or ctypes.memmove
-
-
-def copy_array(target: np.ndarray, source: np.ndarray, batch_bytes: int) -> None:
-    """`target[...] = source`, where `target` is a part of a batch."""
-    is_alike = (target.shape, target.dtype) == (source.shape, source.dtype)
-    if batch_bytes >= BATCH_BYTES and is_alike and target.flags.c_contiguous and source.flags.c_contiguous:
-        copier(batch_bytes, source.nbytes)(memory.address_of(target), memory.address_of(source), source.nbytes)
-    else:
-        target[...] = source

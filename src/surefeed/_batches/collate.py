@@ -47,13 +47,14 @@ class Placed:
         self.batch, self.place = batch, place
 
 
-def empty_batch(count: int, like: torch.Tensor) -> torch.Tensor:
+def empty_batch(count: int, like: torch.Tensor | np.ndarray) -> torch.Tensor:
     shape = (count, *like.shape)
+    dtype = tensors.TORCH_TYPES[like.dtype] if isinstance(like, np.ndarray) else like.dtype
     allocate = worker_context.allocator()
     memory = allocate(count * like.nbytes) if allocate else None
     if memory is None:
-        return torch.empty(shape, dtype=like.dtype, device="cpu")
-    return tensors.from_bytes(memory, like.dtype, shape)
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return tensors.from_bytes(memory, dtype, shape)
 
 
 def is_ordinary(tensor: Any) -> bool:
@@ -121,7 +122,7 @@ def _stack_arrays(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torc
     ):
         if is_small:
             return torch.from_numpy(np.array(samples, dtype, order="C"))
-        batch = empty_batch(len(samples), torch.from_numpy(np.empty(shape, dtype)))
+        batch = empty_batch(len(samples), first)
         np.concatenate(samples, out=batch.numpy().reshape(-1, *shape[1:]))
         return batch
     return stack_tensors([_as_tensor(sample) for sample in samples])

@@ -23,10 +23,9 @@ class _Column:
     """One field of the batch."""
 
     def __init__(self, capacity: int, first: Any) -> None:
-        like = first if type(first) is torch.Tensor else torch.from_numpy(np.empty(first.shape, first.dtype))
-        self._batch = collate.empty_batch(capacity, like)
+        self._batch = collate.empty_batch(capacity, first)
         self._rows, self._address = self._batch.numpy(), self._batch.data_ptr()
-        self._shape, self._dtype, self._size = tuple(like.shape), like.dtype, like.nbytes
+        self._shape, self._dtype, self._size = tuple(first.shape), self._batch.dtype, first.nbytes
         self._in_worker = worker_context.current() is not None
         self._copy = streaming.copier(self._rows.nbytes, self._size) if self._in_worker else ctypes.memmove
 
@@ -54,13 +53,13 @@ class _Column:
 
 
 def _is_worth_a_column(part: Any) -> bool:
+    if not has_large_part(part):
+        return False
     if type(part) is np.ndarray:
         is_known, contiguous = part.dtype in tensors.TORCH_TYPES, part.flags.c_contiguous
-    elif collate.is_ordinary(part):
-        is_known, contiguous = part.dtype in tensors.NUMPY_CODES, part.is_contiguous()
     else:
-        return False
-    return is_known and part.nbytes >= LARGE_BYTES and (contiguous or worker_context.current() is not None)
+        is_known, contiguous = part.dtype in tensors.NUMPY_CODES, part.is_contiguous()
+    return is_known and (contiguous or worker_context.current() is not None)
 
 
 class Placer:

@@ -12,22 +12,23 @@ from typing import Any
 import torch
 from torch.utils.data import RandomSampler
 
-_BLOCK = 4096
+from surefeed._batches import seeds
+from surefeed._order.permutation import BLOCK
 
 
 def _blocks(size: int) -> Iterator[list[int]]:
     generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
     order = torch.randperm(size, generator=generator)
-    for start in range(0, size, _BLOCK):
-        yield order[start : start + _BLOCK].tolist()
+    for start in range(0, size, BLOCK):
+        yield order[start : start + BLOCK].tolist()
 
 
 @functools.cache
 def _is_known(method: object) -> bool:
     """Another release of torch, or the program, may have changed it."""
-    with torch.random.fork_rng(devices=[]):
+    with seeds.preserved():
         theirs = list(RandomSampler(range(32))), torch.rand(()).item()
-    with torch.random.fork_rng(devices=[]):
+    with seeds.preserved():
         return (next(_blocks(32)), torch.rand(()).item()) == theirs
 
 
@@ -38,6 +39,6 @@ def iterate(sampler: Any) -> Iterator[Any]:
         is_stock = getattr(method, "__module__", None) == RandomSampler.__module__ and not hasattr(
             method, "__wrapped__"
         )
-        if size > _BLOCK and sampler.num_samples == size and is_stock and _is_known(method):
+        if size > BLOCK and sampler.num_samples == size and is_stock and _is_known(method):
             return itertools.chain.from_iterable(_blocks(size))
     return iter(sampler)

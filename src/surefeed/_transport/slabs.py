@@ -98,7 +98,7 @@ class Slabs:
         return slab
 
     def lend(self, buffers: list[np.ndarray]) -> list[tuple[int, int, int]] | None:
-        """(slab, offset, size) for each buffer, copying those that are not in a slab yet.
+        """(slab, offset, size) for each buffer of contiguous bytes, copying those that are not in a slab yet.
 
         None if there is no shared memory to be had.
         """
@@ -114,7 +114,8 @@ class Slabs:
             views.append(view)
             offset = 0
             for i, size in zip(group, sizes):
-                streaming.copy_array(view[offset : offset + buffers[i].size], buffers[i], view.size)
+                copy = streaming.copier(view.size, buffers[i].size)
+                copy(memory.address_of(view) + offset, memory.address_of(buffers[i]), buffers[i].size)
                 places[i] = self._current[-1].number, offset, buffers[i].size
                 offset += size
         for number, _, _ in places:
