@@ -33,6 +33,7 @@ def run() -> Iterator[str]:
     options = {"batch_size": 16, "shuffle": True, "seed": 0}
     loader = surefeed.DataLoader(Noisy(), num_workers=3, max_restarts=KILLS, **options)
     chance, killed, rows, killer = random.Random(0), set(), [], None
+    descriptors: list[int] = []
 
     def kill(process: psutil.Process) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -43,8 +44,10 @@ def run() -> Iterator[str]:
         restarts, pid = loader.stats().restarts, int(batch[2][0])
         if number % 50 or restarts < len(killed) or pid in killed:
             continue
+        descriptors.append(psutil.Process().num_fds())
         if restarts % 50 == 0 and number:
-            rows.append([restarts, number, measure.number(measure.tree_megabytes()), psutil.Process().num_fds()])
+            # The least of these 50, since a slab that is on its way holds a descriptor for a moment.
+            rows.append([restarts, number, measure.number(measure.tree_megabytes()), min(descriptors[-50:])])
         if restarts == KILLS:
             break
         killed.add(pid)
