@@ -46,8 +46,8 @@ def run() -> Iterator[str]:
             continue
         descriptors.append(psutil.Process().num_fds())
         if restarts % 50 == 0 and number:
-            # The least of these 50, since a slab that is on its way holds a descriptor for a moment.
-            rows.append([restarts, number, measure.number(measure.tree_megabytes()), min(descriptors[-50:])])
+            # The least of the last few, since a slab that is on its way holds a descriptor for a moment.
+            rows.append([restarts, number, measure.number(measure.tree_megabytes()), min(descriptors[-5:])])
         if restarts == KILLS:
             break
         killed.add(pid)
