@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from surefeed._base import forking
+from surefeed import _integrations
+from surefeed._base import forking, integrations
 from surefeed._base.errors import FallbackWarning, LoaderWarning, WorkerDiedError
 
 if TYPE_CHECKING:
@@ -64,3 +65,4 @@ def __dir__() -> list[str]:
 
 
 forking.register_handlers()
+integrations.register(_integrations.TABLE)

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import numbers
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
@@ -12,15 +11,16 @@ from torch.utils.data import Dataset, Sampler
 
 from surefeed._base import integrations, torch_internals
 from surefeed._base.arguments import is_word, whole_number
+from surefeed._base.options import NAMES, Options
 from surefeed._batches.collate import default_collate
-from surefeed._config import LoaderConfig, Options, clash
+from surefeed._config import LoaderConfig, clash, options_of
 from surefeed._epoch.iterator import LoaderIterator, start_iterator
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._epoch.stats import Stats
 from surefeed._executors.ray.cluster import RayCluster
 from surefeed._executors.start_method import warm_up
 from surefeed._executors.worker_count import Auto, DrawnSeed, draw_seed
-from surefeed._order.samplers import nested
+from surefeed._order.samplers import nested, watch_epoch
 from surefeed._order.shuffle import Shuffle
 
 T_co = TypeVar("T_co", covariant=True)
@@ -34,7 +34,7 @@ def _plain(value: Any) -> Any:
 
 
 def read(loader: "DataLoader[Any]") -> LoaderConfig:
-    config = LoaderConfig(loader, Options.of(loader), loader._shuffled, is_own=True)
+    config = LoaderConfig(loader, options_of(loader), loader._shuffled, is_own=True)
     if _is_auto(loader.num_workers):
         config.set_workers("auto", loader._loader_state.worker_count)
         loader.num_workers = Auto(config.num_workers)
@@ -69,6 +69,9 @@ class DataLoader(_Base[T_co]):
         uneven_ranks: `"stop"` ends the epoch on all ranks at the same step.
     """
 
+    cluster: RayCluster | None
+    uneven_ranks: Literal["stop"] | None
+
     def __init__(
         self,
         dataset: Dataset[T_co],
@@ -89,32 +92,30 @@ class DataLoader(_Base[T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        seed: int | None = None,
-        concurrency: int = 1,
-        device: torch.device | str | int | None = None,
-        max_skipped_samples: int = 0,
-        max_restarts: int = 3,
-        stall_warning_seconds: float | None = 60.0,
-        cluster: RayCluster | None = None,
-        max_worker_bytes: int | None = None,
-        refill_skipped: bool = False,
-        max_retries: int = 0,
-        sample_timeout_seconds: float | None = None,
-        uneven_ranks: Literal["stop"] | None = None,
+        seed: int | None = Options.seed,
+        concurrency: int = Options.concurrency,
+        device: torch.device | str | int | None = Options.device,
+        max_skipped_samples: int = Options.max_skipped_samples,
+        max_restarts: int = Options.max_restarts,
+        stall_warning_seconds: float | None = Options.stall_warning_seconds,
+        cluster: RayCluster | None = Options.cluster,
+        max_worker_bytes: int | None = Options.max_worker_bytes,
+        refill_skipped: bool = Options.refill_skipped,
+        max_retries: int = Options.max_retries,
+        sample_timeout_seconds: float | None = Options.sample_timeout_seconds,
+        uneven_ranks: Literal["stop"] | None = Options.uneven_ranks,
     ) -> None:
+        given = locals()
+        vars(self).update({name: given[name] for name in NAMES})
+        del given  # it holds this loader, and so would keep its workers until the collector runs
         is_auto = _is_auto(num_workers)
         if is_auto and cluster is not None:
             raise ValueError('num_workers="auto" measures this machine only. With cluster, give a number.')
         if isinstance(num_workers, str) and not is_auto:
             raise ValueError(f'num_workers must be an integer or "auto", not {num_workers!r}')
         workers = Auto(1) if is_auto else _plain(num_workers)
-        seed = draw_seed(generator) if is_auto and seed is None else seed
-        self.seed, self.concurrency, self.device, self.cluster = seed, concurrency, device, cluster
-        self.max_skipped_samples, self.max_restarts = max_skipped_samples, max_restarts
-        self.stall_warning_seconds, self.max_worker_bytes = stall_warning_seconds, max_worker_bytes
-        self.refill_skipped, self.max_retries = refill_skipped, max_retries
-        self.sample_timeout_seconds, self.uneven_ranks = sample_timeout_seconds, uneven_ranks
-        options = Options.of(self)
+        self.seed = seed = draw_seed(generator) if is_auto and seed is None else seed
+        options = options_of(self)
         if problem := clash(options, None if isinstance(seed, DrawnSeed) else generator, workers):
             raise ValueError(problem)
         if hasattr(type(dataset), "__aiter__") and not hasattr(type(dataset), "__getitem__"):
@@ -149,6 +150,7 @@ class DataLoader(_Base[T_co]):
         self._chose_prefetch = prefetch_factor is not None
         self._shuffled = own_shuffle or isinstance(sampler, Shuffle)
         self._loader_state = LoaderState(sampler.clock if isinstance(sampler, Shuffle) else None)
+        watch_epoch(torch_internals.index_sampler(self))
         if self.num_workers or options.seed is not None:
             config = read(self)
             self._loader_state.note_seeds(config)
@@ -163,7 +165,7 @@ class DataLoader(_Base[T_co]):
 
     def _own_arguments(self) -> dict[str, Any]:
         """Those that torch's loader does not have."""
-        return {name: getattr(self, name) for name in vars(Options.of(self))}
+        return {name: getattr(self, name) for name in NAMES}
 
     def _get_iterator(self) -> Any:
         return start_iterator(self, read, self._loader_state)
@@ -174,9 +176,8 @@ class DataLoader(_Base[T_co]):
 
     @property
     def multiprocessing_context(self) -> Any:
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        for framework in integrations.loaded() if not caller.startswith(("surefeed.", "torch.")) else ():
-            framework.on_arguments_read(caller, self)
+        for framework in integrations.loaded():
+            framework.on_arguments_read(self)
         return _Base.multiprocessing_context.fget(self)  # type: ignore[attr-defined]
 
     @multiprocessing_context.setter

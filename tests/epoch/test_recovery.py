@@ -8,10 +8,10 @@ import psutil
 import pytest
 import torch
 from support import Calling, Sharded, Stateful, first_time, flat, noise, segfault
+from surefeed._epoch.recovery import REFILL_BATCHES, Recovery
 
 import surefeed
 from surefeed import DataLoader, LoaderWarning, WorkerDiedError
-from surefeed._epoch.recovery import REFILL_BATCHES, Recovery
 
 
 def _raise():

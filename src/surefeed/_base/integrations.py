@@ -1,7 +1,5 @@
 """What the core asks about outside libraries, without naming one. `surefeed._integrations` has the answers."""
 
-import functools
-import importlib
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable
@@ -9,10 +7,10 @@ from typing import Any, NamedTuple
 
 
 class Library(NamedTuple):
-    """A row of the table."""
+    """What the core knows about one outside library."""
 
-    file: str = ""  # in `surefeed._integrations`, with a subclass of `Integration` named `Support`
-    breaks_under_fork: bool = False  # a dataset that holds or names it gets fresh workers at once
+    support: "Callable[[], Integration] | None" = None  # called only once the library has been imported
+    crashes_in_fork: bool = False  # a dataset that holds one of its objects gets fresh workers at once
     never_own: bool = False  # imported by name even from an editable install: that does more than define names
 
 
@@ -82,6 +80,12 @@ class Integration:
         """Entries for torch's table of collate functions."""
         return {}
 
+    def seed(self, number: int) -> None:
+        """Seed a generator that lives in the library's compiled code. The number has 31 bits."""
+
+    def follow_epoch(self, dataset: Any, epoch: int) -> None:
+        """Tell a shuffled stream its epoch, unless the program does so itself."""
+
     def reduce_for_cache(self, thing: Any) -> Any:
         """A faster reduction for `cached`, or None. A `PickleBuffer` of `bytes` comes back as a read-only view."""
         return None
@@ -122,8 +126,8 @@ class Integration:
         """How many of an epoch's first batches this sampler leaves out, to resume."""
         return 0
 
-    def on_arguments_read(self, caller: str, loader: Any) -> None:
-        """This module reads a surefeed loader's arguments, perhaps to build another loader from them."""
+    def on_arguments_read(self, loader: Any) -> None:
+        """Someone reads a surefeed loader's arguments, perhaps to build another loader from them."""
 
     def on_install(self, installed: Any) -> None:
         """Reach loaders that `install` would miss. Called whenever a loader is built from then on."""
@@ -132,33 +136,24 @@ class Integration:
         """Raise if the caller is about to shard a sampler that has sharded already."""
 
 
-@functools.cache
-def table() -> dict[str, Library]:
-    """By the name of a package, or of a module in one."""
-    return dict(importlib.import_module("surefeed._integrations").TABLE)
+_libraries: dict[str, Library] = {}
+_supports: list[tuple[str, Callable[[], Integration]]] = []
+
+
+def register(libraries: dict[str, Library]) -> None:
+    """Make libraries known to the core. Each key is the name of a package."""
+    _libraries.update(libraries)
+    _supports[:] = [(name, library.support) for name, library in _libraries.items() if library.support]
 
 
 def library_of(module: str) -> Library:
-    rows = table()
-    while module and module not in rows:
-        module = module.rpartition(".")[0]
-    return rows.get(module, Library())
+    return _libraries.get(module.partition(".")[0], Library())
 
 
-@functools.cache
-def _integration(file: str) -> Integration:
-    found: Integration = importlib.import_module(f"surefeed._integrations.{file}").Support()
-    return found
-
-
-@functools.cache
-def _with_files() -> list[tuple[str, str]]:
-    return [(name, library.file) for name, library in table().items() if library.file]
-
-
-def loaded() -> list[Integration]:
-    """Those of the libraries that this process has imported."""
-    return [*map(_integration, {file: None for name, file in _with_files() if sys.modules.get(name)})]
+def loaded(among: Collection[str] | None = None) -> list[Integration]:
+    """Return the integrations of the libraries that this process has imported, or of those `among` them."""
+    names = sys.modules if among is None else among
+    return list(dict.fromkeys(support() for name, support in _supports if name in names and sys.modules.get(name)))
 
 
 def is_instance(thing: Any, module: str, name: str) -> bool:

@@ -108,7 +108,7 @@ def libc() -> Any:
     if system.abilities().linux_calls:
         library.mremap.restype = pointer
         library.mremap.argtypes = (pointer, size, size, integer, pointer)
-    library.madvise.argtypes = library.msync.argtypes = library.mprotect.argtypes = (pointer, size, integer)
+    library.madvise.argtypes = library.msync.argtypes = (pointer, size, integer)
     return library
 
 

@@ -141,14 +141,13 @@ def memory_bytes() -> tuple[int, int]:
     return min(found)
 
 
-def thread_names() -> list[str]:
-    """The native threads of this process, other than its first."""
-    names = []
+def threads() -> dict[int, str]:
+    """Return the name of each native thread of this process, by its number."""
+    names = {}
     with contextlib.suppress(OSError):
         for task in os.listdir("/proc/self/task"):
-            if int(task) != os.getpid():
-                with contextlib.suppress(OSError):
-                    names.append(Path("/proc/self/task", task, "comm").read_text().strip())
+            with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/comm", errors="replace") as file:
+                names[int(task)] = file.read().strip()
     return names
 
 
@@ -166,13 +165,21 @@ def megabytes(size: float) -> str:
 
 def private_bytes() -> int:
     """The memory that this process has to itself, less what belongs to files. It takes milliseconds."""
-    if not abilities().procfs:
+    try:
+        lines = Path("/proc/self/smaps_rollup").read_text().splitlines()[1:]
+    except OSError:  # macOS, gVisor and Linux before 4.14 have no such file
         import psutil
 
         return int(psutil.Process().memory_full_info().uss)
-    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()[1:]
     fields = {name: int(size) for name, size, _ in map(str.split, lines)}
     return 1024 * min(fields["Private_Dirty:"], fields.get("Pss_Anon:", fields["Anonymous:"]))
+
+
+def locked_inodes() -> set[int]:
+    """Return the inodes of the files on which any process holds an `flock`."""
+    with contextlib.suppress(OSError):
+        return set(map(int, re.findall(r"FLOCK.* \w+:\w+:(\d+) ", Path("/proc/locks").read_text())))
+    return set()
 
 
 def is_locked(fd: int) -> bool:

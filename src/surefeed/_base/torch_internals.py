@@ -84,6 +84,11 @@ def kind_of(loader: Any) -> Literal["map", "stream"]:
     return "stream" if loader._dataset_kind == dataloader._DatasetKind.Iterable else "map"
 
 
+def context_of(loader: Any) -> Any:
+    """Return `multiprocessing_context` without the notice that surefeed's loader takes of a read."""
+    return dataloader.DataLoader.multiprocessing_context.fget(loader)  # type: ignore[attr-defined]
+
+
 def is_batched(loader: Any) -> bool:
     return bool(loader._auto_collation)
 
@@ -97,9 +102,25 @@ def reported_length(loader: Any) -> int | None:
     return loader._IterableDataset_len_called
 
 
-def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -> None:
+def set_worker_info(
+    worker_id: int, num_workers: int, seed: int, dataset: Any, on_read: Callable[[str], None] | None = None
+) -> None:
+    """`on_read` gets the name of each attribute that anyone reads from it."""
     worker = _utils("worker")
-    worker._worker_info = worker.WorkerInfo(id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset)
+    worker._worker_info = info = worker.WorkerInfo(id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset)
+    if on_read is None:
+        return
+
+    def read(info: Any, name: str) -> Any:
+        on_read(name)
+        return object.__getattribute__(info, name)
+
+    members = {"__getattribute__": read, "__slots__": (), "__module__": worker.__name__}
+    object.__setattr__(info, "__class__", type("WorkerInfo", (worker.WorkerInfo,), members))
+
+
+def set_number_of_workers(num_workers: int) -> None:
+    object.__setattr__(_utils("worker")._worker_info, "num_workers", num_workers)
 
 
 def rank_and_world() -> tuple[int, int]:

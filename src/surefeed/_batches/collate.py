@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from surefeed._base import integrations, streaming, torch_internals, worker_context
+from surefeed._base import integrations, torch_internals, worker_context
+from surefeed._batches import forms
 from surefeed._batches.sparse import stack_sparse
 from surefeed._pickling import tensors
 
@@ -46,6 +47,13 @@ class Placed:
     def __init__(self, batch: torch.Tensor, place: int) -> None:
         self.batch, self.place = batch, place
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.batch.shape[1:]
+
+    def __reduce__(self) -> Any:
+        return _as_tensor, (self.batch[self.place],)
+
 
 def empty_batch(count: int, like: torch.Tensor | np.ndarray) -> torch.Tensor:
     shape = (count, *like.shape)
@@ -72,17 +80,6 @@ def is_plain_memory(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()) and tensor.data_ptr() != 0
 
 
-def _stack_in_worker(samples: Sequence[torch.Tensor]) -> torch.Tensor:
-    """They are ordinary, and of one shape and dtype."""
-    batch, size = empty_batch(len(samples), samples[0]), samples[0].nbytes
-    if size < LARGE_BYTES or batch.nbytes < streaming.BATCH_BYTES or not all(map(is_plain_memory, samples)):
-        return torch.stack(samples, out=batch)  # type: ignore[arg-type]
-    copy, address = streaming.copier(batch.nbytes, size), batch.data_ptr()
-    for row, sample in enumerate(samples):
-        copy(address + row * size, sample.data_ptr(), size)
-    return batch
-
-
 def stack_tensors(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
     first = samples[0]
     if first.is_nested:
@@ -96,7 +93,7 @@ def stack_tensors(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torc
         if is_large and all(
             is_ordinary(sample) and sample.dtype == first.dtype and sample.shape == first.shape for sample in samples
         ):
-            return _stack_in_worker(samples)
+            return torch.stack(samples, out=empty_batch(len(samples), first))  # type: ignore[arg-type]
         return torch.stack(samples).contiguous()  # type: ignore[arg-type]  # as torch's workers give it
     except (RuntimeError, TypeError):
         if any(type(sample) is Placed for sample in samples):
@@ -221,7 +218,7 @@ def collate_samples(samples: Sequence[Any], indices: Sequence[Any] | None = None
     except (RuntimeError, KeyError) as error:
         names = indices if indices is not None and len(indices) == len(samples) else range(len(samples))
         for place in range(1, len(samples)):
-            if found := _difference(samples[0], samples[place], "sample"):
+            if found := forms.difference(samples[0], samples[place]):
                 field, one, other = found
                 raise type(error)(
                     f"Samples don't stack: {field} has {one} at index {names[0]} but {other} at index "
@@ -229,25 +226,6 @@ def collate_samples(samples: Sequence[Any], indices: Sequence[Any] | None = None
                     f"does. ({error})"
                 ) from None
         raise
-
-
-def _difference(one: Any, other: Any, field: str) -> tuple[str, str, str] | None:
-    one, other = (_as_tensor(s) if type(s) is Placed else s for s in (one, other))
-    if hasattr(one, "shape") and hasattr(other, "shape"):
-        shapes = f"shape {tuple(one.shape)}", f"shape {tuple(other.shape)}"
-        return (field, *shapes) if shapes[0] != shapes[1] else None
-    if isinstance(one, Mapping) and isinstance(other, Mapping):
-        if any(name not in other for name in one):
-            return field, f"keys {list(one)}", f"keys {list(other)}"
-        parts = [(one[name], other[name], f"{field}[{name!r}]") for name in one]
-    elif isinstance(one, (tuple, list)) and isinstance(other, (tuple, list)):
-        if len(one) != len(other):
-            return field, f"length {len(one)}", f"length {len(other)}"
-        steps = [f".{name}" for name in getattr(one, "_fields", ())] or [f"[{i}]" for i in range(len(one))]
-        parts = [(a, b, field + step) for a, b, step in zip(one, other, steps)]
-    else:
-        return None
-    return next(filter(None, (_difference(*part) for part in parts)), None)
 
 
 def default_collate(batch: Sequence[Any]) -> Any:

@@ -40,7 +40,7 @@ class ConcurrentFetcher(abc.ABC):
 
     def __init__(self, fetcher: Fetcher, on_done: Callable[[], None], *, in_worker: bool) -> None:
         self._fetcher, self._on_done, self._in_worker = fetcher, on_done, in_worker
-        self._runner = SampleRunner(fetcher.config.concurrency, fetcher.status, fetcher.event_loop)
+        self._runner = SampleRunner(fetcher.config.options.concurrency, fetcher.status, fetcher.event_loop)
         self._open: collections.deque[_Open] = collections.deque()
         self._in_order = fetcher.config.in_order
 
@@ -91,7 +91,7 @@ class ConcurrentFetcher(abc.ABC):
                 entry.result, self._gathered(entry), entry.indices, entry.request.omit
             )
             fetcher.collate(entry.result, samples, indices)
-        entry.result.fetch_seconds = sum(entry.partial.seconds.values()) / fetcher.config.concurrency
+        entry.result.fetch_seconds = sum(entry.partial.seconds.values()) / fetcher.config.options.concurrency
 
     def close(self) -> None:
         self._runner.close()
@@ -102,7 +102,7 @@ class ConcurrentMapFetcher(ConcurrentFetcher):
 
     def __init__(self, fetcher: Fetcher, on_done: Callable[[], None], *, in_worker: bool) -> None:
         super().__init__(fetcher, on_done, in_worker=in_worker)
-        self._race_checks = 0 if fetcher.config.seed is None else _RACE_CHECKS
+        self._race_checks = 0 if fetcher.config.options.seed is None else _RACE_CHECKS
         self._undrawn: object = None
         self._is_async = inspect.iscoroutinefunction(getattr(type(fetcher.spec.dataset), "__getitem__", None))
 
@@ -155,7 +155,7 @@ class ConcurrentStreamFetcher(ConcurrentFetcher):
         self._closed = False
 
     def _start(self, entry: _Open) -> None:
-        if self._fetcher.config.seed is not None:  # the generators are never seeded from a background thread
+        if self._fetcher.config.options.seed is not None:  # the generators are never seeded from a background thread
             with self._seeding():
                 self._fetcher.seed(self._fetcher.stream.batches, None)
                 self._take(entry)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from surefeed._base import torch_internals
+from surefeed._base import integrations, torch_internals
 from surefeed._base.errors import add_note
-from surefeed._batches import collate, forms, seeds
-from surefeed._batches.placing import Placer, has_large_part
+from surefeed._batches import collate, forms, generators, seeds
+from surefeed._batches.placing import Placer, is_worth_placing
 from surefeed._batches.sample_runner import EventLoop, Raised
 from surefeed._batches.spec import BatchRequest, BatchResult, DatasetSpec, EpochConfig, Key, Located, Skip, name_index
 from surefeed._batches.status import MAX_STAMPS, SINCE, STAGE, TASK, Stage, WorkerStatus
@@ -37,7 +37,6 @@ class Fetcher(abc.ABC):
     """Lives as long as its copy of the dataset; `begin` starts each epoch."""
 
     config: EpochConfig
-    must_shard_itself = False  # workers give the same samples unless the dataset sees to it
 
     def __init__(self, spec: DatasetSpec, status: WorkerStatus) -> None:
         self.spec, self.status = spec, status
@@ -46,12 +45,35 @@ class Fetcher(abc.ABC):
         self._default_collate = spec.collate_fn in (collate.default_collate, torch_internals.stock_collate())
         self._placing: bool | None = None if self._default_collate and spec.batched else False
         self._awaits: bool | None = None
-        self._held: dict[str, Any] = {}  # the dataset's own generators, if `seed` is to reach them
+        self._held: list[tuple[str, Any]] | None = None  # the dataset's own generators, if `seed` is to reach them
+        self._libraries: list[integrations.Integration] = []
+
+    @property
+    def makes_new_tensors(self) -> bool:
+        """Whether each tensor of a batch is sure to have memory of its own."""
+        return self._default_collate and self.spec.batched
+
+    @property
+    def refills(self) -> bool:
+        return self.config.options.refill_skipped and self.spec.batched
+
+    @property
+    def held(self) -> list[Any]:
+        return [generator for _, generator in self._held or ()]
 
     def configure(self, config: EpochConfig) -> None:
         """The part of `begin` that touches nothing."""
         self.config = config
-        self._held = {} if config.seed is None else self._generators_to_seed()
+        if config.options.seed is None:
+            self._held, self._libraries = None, []
+        elif self._held is None:
+            self._held = generators.named(self._generators_to_seed())
+            self._libraries = integrations.loaded(generators.packages_reached(self.spec.reached))
+
+    def look_again(self) -> None:
+        """The dataset has been changed."""
+        self.spec.look_again()
+        self._held = None
 
     def begin(self, config: EpochConfig) -> None:
         self._slowest = [0.0] * SLOWEST_KEPT
@@ -60,10 +82,6 @@ class Fetcher(abc.ABC):
         self.configure(config)
         if config.pipe_seed is not None:
             torch_internals.seed_pipe(self.spec.dataset, config.pipe_seed)
-
-    @abc.abstractmethod
-    def worker_seed(self, config: EpochConfig) -> int:
-        """The base of the seed that `get_worker_info` shows."""
 
     @abc.abstractmethod
     def locate(self, index: Key, error: BaseException | None = None) -> Located: ...
@@ -101,15 +119,17 @@ class Fetcher(abc.ABC):
 
     def seed(self, position: int, key: Key) -> None:
         config = self.config
-        if config.seed is not None:
+        if config.options.seed is not None:
             identity = self._identity(key)
-            seeds.seed_batch(config.seed, config.epoch, position, identity)
+            seeds.seed_batch(config.options.seed, config.epoch, position, identity)
             if self._held:
-                seeds.seed_held(self._held, config.seed, config.epoch, position, identity)
+                seeds.seed_held(self._held, config.options.seed, config.epoch, position, identity)
+            if self._libraries:
+                seeds.seed_libraries(self._libraries, config.options.seed, config.epoch, position, identity)
 
     def keeping_generators(self) -> contextlib.AbstractContextManager[None]:
         """For the training process: afterwards, the generators that `seed` touches are as they were."""
-        return contextlib.nullcontext() if self.config.seed is None else seeds.preserved(self._held.values())
+        return contextlib.nullcontext() if self.config.options.seed is None else seeds.preserved(self.held)
 
     def event_loop(self) -> EventLoop:
         with self._event_loop_lock:
@@ -146,7 +166,7 @@ class Fetcher(abc.ABC):
             if awaits:
                 sample = self.wait_for(sample)
             if self._placing is None:
-                self._placing = has_large_part(sample) and collate.table_is_stock()
+                self._placing = is_worth_placing(sample) and collate.table_is_stock()
             return placer.place(sample) if self._placing else sample
 
         return finish
@@ -182,7 +202,7 @@ class Fetcher(abc.ABC):
         """`sift`, and with `refill_skipped` fill the gaps."""
         good = self.sift(result, samples, indices, omit)
         gaps = [place for place, sample in enumerate(samples) if isinstance(sample, Raised) or place in omit]
-        return self._refill(result, good, gaps) if gaps and self.config.refill else good
+        return self._refill(result, good, gaps) if gaps and self.refills else good
 
     def _durations(self, result: BatchResult, count: int) -> Sequence[float]:
         now = perf_counter()

@@ -1,15 +1,13 @@
 """The form of a sample, and which samples of a batch have another form than the rest."""
 
 import collections
-import itertools
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from surefeed._batches.collate import Placed
+from surefeed._batches import samples
 
 Form = dict[str, Any]  # by the path of each part: its shape, its length, its keys, or its kind
-_MAX_DEPTH, _MAX_PARTS = 6, 64
 
 
 class Shape(NamedTuple):
@@ -17,19 +15,6 @@ class Shape(NamedTuple):
 
     def __str__(self) -> str:
         return f"shape {self.sizes}"
-
-
-def parts_of(sample: Any, path: str = "sample", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:
-    """The sample and all that it holds, each with its path."""
-    sample = sample.batch[sample.place] if type(sample) is Placed else sample
-    yield path, sample
-    if isinstance(sample, Mapping) and depth:
-        for name in itertools.islice(sample, _MAX_PARTS):
-            yield from parts_of(sample[name], f"{path}[{name!r}]", depth - 1)
-    elif isinstance(sample, (tuple, list)) and depth:
-        steps = [f".{name}" for name in getattr(sample, "_fields", ())] or [f"[{i}]" for i in range(_MAX_PARTS)]
-        for step, part in zip(steps, sample):
-            yield from parts_of(part, path + step, depth - 1)
 
 
 def _describe(part: Any) -> Shape | str:
@@ -47,7 +32,7 @@ def _describe(part: Any) -> Shape | str:
 
 
 def form_of(sample: Any) -> Form:
-    return {path: _describe(part) for path, part in parts_of(sample)}
+    return {samples.name_of(path): _describe(part) for path, part in samples.parts_of(sample)}
 
 
 def _features(form: Form) -> dict[tuple[str, int], object]:
@@ -78,3 +63,13 @@ def unlike_most(forms: Sequence[Form], voters: Sequence[Form], share: float = 0.
                 odd[place] = f"{path} has {form[path]}, and the others have {others[path]}"
                 break
     return odd
+
+
+def difference(one: Any, other: Any) -> tuple[str, str, str] | None:
+    """Return the first part whose shape, length or keys keep two samples from stacking, and how each has it."""
+    others = dict(samples.parts_of(other))
+    for path, part in samples.parts_of(one):
+        mine, theirs = _describe(part), _describe(others.get(path, part))
+        if mine != theirs and str(mine).split()[0] == str(theirs).split()[0] != "type":
+            return samples.name_of(path), str(mine), str(theirs)
+    return None

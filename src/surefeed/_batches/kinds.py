@@ -22,6 +22,6 @@ def fetcher_for(spec: DatasetSpec, status: WorkerStatus) -> Fetcher:
 
 def concurrent_for(fetcher: Fetcher, on_done: Callable[[], None], *, in_worker: bool) -> ConcurrentFetcher | None:
     """For the epoch that the fetcher has begun. None if it has one sample in flight."""
-    if fetcher.config.concurrency == 1:
+    if fetcher.config.options.concurrency == 1:
         return None
     return _CONCURRENT[fetcher.spec.kind](fetcher, on_done, in_worker=in_worker)

@@ -40,16 +40,20 @@ class MapFetcher(Fetcher):
         dataset = self.spec.dataset
         self.read_batch = _batch_reader(dataset) if self.spec.batched else None
         self._stateful = states.is_stateful(dataset)
-        self.retrier = Retrier(config.max_retries, self.status, self._rewinder) if config.max_retries else None
+        self.retrier = (
+            Retrier(config.options.max_retries, self.status, self._rewinder) if config.options.max_retries else None
+        )
         if config.cursor and states.is_exact(config.cursor.state):
             states.resume(dataset, config.cursor.state, lambda _: None)
-        if config.concurrency > 1 and config.seed is not None:  # so that workers do not begin with the same draws
-            seeds.seed_held(self._held, config.seed, config.epoch, -1 - config.worker_id, b"")
+        if (
+            config.options.concurrency > 1 and config.options.seed is not None
+        ):  # so that workers do not begin with the same draws
+            seeds.seed_held(self._held or (), config.options.seed, config.epoch, -1 - config.worker_id, b"")
 
     def _rewinder(self) -> Callable[[], object]:
         """With `seed`, a failed try must leave no trace in the draws."""
-        is_exact = self.config.seed is not None and self.config.concurrency == 1
-        return seeds.rewinder(self._held.values()) if is_exact else int
+        is_exact = self.config.options.seed is not None and self.config.options.concurrency == 1
+        return seeds.rewinder(self.held) if is_exact else int
 
     def load(self, index: Key) -> Any:
         """One sample, awaited and retried."""
@@ -61,7 +65,7 @@ class MapFetcher(Fetcher):
         return self.retrier.call(lambda key: self.awaited(read(key)), key)
 
     def _generators_to_seed(self) -> dict[str, Any]:
-        return held_generators(self.spec.roots())
+        return held_generators(self.spec.reached)
 
     def _refill(self, result: BatchResult, found: Samples, gaps: list[int]) -> Samples:
         """Each gap gets another of the batch's indices, loaded anew, so that it has random draws of its own."""
@@ -84,16 +88,13 @@ class MapFetcher(Fetcher):
             length = len(self.spec.dataset)
         except (TypeError, NotImplementedError):  # it has none
             return []
-        with seeds.preserved(self._held.values()):
+        with seeds.preserved(self.held):
             found = [self._try(index) for index in sorted({at * length // count for at in range(count)})]
         return [sample for sample in found if not isinstance(sample, Raised)]
 
     def seed(self, position: int, key: Key) -> None:
-        if self.config.seed is not None:
+        if self.config.options.seed is not None:
             super().seed(position + self.config.first_position, key)
-
-    def worker_seed(self, config: EpochConfig) -> int:
-        return config.base_seed if config.fresh_seed is None else config.fresh_seed
 
     def locate(self, index: Key, error: BaseException | None = None) -> Located:
         return naming.locate(self.spec.dataset, index, error)
@@ -129,7 +130,10 @@ class MapFetcher(Fetcher):
 
     def _read_each(self, indices: list[Key], omit: tuple[int, ...]) -> tuple[list[Any], bool]:
         """The samples, and whether a `Raised` is among them."""
-        dataset, may_skip = _Retried(self.load) if self.retrier else self.spec.dataset, self.config.max_skipped
+        dataset, may_skip = (
+            _Retried(self.load) if self.retrier else self.spec.dataset,
+            self.config.options.max_skipped_samples,
+        )
         stamps = self.status.stamps if len(indices) < MAX_STAMPS else [0.0] * len(indices)
         finish = self._finisher(len(indices))
         samples: list[Any] = []
@@ -166,12 +170,12 @@ class MapFetcher(Fetcher):
                 probes.append(Raised(error))
         kept = self.sift(result, probes, list(indices), request.omit).indices
         gaps = [place for place, probe in enumerate(probes) if isinstance(probe, Raised) or place in request.omit]
-        for place, index in zip(gaps, itertools.cycle(kept[:])) if self.config.refill else ():
+        for place, index in zip(gaps, itertools.cycle(kept[:])) if self.refills else ():
             kept.insert(place, index)
         if failure and not result.skips and not (self.retrier and may_pass(failure)):
             add_note(failure, f"Raised while loading samples {name_index(indices)} together.")
             raise failure
         self.status.cells[SINCE] = perf_counter()  # no single sample is in hand from here on
-        if self.config.concurrency == 1 or request.alone:
+        if self.config.options.concurrency == 1 or request.alone:
             self.seed(request.position, request.key)
         return (self._call(read, kept) if kept else []), kept

@@ -1,21 +1,38 @@
 """Which sample an index stands for: through `Subset` and `ConcatDataset`, and by its file where that can be known."""
 
 import bisect
+import hashlib
 import itertools
 import operator
 import os
 import re
+import types
 from pathlib import PosixPath, WindowsPath
 from typing import Any, cast
 
 import numpy as np
+import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from surefeed._batches.spec import Key, Located, name_index
-from surefeed._introspection.objects import attributes_of
+from surefeed._introspection import habits
+from surefeed._introspection.objects import attributes_of, is_plain
+from surefeed._pickling.failures import summarize
+from surefeed._pickling.pickler import dumps
 
 PATHS = (str, PosixPath, WindowsPath, os.DirEntry)  # not every os.PathLike: one of a bucket may download its file
 _LOOKS_LIKE_A_FILE = re.compile(r"[^\n]{1,1000}\.[A-Za-z][A-Za-z0-9]{1,4}")
+
+
+_PATH_IN_TEXT = re.compile(r"""'[^'\n]+'|"[^"\n]+"|/[^\s:,)]+""")
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+
+
+class Named(str):
+    """An index that is already a name, such as that of a stream's sample."""
+
+    def __repr__(self) -> str:
+        return str(self)
 
 
 def _as_int(index: Key) -> int | None:
@@ -37,23 +54,44 @@ def locate(dataset: Any, key: Key, error: BaseException | None = None) -> Locate
             part = bisect.bisect_right(dataset.cumulative_sizes, at)
             dataset, index = dataset.datasets[part], at - (dataset.cumulative_sizes[part - 1] if part else 0)
             parts.append(f"datasets[{part}]")
-    path = _file_of(dataset, index)
-    if path is None and isinstance(error, OSError) and isinstance(error.filename, (str, os.PathLike)):
-        path = os.fsdecode(error.filename)
+    path = _named_by(error) or _file_of(dataset, index)
     wrapper = "" if dataset is outer else type(outer).__name__
-    return Located(name_index(key), name_index(index), ".".join(parts), wrapper, path)
+    return Located(name_index(key), _name_uniquely(index), ".".join(parts), wrapper, path)
+
+
+def _name_uniquely(index: Key) -> str:
+    """Return the index as text. Where the text does not tell it from every other, a digest of it follows."""
+    text = name_index(index)
+    plain = index.tolist() if isinstance(index, (np.generic, np.ndarray, torch.Tensor)) else index
+    if type(plain) is int or type(index) is Named or (is_plain(plain) and text == repr(plain)):
+        return text
+    try:
+        whole = repr(plain).encode(errors="backslashreplace") if is_plain(plain) else dumps(plain)
+    except Exception:  # a key that can't be pickled is only ever itself
+        whole = b"%d" % id(index)
+    return f"{_ADDRESS.sub('', text)} #{hashlib.blake2b(whole, digest_size=8).hexdigest()}"
+
+
+def _named_by(error: BaseException | None) -> str | None:
+    """Return the file that the error itself names."""
+    if isinstance(error, OSError) and isinstance(error.filename, (str, bytes, os.PathLike)):
+        return os.fsdecode(error.filename)
+    quoted = _PATH_IN_TEXT.findall(summarize(error)[:2000]) if error else []
+    return next(filter(os.path.isfile, (each.strip("'\"") for each in quoted)), None)
 
 
 def _file_of(dataset: Any, index: Key) -> str | None:
-    """From a list with an entry for each sample, as `ImageFolder.samples` is."""
+    """Return the sample's file, from a table that `__getitem__` reads at its own index, as `ImageFolder` does."""
     if isinstance(index, os.PathLike):
         return os.fsdecode(index)
-    at, values = _as_int(index), [*attributes_of(dataset).values(), *vars(type(dataset)).values()]
-    if at is None:
+    attributes = {**vars(type(dataset)), **attributes_of(dataset)}
+    at, values, reader = _as_int(index), list(attributes.values()), getattr(type(dataset), "__getitem__", None)
+    if at is None or type(reader) is not types.FunctionType:
         return None
+    tables = habits.tables_read_by_index(reader)
     roots = ["", *(os.fsdecode(v) for v in values if isinstance(v, PATHS) and os.path.isdir(v))]
     guess = None
-    for value in values:
+    for value in [value for name, value in attributes.items() if name in tables]:
         table = value.iloc if hasattr(type(value), "iloc") else value
         is_table = (
             table is not value or isinstance(value, (list, tuple, np.ndarray)) or hasattr(type(value), "_is_table")

@@ -5,7 +5,7 @@ import collections
 import errno
 import itertools
 import os
-import re
+import socket
 import time
 from collections.abc import Awaitable, Callable
 from time import perf_counter
@@ -21,41 +21,73 @@ _PASSING_CODES = {
     for name in "EIO EAGAIN EBUSY EINTR ESTALE ETIMEDOUT EREMOTEIO ENETDOWN ENETUNREACH ENETRESET EHOSTDOWN "
     "EHOSTUNREACH ENOTCONN ENOBUFS ENOLINK ECOMM".split()
 } - {None}
-_PASSING_WORDS = re.compile(
-    r"time(d )?out|reset|connection|unavailable|temporar|try again|throttl|slow ?down|incomplete ?read|chunkedencoding"
-    r"|(http|status|code|error|server)\W{0,3}(\w+\W+)?(5\d\d|429)\b|^\w+ 5\d\d\b",
-    re.I,
-)
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+# By package, the classes with which its client reports a lost connection, a timeout or a reply that was cut short.
+_PASSING_CLASSES = {
+    "builtins": "ConnectionError TimeoutError",
+    "asyncio": "TimeoutError IncompleteReadError",
+    "http": "IncompleteRead BadStatusLine",
+    "ssl": "SSLEOFError",
+    "urllib": "ContentTooShortError",
+    "urllib3": "TimeoutError ProtocolError ResponseError",
+    "requests": "ConnectionError Timeout ChunkedEncodingError RetryError",
+    "httpx": "TimeoutException NetworkError RemoteProtocolError",
+    "httpx2": "TimeoutException NetworkError RemoteProtocolError",
+    "aiohttp": "ClientConnectionError ClientPayloadError",
+    "botocore": "ConnectionError HTTPClientError IncompleteReadError",
+    "azure": "ServiceRequestError ServiceResponseError IncompleteReadError",
+}
+# These derive from one of the above, and come again all the same.
+_LASTING_CLASSES = {"ssl": "SSLCertVerificationError"}
+_THROTTLING_CODES = ("RequestTimeout", "SlowDown", "Throttling", "ThrottlingException")  # AWS sends some as a 400
+_LONGEST_CHAIN = 8
+
+
+def _is_listed(error: BaseException, classes: dict[str, str]) -> bool:
+    return any(
+        base.__name__ in classes.get(base.__module__.partition(".")[0], "").split() for base in type(error).__mro__
+    )
+
+
+def _with_causes(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while len(chain) < _LONGEST_CHAIN:
+        last = chain[-1]
+        causes = (last.__cause__, getattr(last, "reason", None), *last.args[:1])
+        cause = next((each for each in causes if isinstance(each, BaseException)), None)
+        if cause is None:
+            break
+        chain.append(cause)
+    return chain
 
 
 def _status_of(error: BaseException) -> int | None:
     """The HTTP status, wherever the usual clients put it."""
     response = getattr(error, "response", None)
     metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
+    if isinstance(response, dict) and response.get("Error", {}).get("Code") in _THROTTLING_CODES:
+        return 429
     named = (getattr(owner, name, None) for owner in (error, response) for name in ("status", "status_code", "code"))
     found = itertools.chain(named, [metadata.get("HTTPStatusCode")])
     return next((code for code in found if isinstance(code, int) and 400 <= code < 600), None)
 
 
 def may_pass(error: BaseException) -> bool:
-    """Whether it is an OSError that may not come again. A library's wrapper is judged by its cause."""
-    if not isinstance(error, OSError):
-        return False
-    chain: list[BaseException] = [error]
-    while len(chain) < 8 and isinstance(
-        cause := chain[-1].__cause__ or getattr(chain[-1], "reason", None), BaseException
-    ):
-        chain.append(cause)
+    """Say whether an error may not come again. It is judged by its class, its status and its causes, never its text."""
+    chain = _with_causes(error)
     for each in chain:
         if (status := _status_of(each)) is not None:
-            return status >= 500 or status in (408, 429)
-    for each in chain:
+            return (status >= 500 and status != 501) or status in (408, 429)
+    if any(_is_listed(each, _LASTING_CLASSES) for each in chain):
+        return False
+    for each in reversed(chain):  # fsspec reports whatever went wrong as a missing file
         if isinstance(each, _LASTING):
             return False
-        if isinstance(each, (TimeoutError, ConnectionError)) or getattr(each, "errno", None) in _PASSING_CODES:
+        if isinstance(each, socket.gaierror):
+            return each.errno == socket.EAI_AGAIN
+        if _is_listed(each, _PASSING_CLASSES) or (isinstance(each, OSError) and each.errno in _PASSING_CODES):
             return True
-    return any(_PASSING_WORDS.search(f"{type(each).__name__} {each}") for each in chain)
+    return False
 
 
 def wait_before(retry: int) -> float:
@@ -74,7 +106,7 @@ class Retrier:
     def take_count(self) -> int:
         return len([self._done.pop() for _ in range(len(self._done))])
 
-    def _wait_after(self, error: OSError, retry: int) -> float:
+    def _wait_after(self, error: Exception, retry: int) -> float:
         """Raises the error if it is not to be tried again."""
         if retry == self._limit or not may_pass(error):
             if retry:
@@ -90,7 +122,7 @@ class Retrier:
         for retry in itertools.count():
             try:
                 return load(key)
-            except OSError as error:
+            except Exception as error:  # raised again, unless it may pass
                 time.sleep(self._wait_after(error, retry))
                 rewind()
 
@@ -98,5 +130,5 @@ class Retrier:
         for retry in itertools.count():
             try:
                 return await load(key)
-            except OSError as error:
+            except Exception as error:  # raised again, unless it may pass
                 await asyncio.sleep(self._wait_after(error, retry))

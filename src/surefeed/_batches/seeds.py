@@ -4,9 +4,12 @@ The derivations for `seed=n` are frozen: checkpoints and users' results depend o
 """
 
 import hashlib
+import pickle
 import random
 import struct
 import sys
+import threading
+import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +17,9 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from surefeed._base.integrations import Integration
+from surefeed._introspection import records
 
 _MASK = (1 << 64) - 1
 _THREE_SEEDS = struct.Struct("<QIQ")
@@ -60,19 +66,17 @@ def seed_batch(seed: int, epoch: int, position: int, identity: bytes) -> None:
     random.seed(for_random)
 
 
-def seed_held(generators: dict[str, Any], seed: int, epoch: int, position: int, identity: bytes) -> None:
-    """Seed a dataset's own generators for one batch. Each one's path keeps it apart from the others."""
-    for path, generator in generators.items():
-        digest = _digest(b"held", seed, epoch, position, identity + path.encode(errors="replace"))
-        number = int.from_bytes(digest[:8], "little") >> 1
-        if isinstance(generator, torch.Generator):
-            generator.manual_seed(number)
-        elif isinstance(generator, random.Random):
-            random.Random.seed(generator, number)
-        elif isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(number).state
-        else:
-            generator.set_state(np.random.RandomState(type(generator._bit_generator)(number)).get_state(legacy=False))
+def seed_held(generators: Iterable[tuple[str, Any]], seed: int, epoch: int, position: int, identity: bytes) -> None:
+    """Seed a dataset's own generators. Each comes with a name, which keeps it apart from the others."""
+    for name, generator in generators:
+        digest = _digest(b"held", seed, epoch, position, identity + name.encode(errors="replace"))
+        seed_generator(generator, int.from_bytes(digest[:8], "little") >> 1)
+
+
+def seed_libraries(libraries: Iterable[Integration], seed: int, epoch: int, position: int, identity: bytes) -> None:
+    """Seed the generators that compiled libraries keep for themselves."""
+    for library in libraries:
+        library.seed(int.from_bytes(_digest(b"library", seed, epoch, position, identity)[:4], "little") >> 1)
 
 
 def rewinder(held: Iterable[Any] = ()) -> Callable[[], None]:
@@ -113,15 +117,25 @@ def global_state() -> tuple[Any, Any, Any]:
     return torch.default_generator.get_state(), np.random.get_state(legacy=False), random.getstate()
 
 
-def set_global_state(state: tuple[Any, Any, Any]) -> None:
+def set_global_state(state: tuple[Any, ...]) -> None:
     torch.default_generator.set_state(state[0])
     np.random.set_state(state[1])
     random.setstate(state[2])
 
 
-def fingerprint() -> tuple[Any, ...]:
-    """Compares equal until one of the global generators is drawn from."""
-    for_torch, for_numpy, for_random = global_state()
+def dump_global_state() -> bytes:
+    for_torch, *others = global_state()
+    return pickle.dumps((for_torch.numpy().tobytes(), *others))
+
+
+def load_global_state(dumped: bytes) -> tuple[Any, ...]:
+    for_torch, *others = pickle.loads(dumped)
+    return torch.frombuffer(bytearray(for_torch), dtype=torch.uint8), *others
+
+
+def fingerprint(state: Any = None) -> tuple[Any, ...]:
+    """Return a value that compares equal until one of the global generators is drawn from, or that of a saved state."""
+    for_torch, for_numpy, for_random = state or global_state()
     return for_torch.numpy().tobytes(), _flat(for_numpy), for_random
 
 
@@ -133,14 +147,47 @@ def _flat(state: Any) -> Any:
 
 @contextmanager
 def preserved(held: Iterable[Any] = ()) -> Iterator[None]:
+    """Put the global generators, and these, back afterwards.
+
+    On any thread but the main one, the program may have drawn meanwhile. The global generators then go on
+    from a new state, which follows from the one that they had, and nothing is drawn twice.
+    """
     rewind = rewinder(held)
     try:
         yield
     finally:
         rewind()
+        if threading.current_thread() is not threading.main_thread():
+            for generator in global_generators().values():
+                move_on(generator)
 
 
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+def state_check(generator: Any) -> int:
+    """Return a checksum of a generator's state."""
+    if isinstance(generator, torch.Generator):
+        return zlib.crc32(generator.get_state().numpy().data)
+    if isinstance(generator, random.Random):
+        return zlib.crc32(array("Q", random.Random.getstate(generator)[1]))
+    return zlib.crc32(repr(generator_state(generator)).encode())
+
+
+def move_on(generator: Any) -> None:
+    """Give a generator a new state, which follows from the one that it has."""
+    seed_generator(generator, derive(b"move on", state_check(generator)))
+
+
+def seed_generator(generator: Any, number: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(number)
+    elif isinstance(generator, random.Random):
+        random.Random.seed(generator, number)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(number).state
+    else:
+        generator.set_state(np.random.RandomState(type(generator._bit_generator)(number)).get_state(legacy=False))
+
+
+GENERATORS = records.GENERATORS
 
 
 def generator_state(generator: Any) -> Any:

@@ -1,10 +1,14 @@
 """What a batch is made from, and what comes of making it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Union
 
+from surefeed._base.options import Options
+
 if TYPE_CHECKING:
+    from surefeed._introspection.reach import Reached
     from surefeed._pickling.failures import Failure
 
 Kind = Literal["map", "stream"]
@@ -26,10 +30,24 @@ class DatasetSpec:
     batched: bool
     batch_size: int | None
     drop_last: bool
+    log_handlers: Sequence[tuple[str, int, Any]] = ()  # the dataset's own: logger, place there, handler
 
     def roots(self) -> dict[str, object]:
         """By the names that paths in messages begin with."""
         return {"dataset": self.dataset, "collate_fn": self.collate_fn, "worker_init_fn": self.worker_init_fn}
+
+    @functools.cached_property
+    def reached(self) -> "Reached":
+        """What the roots reach. A forked worker inherits it, and a fresh one looks for itself."""
+        from surefeed._introspection.reach import Reached  # Ray's actors import this module, and must not import torch
+
+        return Reached(self.roots())
+
+    def look_again(self) -> None:
+        vars(self).pop("reached", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "reached"}
 
 
 class Cursor(NamedTuple):
@@ -39,45 +57,70 @@ class Cursor(NamedTuple):
     samples: int = 0
     ended: bool = False
     state: "State" = None  # pickled (dataset's state, iterator's state), if they give an exact one
-    check: int | None = None  # of the first samples of a stream that has none, to verify a replay by
+    check: tuple[int, ...] | None = None  # of the samples of a stream that has none, to verify a replay by
+
+
+class Sharing(NamedTuple):
+    """How the workers share a stream in one epoch, as was observed."""
+
+    # "one": only worker 0 reads. "shares": each takes its part of one order. "apart": each makes samples of its own.
+    # "as saved": each does as under torch, for the rest of an epoch that was saved in format 1 or 2.
+    kind: Literal["one", "shares", "apart", "as saved"]
+    is_counted: bool = False  # it has read how many workers there are
+    draws_first: bool = False  # it draws from a global generator before it learns which worker it is in
+
+
+class Tail(NamedTuple):
+    """The samples that were left at the end of one worker's share of a stream, too few for a batch."""
+
+    size: int
+    pickled: bytes
+
+
+class JoinedTails(NamedTuple):
+    """The key of a batch that is made of several workers' tails."""
+
+    tails: tuple[Tail, ...]
+    start: int
+    stop: int
 
 
 class EpochConfig(NamedTuple):
     """The settings of one epoch, for one worker."""
 
     epoch: int
-    seed: int | None
-    base_seed: int
-    rank: int
-    world_size: int
-    num_workers: int
-    concurrency: int
-    in_order: bool
-    max_skipped: int
-    refill: bool
-    max_retries: int
-    sample_timeout: float | None
-    batch_size: int  # as far as it is known
-    first_position: int  # of the epoch's first batch, if a framework's sampler has left out earlier ones
-    dataset_epoch: int | None  # for the dataset's set_epoch
-    pipe_seed: int | None
-    may_be_spent: bool  # a loaded state may have left the stream at its end
+    options: Options
+    base_seed: int = 0
+    rank: int = 0
+    world_size: int = 1
+    num_workers: int = 0
+    is_persistent: bool = False
+    in_order: bool = True
+    batch_size: int = 1  # as far as it is known
+    first_position: int = 0  # of the epoch's first batch, if a framework's sampler has left out earlier ones
+    dataset_epoch: int | None = None  # for the dataset's set_epoch
+    pipe_seed: int | None = None
+    may_be_spent: bool = False  # a loaded state may have left the stream at its end
+    patches: tuple[tuple[int, bytes], ...] = ()  # numbered changes to the dataset since the workers' copy was made
+    own_errors: frozenset[str] | None = None  # under the guard: the kinds that are known not to be the fork's
     worker_id: int = 0
     cursor: Cursor | None = None  # where to go on from
-    fresh_seed: int | None = None  # for a replacement, which must not replay its predecessor's draws
+    fresh_seed: int | None = None  # for a worker that must not replay an earlier one's draws
     generators: bytes | None = None  # for a successor, which goes on with its predecessor's draws
-    logged_batches: int = 0  # the first so many are made ahead of their epoch, and say which files they read
-    max_worker_bytes: int | None = None
-    own_errors: frozenset[str] | None = None  # under the guard: the kinds that are known not to be the fork's
+    # The rest is for a stream.
+    opens: bool = True  # false while this worker only starts, and worker 0 finds out how the stream is shared
+    sharing: Sharing | None = None
+    common_generators: bytes | None = None  # worker 0's at the epoch's start, by which all workers shuffle
+    sends_tails: bool = False
 
     @property
     def may_skip(self) -> bool:
-        return self.max_skipped > 0
+        return self.options.max_skipped_samples > 0
 
     @property
     def may_be_succeeded(self) -> bool:
         """Whether another worker may have to go on exactly where this one stops."""
-        return self.own_errors is not None or self.max_worker_bytes is not None
+        return self.own_errors is not None or self.is_persistent or self.options.max_worker_bytes is not None
 
 
 class BatchRequest(NamedTuple):
@@ -125,14 +168,14 @@ class BatchResult:
     count = 0
     end = omitted = False
     is_plain = False  # known to have nothing set but its batch, count and times
-    undrawn = False  # the worker's first batches drew no random number
+    is_encoded = False
     error: "BaseException | Failure | None" = None
     skips: tuple[Skip, ...] = ()
     cursor: Cursor | None = None
     slow: tuple[tuple[float, str], ...] = ()  # (seconds, name) of samples that may be among the slowest
     digest: bytes | None = None  # of one of a stream's first batches
-    drew_from: tuple[str, ...] = ()  # the dataset's own generators, which no one had seeded anew
-    files: tuple[tuple[str, Any], ...] = ()  # each with its `file_log.stamp`
+    tail: Tail | None = None
+    carried: dict[str, Any] | None = None  # the stream's counters and generators that go on in the next epoch
     retries = 0
     private_bytes = 0  # the worker's, if it has been measured anew
     is_last = False  # the worker has passed max_worker_bytes, and waits to be replaced

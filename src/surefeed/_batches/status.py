@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-MAX_CONCURRENCY = 8192
+from surefeed._base.options import MAX_CONCURRENCY
+
 MAX_STAMPS = 1 << 18
 # TRIED: when the latest retry of a sample begins. ROWS: how much of `in_flight` has been in use.
 # THREAD_TASK and THREAD_SINCE: the batch that a thread takes from a stream, and since when; 0 if there is none.
-STOP, STAGE, TASK, SINCE, TRIED, ROWS, THREAD_TASK, THREAD_SINCE, _HEAD = range(9)
+# TOUCHED: a `Touch`, or 0. TAKEN: 1 once the worker has taken something from a queue that processes share.
+STOP, STAGE, TASK, SINCE, TRIED, ROWS, THREAD_TASK, THREAD_SINCE, TOUCHED, TAKEN, _HEAD = range(11)
 STATUS_BYTES = 8 * (_HEAD + 3 * MAX_CONCURRENCY + MAX_STAMPS)
 WHOLE_BATCH = -1
 
@@ -32,6 +34,14 @@ class Stage(enum.IntEnum):
     COLLATING = 5
     SENDING = 6
     STOPPING = 7
+
+
+class Touch(enum.IntEnum):
+    """What a forked worker has used that only the training process may."""
+
+    NOTHING = 0
+    CONNECTION = 1
+    POOL = 2
 
 
 class SampleInProgress(NamedTuple):
@@ -49,13 +59,8 @@ class Activity(NamedTuple):
     samples: list[SampleInProgress]
     tried: float = 0.0
     read_at: float = math.inf
-
-    def overdue(self, seconds: float, batch_size: int) -> list[tuple[int, int]]:
-        """(request, place) of what has taken too long. A call that loads a whole batch has that long for each
-        sample.
-        """
-        limits = [(each, seconds * (batch_size if each.place == WHOLE_BATCH else 1)) for each in self.samples]
-        return [(each.task, each.place) for each, limit in limits if min(each.seconds, self.since_tried) > limit]
+    touched: Touch = Touch.NOTHING
+    has_taken: bool = False
 
     @property
     def since_tried(self) -> float:
@@ -111,6 +116,6 @@ class WorkerStatus:
             samples.append(self._latest(task, since, now))
         if thread_since := self.cells[THREAD_SINCE]:
             samples.append(self._latest(int(self.cells[THREAD_TASK]), thread_since, now))
-        return Activity(
-            stage, task, now - since, sorted(samples, key=lambda held: -held.seconds), self.cells[TRIED], now
-        )
+        samples.sort(key=lambda held: -held.seconds)
+        touched, has_taken = Touch(int(self.cells[TOUCHED])), bool(self.cells[TAKEN])
+        return Activity(stage, task, now - since, samples, self.cells[TRIED], now, touched, has_taken)

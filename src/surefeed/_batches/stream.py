@@ -1,39 +1,18 @@
 """One pass over an IterableDataset, from its start or from a cursor."""
 
 import inspect
-import itertools
 import time
 import traceback
-import zlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import numpy as np
-
 from surefeed._base import integrations
 from surefeed._base.errors import PACKAGE
-from surefeed._batches import collate, states
+from surefeed._batches import states
+from surefeed._batches.replay_check import ReplayCheck
 from surefeed._batches.sample_runner import Raised
 from surefeed._batches.spec import Cursor, EpochConfig
 from surefeed._batches.status import MAX_STAMPS
-from surefeed._introspection.objects import is_atom
-
-CHECKED_SAMPLES = 8
-
-
-def _checksum(sample: Any, value: int, depth: int = 4) -> int:
-    """Of a sample's plain parts: the same in any process."""
-    if isinstance(sample, (dict, list, tuple)) and depth:
-        for part in itertools.islice(sample.values() if isinstance(sample, dict) else sample, 32):
-            value = _checksum(part, value, depth - 1)
-        return value
-    if collate.is_ordinary(sample) or (type(sample) is np.ndarray and sample.dtype.kind in "biu"):
-        flat = sample.reshape(-1)  # floats are rounded, as sums depend on the number of threads
-        sample = " ".join(f"{number:.3g}" for number in flat[:: len(flat) // 32 + 1].tolist())
-    elif type(sample) is np.ndarray and sample.dtype.kind == "f":
-        sample = " ".join(f"{number:.3g}" for number in sample.flat[:: sample.size // 32 + 1].tolist())
-    plain = is_atom(sample) or isinstance(sample, np.generic)
-    return zlib.crc32(ascii(sample).encode(), value) if plain else value
 
 
 def is_awaitable(sample: Any) -> bool:
@@ -58,7 +37,8 @@ class Stream:
         stateful = states.is_stateful(dataset) or states.is_stateful(self._iterator)
         self._exact = stateful and not any(library.state_loses_rows(dataset) for library in integrations.loaded())
 
-        self.check: int | None = 0 if config.own_errors is not None or (cursor and cursor.check is not None) else None
+        self.check = ReplayCheck()
+        self.on_sample: Callable[[Any], bool] | None = None  # gets the iterator, until it returns False
 
     def move_to(self, cursor: Cursor) -> None:
         self.batches, self.samples, self.ended = cursor.batches, cursor.samples, cursor.ended
@@ -103,8 +83,10 @@ class Stream:
                     break
                 count, spare = count + (spare > 0), spare - 1
             else:
-                if self.check is not None and self.samples + len(items) < CHECKED_SAMPLES:
-                    self.check = _checksum(item, self.check)
+                if self.check.wants(self.samples + len(items)):
+                    self.check.add(item)
+                if self.on_sample and not self.on_sample(self._iterator):
+                    self.on_sample = None
                 items.append(finish(item) if finish else item)
         self.samples += len(items)
         self.batches += bool(items)
@@ -125,4 +107,6 @@ class Stream:
 
     def cursor(self) -> Cursor:
         state = states.snapshot(self._dataset, self._iterator) if self._exact else None
-        return Cursor(self.batches, self.samples, self.ended, state, self.check)
+        return Cursor(
+            self.batches, self.samples, self.ended, state, None if states.is_exact(state) else self.check.sums
+        )

@@ -1,27 +1,24 @@
 """Batches of an IterableDataset."""
 
+import contextlib
 import functools
 import itertools
+import pickle
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from surefeed._base.errors import add_note
-from surefeed._batches import naming, states
+from surefeed._batches import generators, naming, seeds, states
 from surefeed._batches.fetcher import Fetcher, Samples
-from surefeed._batches.generators import held_by_transforms
 from surefeed._batches.sample_runner import Raised
-from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Key, Located
-from surefeed._batches.stream import CHECKED_SAMPLES, Stream, is_awaitable
+from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, JoinedTails, Key, Located, Tail
+from surefeed._batches.stream import Stream, is_awaitable
+from surefeed._pickling.pickler import dumps
 
 
 class _RaisedLater(Raised):
     """An awaitable that a stream yielded has failed. The stream itself is unharmed."""
-
-
-class _Named(str):
-    def __repr__(self) -> str:
-        return str(self)
 
 
 def _discard(item: Any) -> None:
@@ -29,9 +26,22 @@ def _discard(item: Any) -> None:
         getattr(item, "close", int)()
 
 
+class Observer(Protocol):
+    """What a worker adds to the reading of a stream that it shares with others."""
+
+    @property
+    def is_before_first_sample(self) -> bool: ...
+
+    def shuffle_by(self, common: Any) -> None:
+        """The global generators have been seeded. `common` is the state that worker 0's have at this point."""
+
+    def after_sample(self, iterator: Any) -> bool:
+        """Returns whether it wants to hear of the next one."""
+
+
 class StreamFetcher(Fetcher):
     stream: Stream
-    must_shard_itself = True
+    observer: Observer | None = None
     _loaded: Cursor | None = None  # the last whose state this copy of the dataset was given
 
     def begin(self, config: EpochConfig) -> None:
@@ -43,10 +53,21 @@ class StreamFetcher(Fetcher):
         super().begin(config)
         self.seed(-1, None)
         self.stream = Stream(self.spec.dataset, config, self.wait_for)
+        self.stream.on_sample = self.observer.after_sample if self.observer else None
         if config.cursor and states.is_exact(config.cursor.state):
             self._loaded = config.cursor
         elif config.cursor:
             self._replay(config.cursor)
+
+    def seed(self, position: int, key: Key) -> None:
+        config = self.config
+        if config.options.seed is None or not self.observer or not self.observer.is_before_first_sample:
+            super().seed(position, key)
+            return
+        seeds.seed_batch(config.options.seed, config.epoch, min(position, 0), struct.pack("<qq", config.rank, 0))
+        common = seeds.global_state()
+        super().seed(position, key)
+        self.observer.shuffle_by(common)
 
     def _use_up_state(self, loaded: Cursor) -> None:
         """A generator reads a loaded state at its first step. If that never came, the next epoch would begin there."""
@@ -57,40 +78,45 @@ class StreamFetcher(Fetcher):
     def _replay(self, cursor: Cursor) -> None:
         """Take again, with the same draws, what was handed out before."""
         stream, size = self.stream, -(-cursor.samples // max(cursor.batches, 1))
+        collate_may_draw = not self._default_collate and self.config.options.seed is None and cursor.check is not None
         while not cursor.ended and stream.samples < cursor.samples and not stream.ended:
-            if cursor.check is None and not self.config.refill:
-                self.seed(stream.batches, None)
-                stream.take(min(size, cursor.samples - stream.samples), self.status.stamps, _discard)
-            else:  # whole batches, as collate_fn may draw too
+            if collate_may_draw or self.refills:
                 self.make(BatchRequest(0, stream.batches, self.spec.batch_size or 1))
-                is_checked = cursor.check is not None and stream.samples >= min(cursor.samples, CHECKED_SAMPLES)
-                if is_checked and stream.check != cursor.check:
-                    raise RuntimeError("The stream gives other samples when it is read again from its start.")
+            else:
+                self.seed(stream.batches, None)
+                count = size if cursor.check is None else self.spec.batch_size or 1
+                stream.take(min(count, cursor.samples - stream.samples), self.status.stamps, _discard)
         if stream.ended and stream.samples < cursor.samples:
             raise ValueError(
                 f"The checkpoint is {cursor.samples} samples into this stream, which now ends after "
                 f"{stream.samples}. Resume with the data that it was saved with."
             )
+        if cursor.check is not None and not cursor.ended and not stream.check.agrees_with(cursor.check):
+            raise ValueError(
+                "The stream gives other samples when it is read again from its start, so going on from sample "
+                f"{cursor.samples} would repeat some and miss others. Give its shuffle a seed and the loader seed=, "
+                "or give it state_dict() and load_state_dict(). To start the epoch afresh, load {}."
+            )
         stream.move_to(cursor)
-
-    def worker_seed(self, config: EpochConfig) -> int:
-        """Streams shuffle their shards by this seed, so a replacement must see the same one."""
-        return config.base_seed
 
     def _short_name(self, index: Key) -> str:
         return f"{index} of stream {self.config.worker_id}"
 
     def locate(self, index: Key, error: BaseException | None = None) -> Located:
-        return naming.locate(None, _Named(self._short_name(index)), error)
+        return naming.locate(None, naming.Named(self._short_name(index)), error)
 
     def _generators_to_seed(self) -> dict[str, Any]:
-        return held_by_transforms(self.spec.roots())
+        return generators.of_stream(self.spec.reached).of_transforms
 
     def _refill(self, result: BatchResult, found: Samples, gaps: list[int]) -> Samples:
         """With the stream's next samples. Where later batches have taken those, with the batch's own again."""
         size = self.spec.batch_size or 1
-        while len(found.values) < size and not self.stream.ended and len(result.skips) <= self.config.max_skipped:
-            if self.config.concurrency > 1:
+        while (
+            len(found.values) < size
+            and not self.stream.ended
+            and len(result.skips) <= self.config.options.max_skipped_samples
+        ):
+            if self.config.options.concurrency > 1:
                 again = list(itertools.islice(itertools.cycle(zip(*found)), size))
                 return Samples([sample for sample, _ in again], [index for _, index in again])
             more = self.sift(result, *self._take(size - len(found.values), result, self._awaited_or_raised))
@@ -117,9 +143,26 @@ class StreamFetcher(Fetcher):
         result.end = True
         return result
 
+    def collate(self, result: BatchResult, samples: Any, indices: Any) -> None:
+        is_tail = result.cursor and result.cursor.ended and 0 < len(samples) < (self.spec.batch_size or 1)
+        if is_tail and self.config.sends_tails:
+            with contextlib.suppress(pickle.PicklingError, TypeError):  # then it can't be joined with another
+                result.tail = Tail(len(samples), dumps(samples))
+            if self.spec.drop_last:
+                return
+        super().collate(result, samples, indices)
+
+    def _join(self, key: JoinedTails, result: BatchResult) -> None:
+        self.seed(-(1 << 62) + key.start, None)
+        samples = [sample for tail in key.tails for sample in pickle.loads(tail.pickled)]
+        self.collate(result, samples[key.start : key.stop], range(key.start, key.stop))
+
     def _fill(self, request: BatchRequest, result: BatchResult) -> None:
+        if type(request.key) is JoinedTails:
+            self._join(request.key, result)
+            return
         self.seed(self.stream.batches, None)
-        finish = None if self.config.refill else self._finisher(request.key)
+        finish = None if self.refills else self._finisher(request.key)
         items, numbers = self.take(request, result, functools.partial(self._awaited_or_raised, finish=finish))
         if not result.end:
             self.note_slow(result, self._durations(result, len(items)), numbers)
@@ -129,7 +172,9 @@ class StreamFetcher(Fetcher):
     def _take(self, count: int, result: BatchResult, finish: Callable[[Any], Any] | None) -> tuple[list[Any], range]:
         stream, config = self.stream, self.config
         first = stream.samples
-        items = stream.take(count, self.status.stamps, finish, config.max_skipped + 1 if config.refill else 0)
+        items = stream.take(
+            count, self.status.stamps, finish, config.options.max_skipped_samples + 1 if self.refills else 0
+        )
         stream.batches -= bool(items and result.cursor)  # they belong to a batch that has been counted
         result.cursor = stream.cursor()
         for place, item in enumerate(items) if config.may_skip else ():
@@ -143,7 +188,7 @@ class StreamFetcher(Fetcher):
     ) -> tuple[list[Any], range]:
         """The stream's next items, and their numbers in it."""
         items, numbers = self._take(request.key, result, finish)
-        short = self.spec.drop_last and self.stream.ended and len(items) < request.key
+        short = self.spec.drop_last and not self.config.sends_tails and self.stream.ended and len(items) < request.key
         result.end = not items or (short and not any(isinstance(item, Raised) for item in items))
         if result.end:
             for item in items:

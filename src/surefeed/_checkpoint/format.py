@@ -5,7 +5,7 @@ import pickle
 from typing import Any
 
 from surefeed._base import integrations
-from surefeed._batches.spec import Cursor, State
+from surefeed._batches.spec import Cursor, Sharing, State
 from surefeed._checkpoint.position import Position, Progress
 from surefeed._config import LoaderConfig
 from surefeed._order import resharding
@@ -18,7 +18,7 @@ from surefeed._pickling import failures
 from surefeed._pickling.failures import Failure
 from surefeed._pickling.pickler import dumps
 
-FORMAT = 2
+FORMAT = 3
 
 
 def shape(config: LoaderConfig) -> dict[str, Any]:
@@ -39,6 +39,16 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
     """A state of any released format in today's. What is damaged in it stays so."""
     if state["format"] == 1:
         state = state | {"format": 2, "skipped_samples": [], "rank_seeds": None, "sharding": None, "earlier": []}
+    if state["format"] == 2:
+        workers, has_begun = state.get("workers"), state.get("kind") == "stream" and state.get("started")
+        state = state | {
+            "format": 3,
+            "draws": {},
+            "carried": {},
+            "sharing": list(Sharing("as saved")) if has_begun else None,
+        }
+        if isinstance(workers, list):
+            state["workers"] = [each | {"check": None} if isinstance(each, dict) else each for each in workers]
     return state
 
 
@@ -53,13 +63,31 @@ def _closed(state: Any) -> bytes | None:
     return None if state is None else dumps(state)
 
 
+def _saved_cursor(cursor: Cursor) -> dict[str, Any]:
+    return cursor._asdict() | {
+        "state": _opened(cursor.state),
+        "check": None if cursor.check is None else list(cursor.check),
+    }
+
+
+def _loaded_cursor(saved: dict[str, Any]) -> Cursor:
+    check = None if saved["check"] is None else tuple(saved["check"])
+    return Cursor(saved["batches"], saved["samples"], saved["ended"], _closed(saved["state"]), check)
+
+
 def save(
-    config: LoaderConfig, progress: Progress | None, next_epoch: int, rank_seeds: RankSeeds | None
+    config: LoaderConfig,
+    progress: Progress | None,
+    next_epoch: int,
+    rank_seeds: RankSeeds | None,
+    draws: dict[str, list[int]],
 ) -> dict[str, Any]:
     between = progress is None or progress.finished
     if progress is None or between:
         cursors = progress.position.cursors if progress and (config.persistent or not config.num_workers) else ()
-        progress = Progress(next_epoch, order_type(config)(config, next_epoch, rank_seeds), Position(cursors=cursors))
+        carried = progress.carried_at_start | progress.position.carried if progress else {}
+        order = order_type(config)(config, next_epoch, rank_seeds)
+        progress = Progress(next_epoch, order, Position(cursors=cursors), carried_at_start=carried)
     origin = progress.order.origin or progress.order.capture(with_global=not between)
     position = progress.last_trained_on()
     return {
@@ -72,7 +100,7 @@ def save(
         "batches": position.batches,
         "ahead": list(position.ahead),
         "skipped": position.skipped,
-        "skipped_samples": sorted(position.skipped_samples),
+        "skipped_samples": sorted(position.skipped_so_far),
         "rank_seeds": progress.order.rank_seeds and list(progress.order.rank_seeds),
         "sharding": resharding.describe(config),
         "earlier": [*map(list, progress.order.earlier)],
@@ -90,10 +118,10 @@ def save(
             "exhausted": position.exhausted,
             "check": None if position.key is END else check_of(position.key),
         },
-        "workers": [
-            c and {"batches": c.batches, "samples": c.samples, "ended": c.ended, "state": _opened(c.state)}
-            for c in position.cursors
-        ],
+        "draws": {name: list(checks) for name, checks in draws.items()},
+        "sharing": progress.sharing and list(progress.sharing),
+        "carried": copy.deepcopy(progress.carried_at_start) if progress.carried_at_start else {},
+        "workers": [cursor and _saved_cursor(cursor) for cursor in position.cursors],
         "next_worker": position.next_worker,
     }
 
@@ -109,6 +137,7 @@ class Resume:
         self.pipe_seed: int | None = state["pipe_seed"]
         self.dataset_epoch: int | None = state["dataset_epoch"]
         self.batches: int = state["batches"]
+        self.sharing: Sharing | None = state["sharing"] and Sharing(*state["sharing"])
 
     def had_no_workers(self, config: LoaderConfig) -> bool:
         """Whether it holds the one place of a training process that was loading in its workers' stead."""
@@ -139,13 +168,14 @@ class Resume:
             exhausted=state["order"]["exhausted"],
             cursors=cursors,
             next_worker=state["next_worker"],
-            skipped_samples=frozenset(state["skipped_samples"]),
+            skipped_samples=dict.fromkeys(state["skipped_samples"], 0),
         )
 
+    def saved_cursors(self) -> list[Cursor | None]:
+        return [worker and _loaded_cursor(worker) for worker in self.state["workers"]]
+
     def _cursors(self, config: LoaderConfig, width: int) -> tuple[Cursor | None, ...]:
-        saved = [
-            w and Cursor(w["batches"], w["samples"], w["ended"], _closed(w["state"])) for w in self.state["workers"]
-        ]
+        saved = self.saved_cursors()
         if self.started:
             if any(saved) and len(saved) != width:
                 raise ValueError(f"The state holds the places of {len(saved)} workers, and {width} are running.")

@@ -1,10 +1,10 @@
 """How far an epoch has been handed out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
-from surefeed._batches.spec import Cursor, Key, State
+from surefeed._batches.spec import Cursor, Key, Sharing, State
 from surefeed._order.order import END, Order
 
 
@@ -19,7 +19,13 @@ class Position(NamedTuple):
     exhausted: bool = False
     cursors: tuple[Cursor | None, ...] = ()
     next_worker: int = 0
-    skipped_samples: frozenset[str] = frozenset()
+    # The epoch's skipped samples, in a dict that only grows. Each has the count of skips that it brought about.
+    skipped_samples: dict[str, int] = {}
+    carried: dict[str, Any] = {}  # a stream's counters and generators that have moved on in this epoch
+
+    @property
+    def skipped_so_far(self) -> list[str]:
+        return [name for name, count in self.skipped_samples.copy().items() if count <= self.skipped]
 
 
 class Drawn(Protocol):
@@ -42,6 +48,8 @@ class Progress:
     base_seed: int = 0
     pipe_seed: int | None = None
     dataset_epoch: int | None = None
+    sharing: Sharing | None = None
+    carried_at_start: dict[str, Any] = field(default_factory=dict)
     finished: bool = False
     previous: Position | None = None
     holds_one_back: Callable[[], bool] | None = None  # whether the caller has a batch that its loop has not seen
@@ -55,7 +63,7 @@ class PositionTracker:
 
     def __init__(self, start: Position, order: Order) -> None:
         self.batches, self.skipped, self.cursors = start.batches, start.skipped, start.cursors
-        self.skipped_samples = start.skipped_samples
+        self.skipped_samples, self.carried = dict(start.skipped_samples), start.carried
         self.not_yet_drawn = set(start.ahead)  # handed out before the resume
         self._only_counts = not order.is_shared
         self._last = start.key, start.sampler_state, start.exhausted
@@ -64,6 +72,14 @@ class PositionTracker:
 
     def note_cursor(self, worker: int, cursor: Cursor) -> None:
         self.cursors = (*self.cursors[:worker], cursor, *self.cursors[worker + 1 :])
+
+    def note_skipped(self, identity: str) -> None:
+        self.skipped += 1
+        self.skipped_samples[identity] = self.skipped
+
+    def set_width(self, width: int) -> None:
+        """Another number of workers has taken over. Only a stream's lone reader has a place to hand on."""
+        self.cursors = (self.cursors[0] if self._only_counts else None, *(None,) * (width - 1))
 
     def close(self, batch: Drawn) -> None:
         """The batch is handed out, or left out for good."""
@@ -94,5 +110,6 @@ class PositionTracker:
             self.cursors,
             self._next_worker,
             self.skipped_samples,
+            self.carried,
         )
         return tuple.__new__(Position, fields)  # once a batch: the constructor takes three times as long

@@ -17,7 +17,8 @@ _FIELDS: dict[str, Any] = {
     **dict.fromkeys(("length", "batch_size", "seed", "pipe_seed", "dataset_epoch"), (int, _NONE)),
     **{"kind": str, "sampler": str, "drop_last": bool, "started": bool, "base_seed": int},
     **{"ahead": list, "order": dict, "workers": list, "skipped_samples": list, "earlier": list},
-    **{"rank_seeds": (list, _NONE), "sharding": (dict, _NONE)},
+    **{"rank_seeds": (list, _NONE), "sharding": (dict, _NONE), "sharing": (list, _NONE)},
+    **{"draws": dict, "carried": dict},
 }
 
 
@@ -27,7 +28,7 @@ _ORDER_FIELDS = {"origin": (dict, _NONE), "state": (list, _NONE), "exhausted": b
 _ORIGIN_FIELDS = {"epochs": list, "states": list, "generators": dict}
 
 
-_WORKER_FIELDS = {"batches": int, "samples": int, "ended": bool, "state": (list, _NONE)}
+_WORKER_FIELDS = {"batches": int, "samples": int, "ended": bool, "state": (list, _NONE), "check": (list, _NONE)}
 
 
 def _check_fields(found: Any, fields: dict[str, Any], where: str = "") -> None:
@@ -70,6 +71,10 @@ def _check_whole(state: dict[str, Any]) -> None:
         raise _damaged("workers", "is empty")
     if state["kind"] == "stream" and state["started"] and state["batches"] and not any(state["workers"]):
         raise _damaged("workers", "holds no place in the stream")
+    _check_list("sharing", state["sharing"], (str, bool), 3)
+    if state["sharing"] and state["sharing"][0] not in ("one", "shares", "apart", "as saved"):
+        raise _damaged("sharing")
+    _check_list("draws", list(state["draws"].values()), list)
     _check_list("ahead", state["ahead"], int)
     _check_list("skipped_samples", state["skipped_samples"], str)
     _check_list("rank_seeds", state["rank_seeds"], int, 3)

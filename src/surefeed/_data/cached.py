@@ -18,6 +18,7 @@ import torch
 from surefeed._base import integrations
 from surefeed._base.arguments import byte_count
 from surefeed._batches import seeds
+from surefeed._data import sources
 from surefeed._data.value_store import Usage, ValueStore
 from surefeed._introspection.objects import CONTAINERS, is_atom, is_python_class
 from surefeed._pickling.pickler import WirePickler
@@ -30,10 +31,18 @@ def _key_bytes(value: Any) -> bytes:
     kind = type(value)
     if isinstance(value, np.generic) and value.dtype.kind in "iuU":
         return _key_bytes(value.item())
+    if isinstance(value, np.generic):
+        return b"s" + _key_bytes(np.asarray(value))
     if isinstance(value, (bytes, bytearray)):
         return b"b%d:" % len(value) + value
-    if is_atom(value) or isinstance(value, (os.PathLike, enum.Enum, slice, range, np.generic)):
-        return ascii(value if not isinstance(value, os.PathLike) else (os.fspath(value), ...)).encode() + b"\0"
+    if isinstance(value, os.PathLike):
+        return b"p" + _key_bytes(os.fspath(value))
+    if isinstance(value, enum.Enum):
+        return b"e" + _key_bytes((kind.__module__, kind.__qualname__, value.name))
+    if kind is slice or kind is range:
+        return kind.__name__.encode() + _key_bytes((value.start, value.stop, value.step))
+    if is_atom(value):
+        return ascii(value).encode() + b"\0"
     if isinstance(value, (tuple, list, dict)):
         return b"%s(%s)" % (
             kind.__name__.encode(),
@@ -42,7 +51,7 @@ def _key_bytes(value: Any) -> bytes:
     if kind is torch.Tensor:
         return b"t" + _key_bytes(value.detach().numpy())
     if kind is np.ndarray and not value.dtype.hasobject:
-        return _key_bytes((value.shape, value.dtype.str, value.tobytes()))
+        return _key_bytes((value.shape, str(value.dtype.descr), value.tobytes()))
     raise TypeError(
         f"A cached function can't tell one {kind.__name__} from another. Give it paths, numbers, strings, bytes, "
         "arrays, or containers of those. To cache a method, wrap the bound one: self.load = cached(self.load, ...)."
@@ -95,13 +104,29 @@ class _Cached:
     def usage(self) -> Usage:
         return self._store.usage()
 
+    def _look_up(self, key: bytes) -> tuple[bytes, memoryview | None]:
+        """Return the key under which today's result belongs, and that result if it is there.
+
+        Entries are never changed. One whose files have been rewritten leads to another key, made of their new stamps.
+        """
+        while (entry := self._store.get(key)) is not None:
+            changed, result = sources.changed_since(entry)
+            if not changed:
+                self._store.count(is_hit=True)
+                return key, result
+            key = hashlib.blake2b(key + changed, digest_size=16).digest()
+        self._store.count(is_hit=False)
+        return key, None
+
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         key = hashlib.blake2b(_key_bytes((arguments, sorted(keywords.items()))), digest_size=16).digest()
-        if (found := self._store.get(key)) is not None:
+        key, found = self._look_up(key)
+        if found is not None:
             return _decode(found)
         before = seeds.fingerprint()
-        value = self.__wrapped__(*arguments, **keywords)
-        parts = _encode(value)
+        with sources.noted([*arguments, *keywords.values()]) as files:
+            value = self.__wrapped__(*arguments, **keywords)
+            parts = _encode(value)
         if seeds.fingerprint() != before:
             # Where samples are loaded side by side, another may have drawn.
             is_alone = threading.current_thread() is threading.main_thread()
@@ -110,7 +135,7 @@ class _Cached:
                     f"The cached function {self.__name__} draws from a global random generator, so its first draw "
                     "would be frozen for all epochs. Cache only the decoding, and apply the augmentation to its result."
                 )
-        self._store.put(key, parts)
+        self._store.put(key, [sources.encode(files), *parts])
         is_callers_own = len(parts) == 3 and not isinstance(value, CONTAINERS) and sys.getrefcount(value) <= 2
         return value if is_callers_own else pickle.loads(parts[1], buffers=parts[2:])
 

@@ -49,9 +49,11 @@ class ValueStore:
 
     def get(self, key: bytes) -> memoryview | None:
         with self._locks:
-            found = self._find(key)
-            self._cells[_MISSES if found is None else _HITS] += 1
-        return found
+            return self._find(key)
+
+    def count(self, *, is_hit: bool) -> None:
+        with self._locks:
+            self._cells[_HITS if is_hit else _MISSES] += 1
 
     def put(self, key: bytes, parts: Sequence[bytes]) -> None:
         """Does nothing if there is no room."""

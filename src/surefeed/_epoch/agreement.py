@@ -4,14 +4,13 @@ Each rank casts exactly one vote for each step, and one for the epoch's end or f
 """
 
 import itertools
-from time import perf_counter
 
 import torch.distributed as dist
 
 from surefeed._base import torch_internals
 from surefeed._config import LoaderConfig
 from surefeed._epoch.votes import open_votes
-from surefeed._executors.stall_timer import StallTimer
+from surefeed._executors.stall_timer import StallTimer, Wait
 
 _GO, _END = 1, 0  # a rank that leaves votes -1 less its number, and the least vote decides
 
@@ -41,10 +40,12 @@ class Agreement:
         if epoch != self._epoch:
             raise RuntimeError('With uneven_ranks="stop", a later iter() ends the earlier iterator.')
         self._epoch = None
-        since = perf_counter()
+        wait = Wait(timer)
 
-        def wait_limit(has_waited: bool) -> float | None:
-            return timer.check(since, since, False, lambda: _WAITING) if has_waited else timer.first_wait
+        def wait_limit(has_waited: bool) -> float:
+            if has_waited:
+                wait.check(lambda: _WAITING)
+            return timer.interval
 
         try:
             vote = self._votes.least(_GO if has_batch else _END, wait_limit)

@@ -1,4 +1,4 @@
-"""One pass over the data: take the results in order, and hand out batches.
+"""One pass over the data: its lifetime, its position, and the handing out of its batches.
 
 Invariants:
 - A sample's own error leaves the epoch able to go on, as in torch. Any other failure, and any
@@ -7,52 +7,54 @@ Invariants:
 """
 
 import contextlib
+import functools
+import itertools
 import os
 import threading
 from time import perf_counter
 from typing import Any, NoReturn
 
-from surefeed._checkpoint.position import Position
+import torch
+
+from surefeed._base import torch_internals
+from surefeed._base.errors import warn
+from surefeed._batches.carried import Carried
+from surefeed._batches.spec import BatchResult, EpochConfig
+from surefeed._checkpoint.position import Position, PositionTracker
 from surefeed._config import LoaderConfig
 from surefeed._epoch import advice
 from surefeed._epoch.agreement import agreement_for
+from surefeed._epoch.changes import ChangesWithinEpoch
+from surefeed._epoch.device.delivery import Delivery, delivery_for
+from surefeed._epoch.dispatch import Dispatcher, KeptWorkers
 from surefeed._epoch.loader_state import LoaderState
-from surefeed._epoch.opening import KeptWorkers, open_epoch
-from surefeed._epoch.pipeline import Pipeline
-from surefeed._executors.protocol import StartMethod
-from surefeed._executors.stall_timer import StallTimer
-from surefeed._executors.start_method import start_executor
-from surefeed._order.samplers import counts_its_passes, nested
-from surefeed._pickling.failures import summarize
+from surefeed._epoch.opening import open_epoch
+from surefeed._epoch.readers import Tails
+from surefeed._epoch.schedule import PendingBatch
+from surefeed._epoch.skips import SkipBudget, stand_ins
+from surefeed._executors.protocol import StartMethod, open_batch
+from surefeed._order import samplers
+from surefeed._pickling import failures
+
+_DELIVERED_AHEAD = 2
+_COUNTING_SECONDS = 1.0
 
 
 class Epoch:
-    """Owns the pass's lifetime: its lock, its workers and its end. `Pipeline` does the work."""
-
     def __init__(self, config: LoaderConfig, state: LoaderState, kept: KeptWorkers | None = None) -> None:
-        began = perf_counter()
-        self.config, self._counters = config, state.counters
+        self._began = perf_counter()
+        self.config, self._state, self._counters = config, state, state.counters
         self._pid, self._lock = os.getpid(), threading.Lock()
         self._keeps_workers = config.persistent
         self._over: str | None = None  # why no batch can follow; "" at the natural end
+        self._is_between_steps, self._is_first = False, True
+        self._last_good: PendingBatch | None = None
+        self._same_samples = advice.SameSamples(config.num_workers, state.notices)
+        self._delivery = delivery_for(config, state.gpu)
         with contextlib.ExitStack() as on_failure:
             if kept:
-                on_failure.callback(kept.executor.close, at_once=True)
-            opening = open_epoch(config, state, kept)
-            if state.resume and state.resume.had_no_workers(config):
-                state.start.learn(StartMethod("none", "the checkpoint was saved by a loader that could use no workers"))
-            timer = StallTimer(config.timeout, config.options.stall_warning_seconds)
-            executor = kept.executor if kept else start_executor(config.spec, config.workers, state.start, timer)
-            on_failure.callback(executor.close, at_once=True)
-            self.progress = progress = opening.progress
-            state.told_epoch, state.clock.next = None, progress.epoch + 1
-            progress.position = Position(cursors=(None,) * executor.width)
-            if resume := state.resume:
-                progress.position = resume.position(config, executor.width)
-                if resume.started:
-                    progress.order.resume(resume.order(config), resume.batches, progress.position.cursors)
-            state.progress = progress
-            self._pipeline: Pipeline | None = Pipeline(config, state, executor, timer, opening, kept and kept.early)
+                on_failure.callback(kept.close)
+            self._open(kept, on_failure)
             on_failure.pop_all()
         state.resume, state.keeps_workers = None, True
         self._agreement = state.agreement = agreement_for(config, state.agreement)
@@ -60,35 +62,228 @@ class Epoch:
         advice.at_start(config, state.notices)
         state.epochs.add(self)
         self._counted_until = perf_counter()
-        self._counters.seconds += self._counted_until - began
-        self._counters.waited += self._counted_until - began
+        self._counters.seconds += self._counted_until - self._began
+        self._counters.waited += self._counted_until - self._began
+
+    # The start.
+
+    def _open(self, kept: KeptWorkers | None, on_failure: contextlib.ExitStack) -> None:
+        config, state, resume = self.config, self._state, self._state.resume
+        for earlier in list(state.epochs):
+            earlier.note_if_all_handed_out()
+        if not kept:
+            state.carry_over()
+        progress, epoch_config = open_epoch(config, state, kept and kept.config)
+        self.progress, self._order = progress, progress.order
+        if resume and resume.started:
+            self._order.resume(resume.order(config), resume.batches, resume.saved_cursors())
+        if resume and resume.had_no_workers(config):
+            state.start.learn(StartMethod("none", "the checkpoint was saved by a loader that could use no workers"))
+        if config.num_workers and not samplers.is_stock(config.index_sampler):
+            self._order.peek()  # a sampler may tell the dataset the epoch as it starts, which workers must hear
+        generators: dict[int, bytes | None] = {}
+        patches = state.changes.patches(config.spec, kept.config.patches) if kept else ()
+        if kept and patches is None:
+            generators = kept.executor.stop(None).generators
+            kept.close()
+            kept = None
+        self._open_stream(needs_snapshot=config.persistent and not kept)
+        epoch_config = epoch_config._replace(patches=patches or (), sends_tails=self._tails is not None)
+        self._dispatcher: Dispatcher | None = self._start_workers(epoch_config, kept, generators, on_failure)
+
+    def _open_stream(self, *, needs_snapshot: bool) -> None:
+        """Give a stream the counters and generators that it should have by now, and note them for the checkpoint."""
+        config, state, spec = self.config, self._state, self.config.spec
+        self._tails: Tails | None = None
+        has_moved_on = state.carry_over()
+        if spec.kind == "stream":
+            if state.resume and state.resume.state["rank"] == config.rank:
+                Carried(spec).put(state.resume.state["carried"])
+            state.carried = Carried(spec)
+            self.progress.carried_at_start = state.carried.at_start
+            if config.num_workers > 1 and (spec.batch_size or 1) > 1 and (length := _length_of(spec.dataset)):
+                self._tails = Tails(length, spec.batch_size or 1, spec.drop_last)
+        if needs_snapshot or (config.persistent and has_moved_on):
+            state.changes.note_same(spec)
+
+    def _start_workers(
+        self, epoch_config: EpochConfig, kept: KeptWorkers | None, generators: Any, on_failure: contextlib.ExitStack
+    ) -> Dispatcher:
+        config, state, progress, resume = self.config, self._state, self.progress, self._state.resume
+        dispatcher = Dispatcher(config, state, self._order, epoch_config, kept)
+        on_failure.callback(dispatcher.close, at_once=True)
+        if config.persistent and not kept and state.start.method.name in ("fresh", "ray"):
+            state.changes.allow_for(0, are_fresh=True)
+            state.changes.note_same(config.spec)
+        width = dispatcher.width
+        progress.position = resume.position(config, width) if resume else Position(cursors=(None,) * width)
+        progress.sharing = resume.sharing if resume and resume.started else state.sharing
+        state.progress = progress  # before the clock moves, so that a signal handler's state never skips this epoch
+        state.told_epoch, state.clock.next = None, progress.epoch + 1
+        self._tracker = PositionTracker(progress.position, self._order)
+        self._skips = SkipBudget(config.options.max_skipped_samples, self._tracker, state.counters)
+        self._changes = ChangesWithinEpoch(config.spec, state.notices) if dispatcher.has_workers else None
+        self._is_training = torch.is_grad_enabled()
+        state.counters.num_workers = config.num_workers if dispatcher.has_workers else 0
+        state.counters.num_workers_reason = config.auto.reason if config.auto else ""
+        dispatcher.begin(progress.position, progress.sharing, self._skips, generators)
+        state.draws.note_draws()
+        return dispatcher
+
+    # Handing out.
 
     def next(self) -> Any:
         asked = perf_counter()
         with self._lock:
-            pipeline = self._pipeline
-            if self._over is not None or self._pid != os.getpid() or pipeline is None:
+            dispatcher = self._dispatcher
+            if self._over is not None or self._pid != os.getpid() or dispatcher is None:
                 self._refuse()
             try:
-                taken = pipeline.take(asked)
-                if self._agreement and not self._agreement.all_go_on(
-                    self._ballot, bool(taken), pipeline.supervisor.timer
-                ):
-                    self._counters.batches_left += bool(taken) and 1 + pipeline.count_rest()
+                self._is_between_steps = False
+                taken = self._take(dispatcher, asked)
+                if self._agreement and not self._agreement.all_go_on(self._ballot, bool(taken), dispatcher.timer):
+                    self._counters.batches_left += bool(taken) and 1 + self._count_rest(dispatcher)
                 elif taken:
-                    worker, result, batch = taken
+                    pending, result, batch = taken
                     now, progress = perf_counter(), self.progress
-                    self._counters.count(worker, result, self._counted_until, asked, now)
+                    self._counters.count(pending.worker, result, self._counted_until, asked, now)
                     self._counted_until = now
-                    progress.previous, progress.position = progress.position, pipeline.tracker.position()
+                    progress.previous, progress.position = progress.position, self._tracker.position()
                     return batch
             except BaseException as error:  # passed on
-                if pipeline.supervisor.is_closing:
+                if dispatcher.is_closing:
                     self._end("the loader was closed", at_once=True)
-                elif not pipeline.is_whole:
-                    self._end(f"it failed with {summarize(error):.200}", at_once=True)
+                elif not (self._is_between_steps or dispatcher.is_whole):
+                    self._end(f"it failed with {failures.summarize(error):.200}")
                 raise
-            self._finish(pipeline)
+            self._finish(dispatcher)
+
+    def _take(self, dispatcher: Dispatcher, asked: float) -> tuple[PendingBatch, BatchResult, Any] | None:
+        """Return the next batch, after its pending batch and its result, or None at the end."""
+        tracker = self._tracker
+        while batch := dispatcher.next_batch(asked, listens_first=self._delivery is not None) or self._join(
+            dispatcher, asked
+        ):
+            result, error = batch.result, None
+            assert result
+            if self._is_first or len(tracker.cursors) != dispatcher.width:
+                self._note_workers(dispatcher)
+            if not result.is_plain or batch.skips or not result.count:
+                error = self._look_into(batch, result)
+                if error is None and self._is_put_off(dispatcher, batch, result):
+                    continue
+                if result.cursor:
+                    tracker.note_cursor(batch.worker, result.cursor)
+            if not result.end:
+                tracker.close(batch)
+            dispatcher.release(batch, ends_stream=result.end)
+            if error is not None:
+                result.error, self._is_between_steps = None, True
+                try:
+                    raise error
+                finally:
+                    del error  # else its traceback would keep this frame, and so itself
+            if result.count:
+                try:
+                    return batch, result, self._hand_out(dispatcher, batch, result)
+                except Exception:  # passed on in the batch's place. Ctrl-C instead ends the epoch, with none lost.
+                    self._is_between_steps = True
+                    raise
+        return None
+
+    def _note_workers(self, dispatcher: Dispatcher) -> None:
+        """By the first batch, it is known how they share a stream. Their number may change later."""
+        self._is_first, sharing = False, dispatcher.sharing
+        self._state.draws.note_draws()
+        self.progress.sharing = sharing
+        if sharing and sharing.kind in ("shares", "apart"):
+            self._state.sharing = sharing
+        self._counters.has_one_reader = sharing is not None and sharing.kind == "one"
+        if len(self._tracker.cursors) != dispatcher.width:
+            self._tracker.set_width(dispatcher.width)
+
+    def _look_into(self, batch: PendingBatch, result: BatchResult) -> BaseException | None:
+        """Take note of all that came with a batch. Returns the error to raise in its place."""
+        self._counters.retries += result.retries
+        if result.slow:
+            self._counters.note_slow(result.slow)
+        if result.digest or result.end:
+            self._same_samples.look_at(batch.worker, result)
+        if result.carried is not None:
+            self._tracker.carried = result.carried
+        if result.error is not None:
+            return failures.revive(result.error, batch.worker)
+        return self._skips.spend(batch, result) if result.skips or batch.skips else None
+
+    def _is_put_off(self, dispatcher: Dispatcher, batch: PendingBatch, result: BatchResult) -> bool:
+        """Say whether other samples have to join this batch's, or take their place, and see to that."""
+        if result.tail and result.cursor and self._tails:
+            if not self._tails.holds_back(batch.worker, result.tail, result.cursor, self._tracker.cursors):
+                return False
+            dispatcher.release(batch, ends_stream=True)
+            return True
+        # A batch that has lost every sample is filled with another's, so that all ranks have as many batches.
+        is_lost = not result.count and not batch.is_own_failure and self._order.is_shared
+        if not is_lost or not (torch_internals.is_distributed()):
+            return False
+        batch.stand_ins = batch.stand_ins or stand_ins(
+            batch, self._last_good, dispatcher.other_batches(batch), self.config
+        )
+        dispatcher.make_again(batch, *next(batch.stand_ins))
+        return True
+
+    def _join(self, dispatcher: Dispatcher, asked: float) -> PendingBatch | None:
+        """Every worker's stream has ended. Return the first batch that is made of what they had left."""
+        tracker = self._tracker
+        handed_out = max(0, tracker.batches - sum(cursor.batches for cursor in tracker.cursors if cursor))
+        keys = self._tails.joined()[handed_out:] if self._tails else []
+        if keys:
+            dispatcher.add_last(keys)
+        return dispatcher.next_batch(asked, listens_first=False) if keys else None
+
+    def _hand_out(self, dispatcher: Dispatcher, batch: PendingBatch, result: BatchResult) -> Any:
+        self._last_good = batch
+        if self._changes:
+            self._changes.look()
+        if self.config.reported_length is not None:
+            self._check_length(self.config.reported_length)
+        return self._deliver(dispatcher, self._delivery, batch, result) if self._delivery else open_batch(result)
+
+    def _deliver(self, dispatcher: Dispatcher, delivery: Delivery, batch: PendingBatch, result: BatchResult) -> Any:
+        hand_out, batch.moving = batch.moving, None
+        if not dispatcher.prefetches:
+            return delivery.now(open_batch(result))
+        hand_out = hand_out or delivery.ahead(functools.partial(open_batch, result))
+        for later in itertools.islice(dispatcher.ready_ahead(), _DELIVERED_AHEAD):
+            if later.moving is None and later.result and later.result.count and later.result.error is None:
+                later.moving = delivery.ahead(functools.partial(open_batch, later.result))
+        return hand_out()
+
+    def _check_length(self, reported: int) -> None:
+        if (given := self._tracker.batches) > reported:
+            warn(  # it begins as torch's does, as programs filter it by its text
+                f"Length of IterableDataset {self.config.spec.dataset} was reported to be {reported}(when accessing "
+                f"len(dataloader)), but {given} samples have been fetched. Its __len__ may be out of date, or may "
+                "give one worker's share and not the whole.",
+                UserWarning,
+            )
+
+    def _count_rest(self, dispatcher: Dispatcher) -> int:
+        """Count the batches that this rank will not hand out. A stream is read on a little, if that is harmless."""
+        config, tracker = self.config, self._tracker
+        if self._order.is_shared and not self._order.earlier and (length := _length_of(config.index_sampler)):
+            return max(0, length - tracker.batches)
+        lives_on = config.persistent or not config.num_workers
+        if lives_on and any(cursor and cursor.state for cursor in tracker.cursors):
+            return 0
+        count, deadline = 0, perf_counter() + _COUNTING_SECONDS
+        tracker.cursors = (None,) * len(tracker.cursors)
+        while (batch := dispatcher.next_within(deadline - perf_counter())) and batch.result:
+            count += bool(batch.result.count)
+            dispatcher.release(batch, ends_stream=batch.result.end)
+        return count
+
+    # The end.
 
     def _refuse(self) -> NoReturn:
         if self._over == "":
@@ -96,20 +291,44 @@ class Epoch:
         reason = self._over or "it belongs to the process that this one was forked from"
         raise RuntimeError(f"This iterator can't go on: {reason}. Call iter() on the loader again.")
 
-    def _finish(self, pipeline: Pipeline) -> NoReturn:
-        self.progress.position, self.progress.finished = pipeline.tracker.position(), True
-        if self._keeps_workers and pipeline.rest():
+    def _finish(self, dispatcher: Dispatcher) -> NoReturn:
+        for worker, cursor in self._tails.cursors.items() if self._tails else ():
+            self._tracker.note_cursor(worker, cursor)
+        self._note_whole_pass()
+        self.progress.position, self.progress.finished = self._tracker.position(), True
+        self._state.changes.allow_for(perf_counter() - self._began, are_fresh=False)
+        if self._keeps_workers and dispatcher.rest():
             self._over = ""
+            if self._delivery:
+                self._delivery.close()
         else:
             self._end("")
         raise StopIteration
 
+    def _note_whole_pass(self) -> None:
+        """After a pass with gradients on, a `DistributedSampler` that nobody tells the epoch goes on to the next."""
+        if self._is_training and self._state.progress is self.progress:
+            samplers.end_pass(self.config.index_sampler)
+
+    def note_if_all_handed_out(self) -> None:
+        """A loop that takes exactly `len(loader)` batches has run to its end too."""
+        sampler = self.config.index_sampler
+        is_open = not self.progress.finished and samplers.is_stock(sampler)
+        if is_open and self.progress.position.batches == _length_of(sampler):
+            self._note_whole_pass()
+
     def _end(self, reason: str, *, at_once: bool = False) -> None:
         self._over = self._over if self._over is not None else reason
         self.leave()
-        pipeline, self._pipeline = self._pipeline, None
-        if pipeline:
-            pipeline.close(at_once=at_once)
+        dispatcher, self._dispatcher = self._dispatcher, None
+        if dispatcher is None:
+            return
+        if self._state.progress is self.progress and not self.config.persistent:
+            self._state.carry_over()
+        self.note_if_all_handed_out()
+        if self._delivery:
+            self._delivery.close()
+        dispatcher.close(at_once=at_once)
 
     def leave(self) -> None:
         """The loop takes no more batches."""
@@ -122,20 +341,20 @@ class Epoch:
             return None
         with self._lock:
             self._keeps_workers = False
-            return self._pipeline.lend() if self._pipeline and config.can_share_workers(self.config) else None
+            return self._dispatcher.lend() if self._dispatcher and config.can_share_workers(self.config) else None
 
     def is_other_than_start_of(self, number: int) -> bool:
         """An epoch's number matters only where the order or the draws follow from it."""
-        samplers = nested(self.config.index_sampler)
-        counts = self.config.options.seed is not None or any(map(counts_its_passes, samplers))
+        nested = samplers.nested(self.config.index_sampler)
+        counts = self.config.options.seed is not None or any(map(samplers.counts_its_passes, nested))
         return bool(self.progress.position.batches or (counts and self.progress.epoch != number))
 
     def shared_bytes(self) -> int:
-        pipeline = self._pipeline
-        return pipeline.shared_bytes() if pipeline else 0
+        usage = self._dispatcher.usage() if self._dispatcher else None
+        return usage.transport_bytes + usage.dataset_bytes if usage else 0
 
     def close(self) -> None:
-        """Safe from any thread and from a signal handler."""
+        """This is safe from any thread, and from a signal handler."""
         if self._pid != os.getpid():
             return
         if self._lock.acquire(blocking=False):
@@ -143,5 +362,12 @@ class Epoch:
                 self._end("the loader was closed")
             finally:
                 self._lock.release()
-        elif pipeline := self._pipeline:  # whoever is in next() tidies up
-            pipeline.interrupt()
+        elif dispatcher := self._dispatcher:  # whoever is in next() tidies up
+            dispatcher.interrupt()
+
+
+def _length_of(thing: Any) -> int | None:
+    try:
+        return len(thing)
+    except (TypeError, NotImplementedError):  # it has none
+        return None

@@ -8,7 +8,8 @@ import torch
 
 from surefeed._base import integrations, system, torch_internals
 from surefeed._base.errors import FallbackWarning
-from surefeed._config import LoaderConfig, Options
+from surefeed._base.options import Options
+from surefeed._config import LoaderConfig
 from surefeed._epoch.epoch import Epoch
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._executors.protocol import StartMethod

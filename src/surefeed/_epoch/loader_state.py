@@ -6,19 +6,22 @@ from typing import Any, Protocol
 
 from surefeed._base import cuda, integrations, system
 from surefeed._base.errors import Notices, warn
-from surefeed._batches.spec import DatasetSpec
+from surefeed._batches.carried import Carried
+from surefeed._batches.spec import DatasetSpec, Sharing
 from surefeed._checkpoint import other_ranks, validation
 from surefeed._checkpoint.format import Resume, save
 from surefeed._checkpoint.position import Progress
 from surefeed._config import LoaderConfig
 from surefeed._epoch.agreement import Agreement
-from surefeed._epoch.prefetch import AdaptivePrefetch
+from surefeed._epoch.changes import DatasetChanges
+from surefeed._epoch.prefetch import Prefetch
 from surefeed._epoch.stats import Counters, Stats
-from surefeed._executors.start_state import StartState
+from surefeed._executors.start_method import StartState
 from surefeed._executors.worker_count import WorkerCount
 from surefeed._introspection import reach
 from surefeed._order import sampler_draws
 from surefeed._order.by_kind import order_type
+from surefeed._order.draw_history import DrawHistory
 from surefeed._order.sampler_draws import RankSeeds
 from surefeed._order.samplers import nested
 from surefeed._order.shuffle import Clock
@@ -27,6 +30,7 @@ from surefeed._order.shuffle import Clock
 class OpenEpoch(Protocol):
     def shared_bytes(self) -> int: ...
 
+    def note_if_all_handed_out(self) -> None: ...
     def close(self) -> None: ...
 
 
@@ -42,10 +46,14 @@ class LoaderState:
         self._worker_count: WorkerCount | None = None
         self.agreement: Agreement | None = None
         self.progress: Progress | None = None
+        self.draws = DrawHistory()
+        self.changes = DatasetChanges()
+        self.sharing: Sharing | None = None  # how the workers shared the stream in an earlier epoch
+        self.carried: Carried | None = None  # of the latest epoch, until what it has moved on is put in the stream
         self.notices = Notices()
         self.start = StartState(self.notices)
         self.gpu = cuda.runtime.chosen_device()
-        self.counters, self.prefetch = Counters(), AdaptivePrefetch()
+        self.counters, self.prefetch = Counters(), Prefetch()
         self.epochs: weakref.WeakSet[OpenEpoch] = weakref.WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -96,13 +104,14 @@ class LoaderState:
             return copy.deepcopy(resume.state) | ({} if resume.started else {"epoch": self.clock.next})
         if self.start.method.name == "torch":
             self.notices.warn_once("position", "With torch's workers, a state holds no position within the epoch.")
-        return save(config, self.progress, self.clock.next, self.rank_seeds(config))
+        return save(config, self.progress, self.clock.next, self.rank_seeds(config), self.draws.checks)
 
     def load(self, config: LoaderConfig, state: dict[str, Any]) -> None:
         resume = None if isinstance(state, dict) and not state else Resume(validation.fitted(config, state))
         if resume is None or not resume.started:
             order_type(config)(config, 0).rewind(resume.order(config) if resume else None)
-        self.resume, self.progress, self.keeps_workers = resume, None, False
+        self.resume, self.progress, self.carried, self.keeps_workers = resume, None, None, False
+        self.draws.load(resume.state["draws"] if resume else {})
         if resume is None:
             self.told_epoch, self.clock.next = None, 0
             return
@@ -112,6 +121,14 @@ class LoaderState:
         if resume.state["rank"] == config.rank and resume.state["rank_seeds"]:
             self._rank_seeds = tuple(resume.state["rank_seeds"])
         self.rank_seeds(config)
+
+    def carry_over(self) -> bool:
+        """Put what the latest epoch's workers have moved on into the stream. Returns whether there was anything."""
+        carried, self.carried = self.carried, None
+        values = self.progress.position.carried if carried and self.progress else {}
+        if carried and values:
+            carried.put(values)
+        return bool(values)
 
     def drop_resume(self) -> None:
         """Another loader gives the rest of the loaded epoch, so this one goes on with the next."""

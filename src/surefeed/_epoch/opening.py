@@ -12,8 +12,7 @@ from surefeed._checkpoint.format import Resume
 from surefeed._checkpoint.position import Position, Progress
 from surefeed._config import LoaderConfig
 from surefeed._epoch.loader_state import LoaderState
-from surefeed._epoch.run_ahead import RunAhead
-from surefeed._executors.protocol import Executor
+from surefeed._order import samplers
 from surefeed._order.by_kind import order_type
 from surefeed._order.order import Order
 from surefeed._order.samplers import epoch_of
@@ -21,61 +20,64 @@ from surefeed._order.samplers import epoch_of
 _USUAL_BATCH_SIZE = 8
 
 
-class KeptWorkers(NamedTuple):
-    """Persistent workers, and what they were told in earlier epochs."""
-
-    executor: Executor
-    base_seed: int
-    dataset_epoch: int | None  # the last that set_epoch gave
-    early: "RunAhead | None"
-
-
 class Opening(NamedTuple):
     progress: Progress  # at position 0, until the number of workers is known
     config: EpochConfig
 
 
-def open_epoch(config: LoaderConfig, state: LoaderState, kept: KeptWorkers | None) -> Opening:
+def open_epoch(config: LoaderConfig, state: LoaderState, kept: EpochConfig | None) -> Opening:
+    """`kept` is what persistent workers were told in the epoch before."""
     resume, dataset, options = state.resume, config.spec.dataset, config.options
     within = resume if resume and resume.started else None
     number = within.epoch if within else state.clock.next
+    if not within:
+        samplers.begin_pass(config.index_sampler, None if options.seed is None else number)
+    if options.seed is not None and config.spec.kind == "stream":
+        for library in integrations.loaded():
+            library.follow_epoch(dataset, number)
     told = own = None
     if hasattr(type(dataset), "set_epoch"):
         told = state.told_epoch
-        if within and within.dataset_epoch is not None:
+        if within and within.dataset_epoch is not None and within.dataset_epoch != epoch_of(dataset):
             dataset.set_epoch(told := within.dataset_epoch)
         own = told if epoch_of(dataset) is None else epoch_of(dataset)
     order = order_type(config)(config, number, state.rank_seeds(config), state.has_resumed)
     if resume and not within:
         order.follow(resume.order(config))
+    is_replay = bool(within and not all(map(order.can_take_over, within.saved_cursors())))
+    if options.seed is None:
+        state.draws.begin_epoch(config.generator, may_move=not is_replay)
     pipe_seed, base_seed = _draw_seeds(config, order, number, within, kept)
     epoch_config = EpochConfig(
         epoch=number,
-        seed=options.seed,
+        options=options.for_workers(),
         base_seed=base_seed,
         rank=config.rank,
         world_size=config.world_size,
         num_workers=config.num_workers,
-        concurrency=options.concurrency,
+        is_persistent=config.persistent,
         in_order=config.in_order,
-        max_skipped=options.max_skipped_samples,
-        refill=options.refill_skipped and config.spec.batched,
-        max_retries=options.max_retries,
-        sample_timeout=options.sample_timeout_seconds,
         batch_size=config.batch_size or (_USUAL_BATCH_SIZE if config.spec.batched else 1),
         first_position=sum(each.batches_left_out(config.index_sampler) for each in integrations.loaded()),
-        # New workers have the dataset as it is now; a replacement of an old one has not.
-        dataset_epoch=own if told is not None else kept.dataset_epoch if kept else None,
+        dataset_epoch=own if told is not None else None,
         pipe_seed=pipe_seed,
         may_be_spent=state.has_resumed,
-        max_worker_bytes=options.max_worker_bytes,
+        fresh_seed=_seed_for_rest_of_stream(config, within) if within and not is_replay else None,
     )
     progress = Progress(number, order, Position(), base_seed=base_seed, pipe_seed=pipe_seed, dataset_epoch=own)
     return Opening(progress, epoch_config)
 
 
+def _seed_for_rest_of_stream(config: LoaderConfig, within: Resume) -> int | None:
+    """A stream that goes on from its own state is opened with the epoch's seed, but must not draw from it again."""
+    is_as_saved = within.sharing is not None and within.sharing.kind == "as saved"
+    if config.spec.kind != "stream" or config.options.seed is not None or not within.batches or is_as_saved:
+        return None
+    return seeds.derive(b"resume", within.base_seed, within.batches)
+
+
 def _draw_seeds(
-    config: LoaderConfig, order: Order, epoch: int, within: Resume | None, kept: KeptWorkers | None
+    config: LoaderConfig, order: Order, epoch: int, within: Resume | None, kept: EpochConfig | None
 ) -> tuple[int | None, int]:
     """A DataPipe's seed and the workers'. `within` is a state to go on from."""
     dataset, seed = config.spec.dataset, config.options.seed

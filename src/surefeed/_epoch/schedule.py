@@ -20,8 +20,7 @@ class PendingBatch:
     exhausted = False  # the sampler had ended when this key was drawn
     omit: tuple[int, ...] = ()
     alone = False
-    timeouts: tuple[int, ...] = ()  # a place for each time that its sample has timed out
-    is_early = False  # it was asked for during the epoch before
+    is_sent = False  # a living worker has been asked for it
     is_own_failure = False  # the sampler raised in its place
     skips: tuple[Skip, ...] = ()  # samples that killed their worker
     stand_ins: Iterator[tuple[Key, tuple[int, ...]]] | None = None  # keys to try, once all its own samples are lost
@@ -66,15 +65,10 @@ class Schedule:
         return worker
 
     def add(self, position: int, key: Key) -> PendingBatch:
-        return self.adopt(PendingBatch(position, key, self.next_worker()))
-
-    def adopt(self, batch: PendingBatch) -> PendingBatch:
-        """It is with its worker already, or has been made."""
+        batch = PendingBatch(position, key, self.next_worker())
         self._loads[batch.worker] += 1
-        self.busy[batch.worker] += not batch.result
+        self.busy[batch.worker] += 1
         self.pending[batch.number] = batch
-        if batch.result and not self._in_order:
-            self._arrived.append(batch)
         return batch
 
     def has_room(self) -> bool:
@@ -121,7 +115,7 @@ class Schedule:
         """The batch is to be made again."""
         if not self._in_order:
             self._arrived.remove(batch)
-        batch.result = batch.moving = None
+        batch.result, batch.moving, batch.is_sent = None, None, False
         self.busy[batch.worker] += 1
 
     def retire(self, worker: int) -> None:
@@ -143,16 +137,26 @@ class Schedule:
         self._loads, self.busy, self._active = self._loads + more, self.busy + more, list(range(count))
         self.set_depth(self._depth, in_bulk=self._in_bulk)
 
-    def narrow(self) -> None:
-        """One worker is left, and it makes every pending batch anew."""
-        self._arrived.clear()
-        self._loads, self.busy, self._active, self.is_free = [0], [0], [0], False
-        self.set_depth(1)
+    def move_to(self, workers: int, depth: int) -> None:
+        """Another number of workers takes over, and the batches that are not made yet go to them in turn."""
+        self._loads, self.busy, self._active = [0] * workers, [0] * workers, list(range(workers))
+        self._depth = self._queue = max(depth, 1)
+        self.set_depth(self._depth)
         for batch in self.pending.values():
-            batch.worker = 0
-            if not batch.is_own_failure:
-                batch.result, batch.moving = None, None
-            self.adopt(batch)
+            batch.worker = batch.position % workers
+            self._loads[batch.worker] += 1
+            self.busy[batch.worker] += not batch.result
+
+    def serve_from(self, worker: int) -> None:
+        """Only this worker is given further batches."""
+        for other in [other for other in self._active if other != worker]:
+            self.retire(other)
+        self._active = [worker]
+        self.set_depth(self._depth)
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._active)
 
     def widen(self) -> None:
         self.window = max(self.window, len(self.pending)) + 1

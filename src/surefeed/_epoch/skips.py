@@ -1,12 +1,12 @@
 """Bad samples: count those that are left out, and find other samples for a batch that lost all of its own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from surefeed._base.errors import add_note, warn
 from surefeed._batches.spec import BatchResult, Key, Located
 from surefeed._checkpoint.position import PositionTracker
 from surefeed._config import LoaderConfig
-from surefeed._epoch.schedule import PendingBatch, Schedule
+from surefeed._epoch.schedule import PendingBatch
 from surefeed._epoch.stats import Counters
 from surefeed._pickling import failures
 from surefeed._pickling.failures import Failure, summarize
@@ -40,33 +40,19 @@ class SkipBudget:
                 return error
             if skip.sample.identity not in tracker.skipped_samples:
                 cause = skip.error.summary if isinstance(skip.error, Failure) else summarize(skip.error)
-                tracker.skipped += 1
-                tracker.skipped_samples |= {skip.sample.identity}
+                tracker.note_skipped(skip.sample.identity)
                 self._counters.note_skipped(skip.sample, cause)
                 warn(f"Skipped sample {skip.sample} ({tracker.skipped} of at most {self._limit}). {cause}")
         return None
 
 
 def stand_ins(
-    batch: PendingBatch,
-    last_good: PendingBatch | None,
-    schedule: Schedule,
-    draw_more: Callable[[], None],
-    config: LoaderConfig,
+    batch: PendingBatch, last_good: PendingBatch | None, later: Iterator[PendingBatch], config: LoaderConfig
 ) -> Iterator[tuple[Key, tuple[int, ...]]]:
-    """Other batches' keys, each with the places to leave out: the last one's, later ones', then the first indices."""
+    """Yield other batches' keys, each with the places to leave out: the last one's, later ones', the first indices."""
     if last_good:
         yield last_good.sent_key, last_good.omit
-    tried = {batch.number}
-    while True:
-        if not schedule.pending.keys() - tried:
-            schedule.widen()
-            draw_more()
-        other = next((each for each in schedule.pending.values() if each.number not in tried), None)
-        if other is None:
-            break
-        tried.add(other.number)
-        yield other.key, other.omit
+    yield from ((other.key, other.omit) for other in later)
     if type(batch.key) is list and all(
         type(index) is int for index in batch.key
     ):  # as after a resume at the last batch

@@ -10,6 +10,10 @@ from surefeed._batches.fetcher import SLOWEST_KEPT
 from surefeed._batches.spec import BatchResult, Located
 from surefeed._executors.protocol import StartMethod
 
+_ONE_READER = (
+    ". The stream has only one reader, because it never asks which worker it is in. To get more, have __iter__ "
+    "take its share by torch.utils.data.get_worker_info()"
+)
 _SHOWN = 20  # skipped samples in the table
 
 
@@ -108,6 +112,7 @@ class Counters:
         self.seconds = self.waited = self.fetching = self.collating = self.sending = 0.0
         self.retries = self.timeouts = self.batches_left = self.num_workers = 0
         self.num_workers_reason = ""
+        self.has_one_reader = False
         self.errors: dict[Located, str] = {}  # of skipped samples
         self.slowest: dict[str, float] = {}
         self.trace: list[Traced] | None = None  # if set, gets an entry for each batch
@@ -148,12 +153,12 @@ class Counters:
             restarts=self.restarts,
             skipped_samples=self.skipped,
             start_method=method.name,
-            start_reason=method.reason,
+            start_reason=method.reason + (_ONE_READER if self.has_one_reader else ""),
             skipped=tuple((str(sample), error) for sample, error in self.errors.items()),
             retries=self.retries,
             sample_timeouts=self.timeouts,
             batches_left=self.batches_left,
-            num_workers=self.num_workers,
+            num_workers=1 if self.has_one_reader else self.num_workers,
             num_workers_reason=self.num_workers_reason,
             cache_hits=sum(cache.hits for cache in caches),
             cache_misses=sum(cache.misses for cache in caches),

@@ -1,12 +1,13 @@
-"""Measure an epoch for `num_workers="auto"`, and change its number of workers."""
+"""Measure an epoch for `num_workers="auto"`, and say when its number of workers should change."""
 
+from collections.abc import Callable
 from time import perf_counter
 from typing import NamedTuple
 
 from surefeed._base import system
-from surefeed._config import LoaderConfig
 from surefeed._epoch.stats import Counters
-from surefeed._epoch.supervisor import Supervisor
+from surefeed._executors.local import liveness
+from surefeed._executors.protocol import Usage
 from surefeed._executors.worker_count import Measured, WorkerCount
 
 _STRETCH_SECONDS = 0.3
@@ -17,52 +18,46 @@ class _Totals(NamedTuple):
     at: float
     batches: int
     waited: float
-    worked: float
     cpu: float
 
 
 class Tuner:
-    def __init__(self, config: LoaderConfig, choice: WorkerCount, counters: Counters, supervisor: Supervisor) -> None:
-        self._choice, self._counters, self._supervisor = choice, counters, supervisor
-        options = config.options
-        needs_workers = options.max_skipped_samples or options.sample_timeout_seconds or options.max_worker_bytes
-        self._may_be_zero = not (needs_workers or config.spec.worker_init_fn or config.timeout)
+    def __init__(self, choice: WorkerCount, counters: Counters) -> None:
+        self._choice, self._counters = choice, counters
         self._begin_stretch()
 
     def _begin_stretch(self) -> None:
         self._start: _Totals | None = None
         self._from_batch = self._counters.batches + self._choice.count  # each worker has delivered by then
 
-    def _totals(self, now: float) -> _Totals:
-        counters, worked = self._counters, self._counters.fetching + self._counters.collating
-        return _Totals(now, counters.batches, counters.waited, worked, self._supervisor.executor.cpu_seconds())
+    def _totals(self, now: float, usage: Usage) -> _Totals:
+        return _Totals(now, self._counters.batches, self._counters.waited, sum(map(liveness.cpu_seconds, usage.pids)))
 
-    def after_batch(self) -> None:
+    def new_count(self, usage: Callable[[], Usage], largest_worker_bytes: int) -> int | None:
+        """Call this before each batch. It returns the number of workers when that is to change."""
         counters, choice, start = self._counters, self._choice, self._start
         if choice.is_settled or counters.batches < self._from_batch:
-            return
+            return None
         now = perf_counter()
         if start is None:
-            self._start = self._totals(now)
-            return
-        batches = counters.batches - start.batches
-        if now - start.at < _STRETCH_SECONDS or batches % choice.count:  # workers deliver in waves
-            return
-        end, seconds, count = self._totals(now), now - start.at, choice.count
-        executor = self._supervisor.executor
-        each = max(_WORKER_BYTES, self._supervisor.memory.largest) + executor.transport_bytes() / count
+            self._start = self._totals(now, usage())
+            return None
+        batches, seconds, count = counters.batches - start.batches, now - start.at, choice.count
+        if seconds < _STRETCH_SECONDS or batches % count:  # workers deliver in waves
+            return None
+        end = self._totals(now, used := usage())
+        each = max(_WORKER_BYTES, largest_worker_bytes) + used.transport_bytes / count
         found = Measured(
             batches_per_second=batches / seconds,
             wait_fraction=(end.waited - start.waited) / seconds,
             cores_used=(end.cpu - start.cpu) / seconds,
-            batch_seconds=(end.worked - start.worked) / batches,
             room=system.memory_bytes()[0] / system.ranks_on_machine() / 2 / each,
         )
-        choice.judge(found, may_be_zero=self._may_be_zero)
+        choice.judge(found)
         counters.num_workers, counters.num_workers_reason = choice.count, choice.reason
         if choice.count != count:
-            self._supervisor.resize(choice.count)
             self._begin_stretch()
-        else:
-            self._start = end
-            self._from_batch = counters.batches + int(found.batches_per_second * 2)  # it is looked at less often now
+            return choice.count
+        self._start = end
+        self._from_batch = counters.batches + int(found.batches_per_second * 2)  # it is looked at less often now
+        return None

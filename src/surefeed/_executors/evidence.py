@@ -1,67 +1,138 @@
-"""What speaks against a fork beforehand. It only saves a failed try: the guard is what makes a fork safe."""
+"""What a fork would get wrong in silence, or is certain to crash on. All else is left to the ladder."""
 
+import collections
 import io
+import os
+import stat
 import sys
 import threading
 import types
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
 
 from surefeed._base import integrations
 from surefeed._batches.spec import DatasetSpec
-from surefeed._introspection import origins, reach
-from surefeed._introspection.objects import CONTAINERS
+from surefeed._introspection import habits, origins, reach
+from surefeed._introspection.bytecode import facts_of, functions_in
+from surefeed._introspection.objects import attributes_of
+from surefeed._introspection.reach import Reached
+from surefeed._worker import shared_objects
+from surefeed._worker.inheritance import Guard
+from surefeed._worker.lost_threads import LostThreads, frames_of_other_threads
+
+_READING = frozenset("recv recv_bytes recv_into recvfrom recvmsg read readline readinto makefile".split())
+_NOTICES_A_FORK = frozenset(("getpid", "current_process", "is_alive"))
+_THREAD_SIGNALS = (("queue", "Queue"), ("queue", "SimpleQueue"), ("threading", "Condition"), ("threading", "Event"))
 
 
 class Evidence(NamedTuple):
-    """Each text names an attribute and what it is."""
+    """Each text names an attribute and says what is wrong with it."""
 
-    for_fresh: str | None = None  # it breaks in a fork, and a fresh worker can make it anew
-    for_none: str | None = None  # workers would each get a part or a copy of what it gives, in silence
-    fragile: str | None = None  # it can't be shipped, and fails in a fork if it is used
+    for_fresh: str | None = None  # it crashes in a fork, and a fresh worker can make it anew
+    for_none: str | None = None  # workers of any kind would give wrong data, in silence
     shares_memory: bool = False  # the loop may steer the dataset while workers run
-    is_consumed: bool = False  # what one process reads from it, no other gets
 
 
-def _is(kind: type, module: str, name: str) -> bool:
-    base = getattr(sys.modules.get(module), name, None)
-    return isinstance(base, type) and base in kind.__mro__
+def _is(thing: Any, *classes: tuple[str, str]) -> bool:
+    """Like `isinstance`, but it imports nothing and asks nothing of a proxy."""
+    bases = (getattr(sys.modules.get(module), name, None) for module, name in classes)
+    return any(base in type(thing).__mro__ for base in bases)
 
 
-def _wants_fresh(thing: Any, kind: type) -> bool:
-    if issubclass(kind, types.ModuleType):
-        return integrations.library_of(origins.namespace_of(thing).get("__name__", "")).breaks_under_fork
-    if _is(kind, "concurrent.futures.thread", "ThreadPoolExecutor"):
-        return bool(thing._threads) and not thing._shutdown
-    if _is(kind, "concurrent.futures.process", "ProcessPoolExecutor"):
-        return bool(thing._processes)
-    if _is(kind, "multiprocessing.pool", "Pool"):
-        return True
-    module = thing.__module__ if kind is types.FunctionType else kind.__module__
-    return integrations.library_of(str(module)).breaks_under_fork
+def _named(path: str, thing: Any) -> str:
+    return f"{path} ({reach.describe(thing)})"
 
 
-def _is_fragile(thing: Any, kind: type) -> bool:
-    if issubclass(kind, torch.Tensor):
-        return not (thing.is_cpu or thing.is_meta)
-    held = ("threading", "Thread"), ("socket", "socket"), ("subprocess", "Popen"), ("asyncio", "AbstractEventLoop")
-    return _is_thread_queue(kind) or any(_is(kind, module, name) for module, name in held)
+def crashes_in_fork(objects: Any) -> str | None:
+    """Name the first of these (path, object) that a fork is certain to crash on."""
+    for path, thing in objects:
+        if integrations.library_of(str(type(thing).__module__)).crashes_in_fork:
+            return f"{_named(path, thing)} does not survive a fork"
+    return None
 
 
-def _is_thread_queue(kind: type) -> bool:
-    return _is(kind, "queue", "Queue") or _is(kind, "queue", "SimpleQueue")
+def gather(spec: DatasetSpec, num_workers: int) -> Evidence:
+    reached = spec.reached
+    for_none = _read_once(spec) or _served_by_thread(spec) or (_scratch_file(spec) if num_workers > 1 else None)
+    return Evidence(crashes_in_fork(reached.objects), for_none, any(_is_shared(thing) for _, thing in reached.objects))
 
 
-def _is_read_once(thing: Any, kind: type, is_stream: bool) -> bool:
-    if kind in (io.FileIO, io.BufferedReader, io.TextIOWrapper) and not thing.closed and thing.readable():
-        return not thing.seekable() and (is_stream or thing not in (sys.stdin, sys.__stdin__))
-    return is_stream and _is_thread_queue(kind) and threading.active_count() > 1
+def _read_once(spec: DatasetSpec) -> str | None:
+    is_stream = spec.kind == "stream"
+    for path, thing in spec.reached.objects:
+        if type(thing) in (io.FileIO, io.BufferedReader, io.TextIOWrapper) and not thing.closed and thing.readable():
+            is_read_once = not thing.seekable() and (is_stream or thing not in (sys.stdin, sys.__stdin__))
+        else:
+            is_read_once = is_stream and _is(thing, *_THREAD_SIGNALS[:2]) and threading.active_count() > 1
+        if is_read_once:
+            return f"{_named(path, thing)} can be read by one process only. Open it in __iter__ or in worker_init_fn"
+    return None
 
 
-def _is_shared(thing: Any, kind: type) -> bool:
+def _served_by_thread(spec: DatasetSpec) -> str | None:
+    """Name something through which loading a sample hands work to a living thread, or waits for one."""
+    if threading.active_count() == 1:
+        return None
+    reached = spec.reached
+    starts_own = not {"Thread", "start"}.isdisjoint(reach.names_in_code(spec.worker_init_fn))
+    if starts_own or not _NOTICES_A_FORK.isdisjoint(reached.loading_names):
+        return None
+    waits = not {"sleep", "wait"}.isdisjoint(reached.loading_names)
+    paths = {id(thing): path for path, thing in reached.objects}
+    for thread, frames in frames_of_other_threads():
+        if thread is threading.main_thread() or not any(map(_is_own_frame, frames)):
+            continue
+        for frame in filter(_is_own_frame, frames):
+            for thing in _used_by(frame):
+                path = paths.get(id(thing), "")
+                is_mailbox = waits and type(thing) in (dict, list, collections.deque)
+                if path and reached.is_used(path) and (is_mailbox or _is(thing, *_THREAD_SIGNALS)):
+                    return (
+                        f"{_named(path, thing)} is served by the thread {thread.name!r}, which a worker would not "
+                        "have. Start it in worker_init_fn, or keep it in a surefeed.PerWorker"
+                    )
+    return None
+
+
+def _is_own_frame(frame: types.FrameType) -> bool:
+    return origins.is_own_name(frame.f_globals.get("__name__"))
+
+
+def _used_by(frame: types.FrameType) -> Iterator[Any]:
+    """Yield a frame's variables, the globals that its code names, and the attributes of those that it names."""
+    facts = facts_of(frame.f_code)
+    values = [*dict(frame.f_locals).values(), *map(frame.f_globals.get, facts.globals)]
+    yield from values
+    for attributes in map(attributes_of, values):
+        yield from (attributes[name] for name in facts.names if name in attributes)
+
+
+def _scratch_file(spec: DatasetSpec) -> str | None:
+    reached = spec.reached
+    name = habits.scratch_file(reached.loading_functions)
+    if name is None or any(shared_objects.locks(reached)):
+        return None
+    facts = [facts_of(function.__code__) for function in reached.loading_functions]
+    made_in_worker = {each for found in facts for each in found.stored_attributes | found.stored_globals}
+    if not (made_in_worker | reach.names_in_code(spec.worker_init_fn)).isdisjoint(name.split(".")):
+        return None
+    parts = [thing for path, thing in reached.objects if reach.last_name(path) == name.rpartition(".")[2]]
+    if any(
+        isinstance(thing, (io.BytesIO, io.StringIO, property)) or hasattr(type(thing), "__surefeed_opaque__")
+        for thing in parts
+    ):
+        return None
+    return (
+        f"{name.replace('self.', 'dataset.', 1)} is one scratch file that each sample writes anew, so workers would "
+        "read each other's. Make the file in __getitem__, or keep it in a surefeed.PerWorker"
+    )
+
+
+def _is_shared(thing: Any) -> bool:
+    kind = type(thing)
     if issubclass(kind, torch.Tensor):
         return bool(thing.layout == torch.strided and not thing.is_nested and thing.is_cpu and thing.is_shared())
     if issubclass(kind, np.ndarray):
@@ -73,21 +144,59 @@ def _is_shared(thing: Any, kind: type) -> bool:
     return not {"multiprocessing", "mmap", "_ctypes"}.isdisjoint(modules)
 
 
-def gather(spec: DatasetSpec) -> Evidence:
-    found: dict[str, Any] = {}
-    is_stream = isinstance(spec.dataset, IterableDataset)
-    for path, thing in reach.near(spec.roots()):
-        kind = type(thing)
-        if kind in CONTAINERS or issubclass(kind, type):
-            continue
-        name = getattr(thing, "__name__", "") if issubclass(kind, types.ModuleType) else reach.describe(thing)
-        if _wants_fresh(thing, kind):
-            found.setdefault("for_fresh", f"{path} ({name})")
-        elif _is_read_once(thing, kind, is_stream):
-            found.setdefault("for_none", f"{path} ({name})")
-        elif _is_fragile(thing, kind):
-            found.setdefault("fragile", f"{path} ({name})")
-        elif _is_shared(thing, kind):
-            found["shares_memory"] = True
-            found["is_consumed"] = found.get("is_consumed") or str(kind.__module__).startswith("multiprocessing")
-    return Evidence(**found)
+def guard_for(spec: DatasetSpec, num_workers: int) -> Guard:
+    """Return what forked workers must not use, beside the connections that every fork is kept off."""
+    pools = [thing for _, thing in spec.reached.objects if _has_threads(thing)]
+    return Guard(_read_for_answers(spec) if num_workers > 1 else {}, pools, LostThreads.of_this_process())
+
+
+def _has_threads(thing: Any) -> bool:
+    if _is(thing, ("concurrent.futures.thread", "ThreadPoolExecutor")):
+        return bool(thing._threads) and not thing._shutdown
+    if _is(thing, ("concurrent.futures.process", "ProcessPoolExecutor")):
+        return bool(thing._processes)
+    if _is(thing, ("asyncio", "BaseEventLoop")):
+        return bool(thing.is_running())
+    return _is(thing, ("multiprocessing.pool", "Pool"))
+
+
+def _read_for_answers(spec: DatasetSpec) -> dict[int, str]:
+    """Return the pipes, sockets and terminals that the dataset reads from, with those that it asks through."""
+    reached = spec.reached
+    found = {fd: path for path, fd in _channels(reached)}
+    if not found or "get_worker_info" in reached.loading_names:  # each worker may have one of its own
+        return {}
+    names = set(reached.loading_names)
+    holders = {path.rpartition(".")[0] for path in found.values()}
+    for path, holder in reached.objects:
+        if path in holders and not origins.is_own_class(type(holder)) and path != "dataset":  # a library's client
+            methods = [each for member in vars(type(holder)).values() for each in functions_in(member)]
+            names.update(name for method in methods for name in facts_of(method.__code__).names)
+    if names.isdisjoint(_READING):
+        return {}
+    chosen_by_init = reach.names_in_code(spec.worker_init_fn)
+    return {fd: path for fd, path in found.items() if reach.last_name(path) in names - chosen_by_init}
+
+
+def _channels(reached: Reached) -> Iterator[tuple[str, int]]:
+    uses_numbers = any(facts_of(function.__code__).descriptor_names for function in reached.loading_functions)
+    for path, thing in reached.objects:
+        if (_is(thing, ("multiprocessing.connection", "Connection")) and not thing.closed) or (
+            _is(thing, ("socket", "socket")) and thing.fileno() >= 0
+        ):
+            yield path, thing.fileno()
+        elif uses_numbers:
+            numbers = {f"{path}.{name}": value for name, value in attributes_of(thing).items()}
+            if type(thing) is types.FunctionType and origins.is_own_function(thing):
+                numbers = {name: thing.__globals__.get(name) for name in facts_of(thing.__code__).globals}
+            named = {
+                name for function in reached.loading_functions for name in facts_of(function.__code__).descriptor_names
+            }
+            yield from ((at, fd) for at, fd in numbers.items() if reach.last_name(at) in named and _is_channel(fd))
+
+
+def _is_channel(number: Any) -> bool:
+    try:
+        return type(number) is int and number > 2 and not stat.S_ISREG(os.fstat(number).st_mode)
+    except (OSError, OverflowError):  # it is no descriptor
+        return False

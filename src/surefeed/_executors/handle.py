@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from surefeed._batches.status import Activity
-from surefeed._transport.messages import Need, Unpacked
+from surefeed._transport.messages import FromWorker, Need, RequestFields, ToWorker, Unpacked
 
 
 class Report(NamedTuple):
@@ -30,17 +30,20 @@ class Unwatch(NamedTuple):
     fd: int
 
 
+Heard = FromWorker | Died | Unwatch
+
+
 class Worker(Protocol):
     def descriptors(self) -> list[int]:
         """When one is readable, call `read` with it."""
 
-    def read(self, fd: int) -> list[Any]:
+    def read(self, fd: int) -> list[Heard]:
         """Never blocks for long. A Result's buffers are arrays that are the caller's to keep."""
 
-    def post(self, message: Any) -> bool:
+    def post(self, message: ToWorker) -> bool:
         """Never blocks. True if part is left over: then call `flush` when the first descriptor is writable."""
 
-    def post_requests(self, requests: list[Any]) -> bool: ...
+    def post_requests(self, requests: list[RequestFields]) -> bool: ...
 
     def flush(self) -> bool: ...
 
@@ -63,7 +66,7 @@ class Worker(Protocol):
     def kill(self) -> None:
         """May be called from any thread."""
 
-    def finish(self, deadline: float) -> list[Any]:
+    def finish(self, deadline: float) -> list[Heard]:
         """Wait for its exit, kill it at the deadline, release all. Returns its last messages."""
 
 
@@ -73,9 +76,6 @@ Waiting = Callable[[Callable[[], str]], None]
 
 class Launcher(Protocol):
     """Starts workers. Each gets the dataset as it was when this was made."""
-
-    @property
-    def shares_memory(self) -> bool: ...
 
     @property
     def dataset_bytes(self) -> int: ...
@@ -92,4 +92,4 @@ class Launcher(Protocol):
         """Why a worker could not unpack the dataset."""
 
     def close(self) -> None:
-        """Its workers have ended."""
+        """Release the copy of the dataset. Its workers have ended."""

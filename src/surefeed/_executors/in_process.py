@@ -6,38 +6,38 @@ import os
 import queue
 import sys
 import threading
-import time
 import traceback
-from typing import Any
 
 from surefeed._base import torch_internals
 from surefeed._batches.concurrent_fetch import ConcurrentFetcher
 from surefeed._batches.kinds import concurrent_for, fetcher_for
 from surefeed._batches.spec import BatchRequest, BatchResult, DatasetSpec, EpochConfig
 from surefeed._batches.status import Stage, WorkerStatus
-from surefeed._executors.handle import Report, Waiting
-from surefeed._executors.protocol import Backlog, Event, Trouble
-
-_PREFETCH = 2
+from surefeed._executors.handle import Report
+from surefeed._executors.protocol import Event, Fault, Leftovers, Usage
+from surefeed._transport.messages import Alone, Answer
 
 
 class InProcessExecutor:
-    """With `concurrency`, threads load ahead. Without, a batch is made when it is waited for."""
+    """With `concurrency`, threads load ahead. Without, a batch is made when it is waited for.
+
+    After workers have got stuck, the first batch is made on a thread. If it is stuck here too, that can be reported.
+    """
 
     width = 1
-    is_starting = is_waiting = is_reusable = False
-    shares_memory = True
+    is_waiting = False
 
-    def __init__(self, spec: DatasetSpec) -> None:
+    def __init__(self, spec: DatasetSpec, *, may_be_stuck: bool = False) -> None:
         self._fetcher = fetcher_for(spec, WorkerStatus())
+        self._fetcher.status.enter(Stage.IDLE)
         self._concurrent: ConcurrentFetcher | None = None
         self._requests: collections.deque[BatchRequest] = collections.deque()
-        self._done: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._done: queue.SimpleQueue[BatchResult | None] = queue.SimpleQueue()
+        self._may_be_stuck = may_be_stuck
+        self._thread: threading.Thread | None = None
 
-    def depth(self, in_flight: int, prefetch_factor: int) -> int:
-        return in_flight and in_flight + _PREFETCH
-
-    def begin(self, config: EpochConfig) -> None:
+    def tell(self, worker: int, config: EpochConfig | Alone | Answer) -> None:
+        assert isinstance(config, EpochConfig)
         fetcher, done = self._fetcher, self._done
         torch_internals.shard_pipe(fetcher.spec.dataset, config.world_size, config.rank)
         config = config._replace(dataset_epoch=None)  # this copy has been told already
@@ -57,8 +57,7 @@ class InProcessExecutor:
         if self._concurrent is None:
             if not seconds:
                 return []
-            with self._fetcher.keeping_generators():
-                return [self._fetcher.make(self._requests.popleft())]
+            return self._wait_for_thread(seconds) if self._may_be_stuck else [self._make(self._requests.popleft())]
         finished = self._concurrent.finish()
         if finished is None:
             self.is_waiting = True
@@ -70,9 +69,29 @@ class InProcessExecutor:
             self._done.get()
         return [finished[1]] if finished else []
 
-    def open(self, result: BatchResult) -> Any:
-        batch, result.batch = result.batch, None
-        return batch
+    def _make(self, request: BatchRequest) -> BatchResult:
+        if self._fetcher.config.options.seed is None:
+            return self._fetcher.make(request)
+        with self._fetcher.keeping_generators():
+            return self._fetcher.make(request)
+
+    def _wait_for_thread(self, seconds: float) -> list[Event]:
+        if self._thread is None:
+            request, done = self._requests[0], self._done
+            make = self._make
+            self._thread = threading.Thread(target=lambda: done.put(make(request)), name="surefeed-first", daemon=True)
+            self._thread.start()
+        self.is_waiting, result = True, None
+        with contextlib.suppress(queue.Empty):
+            result = self._done.get(timeout=seconds)
+        self.is_waiting = False
+        if result is None:
+            return []
+        self._may_be_stuck = False
+        if result.error is not None and self._fetcher.spec.kind == "map":  # a handle may serve its own thread only
+            return []
+        self._requests.popleft()
+        return [result]
 
     def report(self, worker: int) -> tuple[str, Report]:
         frames, stacks = sys._current_frames(), []
@@ -85,23 +104,15 @@ class InProcessExecutor:
         activity = activity._replace(stage=max(activity.stage, Stage.IDLE))
         return "the training process", Report(os.getpid(), activity, "\n\n".join(list(dict.fromkeys(stacks))[:4]))
 
-    def cure(self, fault: Trouble, backlog: Backlog) -> bool:
-        return False
+    def start(self, worker: int) -> bytes | None:
+        raise AssertionError("there is one training process, and it reports no death of its own")
 
-    def replace(self, worker: int, waiting: Waiting) -> bytes | None:
-        raise AssertionError("the training process reports no death of its own")
+    def usage(self) -> Usage:
+        return Usage()
 
-    def grow(self, width: int, waiting: Waiting) -> None:
-        raise AssertionError("there is one training process")
-
-    def cpu_seconds(self) -> float:
-        return time.process_time()
-
-    def transport_bytes(self) -> int:
-        return 0
-
-    def dataset_bytes(self) -> int:
-        return 0
+    def stop(self, cause: Fault | None) -> Leftovers:
+        self.close()
+        return Leftovers([], {})
 
     def rest(self) -> None:
         """It serves one epoch only."""

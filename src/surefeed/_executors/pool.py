@@ -13,17 +13,15 @@ import select
 import time
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 from surefeed._base import forking
 from surefeed._base.errors import out_of_descriptors
-from surefeed._executors.handle import Died, Launcher, Unwatch, Waiting, Worker
+from surefeed._executors.handle import Died, Heard, Launcher, Unwatch, Waiting, Worker
 from surefeed._shipping.process import logs
 from surefeed._shipping.steps import CannotShip
 from surefeed._transport.messages import BatchReady, Log, Need
 
-GRACE_SECONDS = 1.0  # for a worker to finish the batch in hand
-_GRACE_AT_EXIT_SECONDS = 0.3
+GRACE_SECONDS = 5.0  # for a worker to finish the batch in hand, as under torch
 _open: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
@@ -63,30 +61,15 @@ class Pool:
         self._poller.unregister(fd)
         del self._owners[fd]
 
-    def replace(self, number: int, waiting: Waiting | None) -> None:
-        """Start another worker in this one's place."""
+    def start(self, number: int, waiting: Waiting | None) -> None:
+        """Start a worker after the last one, or in the place of one that has died or is ended now."""
+        if number < len(self.workers):
+            self._unwatch_all(number)
+            self.workers[number].ask_to_stop()
+            _finish(self.workers[number], 0)
         with naming_the_limit():
-            self.put(number, self.launcher.start(1, waiting)[0])
-
-    def grow(self, count: int, waiting: Waiting | None) -> None:
-        with naming_the_limit():
-            self.workers += self.launcher.start(count, waiting)
-        for number in range(len(self.workers) - count, len(self.workers)):
-            self._watch(number)
-
-    def put(self, number: int, worker: Worker) -> None:
-        """It takes the place of one that has died, or that is ended now."""
-        old, self.workers[number] = self.workers[number], worker
-        self._unwatch_all(number)
+            self.workers[number : number + 1] = self.launcher.start(1, waiting)
         self._watch(number)
-        old.ask_to_stop()
-        _finish(old, 0)
-
-    def release(self) -> Worker:
-        """Give up the only worker, and leave the launcher open."""
-        self.closed = True
-        _open.discard(self)
-        return self.workers.pop()
 
     def _unwatch_all(self, number: int) -> None:
         for fd in [fd for fd, owner in self._owners.items() if owner == number]:
@@ -98,7 +81,7 @@ class Pool:
         if self._owners.get(fd) == number:
             self._poller.modify(fd, select.POLLIN | select.POLLOUT)
 
-    def wait(self, seconds: float | None) -> list[tuple[int, Any]]:
+    def wait(self, seconds: float | None) -> list[tuple[int, Heard]]:
         """(worker, message) for what has arrived. Needs and log records are dealt with here."""
         self.asleep = True
         ready = self._poller.poll(None if seconds is None else seconds * 1000)
@@ -116,7 +99,7 @@ class Pool:
                     events.append((number, message))
         return events
 
-    def _is_for_caller(self, number: int, message: Any) -> bool:
+    def _is_for_caller(self, number: int, message: Heard) -> bool:
         if type(message) is Log:
             logs.handle_log(message.logger, message.record)
         elif type(message) is Need:
@@ -151,7 +134,6 @@ class Pool:
         _open.discard(self)
         workers, self.workers = self.workers, []
         with contextlib.ExitStack() as stack:  # an interruption skips no worker
-            stack.callback(self.launcher.close)
             deadline = time.monotonic() + grace
             for worker in workers:
                 stack.callback(_finish, worker, deadline)
@@ -172,4 +154,4 @@ def _finish(worker: Worker, deadline: float) -> None:
 @atexit.register
 def _close_all() -> None:
     for pool in list(_open):
-        pool.close(_GRACE_AT_EXIT_SECONDS)
+        pool.close(GRACE_SECONDS)

@@ -1,15 +1,23 @@
 """The one interface between an epoch and whatever makes its batches.
 
-To add a kind of executor, implement `Executor`, and add its starter to the table in `start_method`.
+To add a kind of executor, implement `Executor`, and give it a rung in `ladder`.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+import enum
+from typing import Any, Literal, NamedTuple, Protocol
 
 from surefeed._batches.spec import BatchRequest, BatchResult, EpochConfig
-from surefeed._executors.handle import Report, Waiting
-from surefeed._executors.local.liveness import Stuck
-from surefeed._transport.messages import Advice, Suspect
+from surefeed._executors.handle import Report
+from surefeed._transport import codec
+from surefeed._transport.messages import Advice, Alone, Answer, Outdated, StreamNews, Unpacked
+
+
+class Rung(enum.IntEnum):
+    """Where batches are made. A fault of one rung leads to the next."""
+
+    FORK = 0
+    FRESH = 1
+    HERE = 2  # the training process
 
 
 class StartMethod(NamedTuple):
@@ -19,49 +27,46 @@ class StartMethod(NamedTuple):
     reason: str
 
 
-class WorkerReady(NamedTuple):
-    """It has the dataset."""
+Sample = tuple[int, int]  # a batch's number, and a place in that batch
+FaultKind = Literal["died", "touched", "deadlocked", "stalled", "raised", "overdue"]
 
+
+class Fault(NamedTuple):
+    """Something has gone wrong in a worker. Whose doing it is remains to be judged.
+
+    A worker that has `raised` an error which a fork can cause waits for an `Answer` before it goes on.
+    """
+
+    kind: FaultKind
     worker: int
-
-
-class WorkerDied(NamedTuple):
-    worker: int
+    samples: tuple[Sample, ...]  # those that it had in hand, or those that are overdue
     report: Report
+    detail: str = ""  # what two faults have in common that are alike: an exit code, or where an error was raised
+    summary: str = ""  # of the error
 
 
-class WorkerSuspect(NamedTuple):
-    """It is stuck, or has met an error, and the way that it was started may be to blame."""
-
-    worker: int
-    what: Stuck | Suspect
-
-
-class WorkerOverdue(NamedTuple):
-    """These samples have passed `sample_timeout_seconds`. Until it is replaced, nothing more comes from it."""
+class News(NamedTuple):
+    """Any other message of a worker's."""
 
     worker: int
-    samples: list[tuple[int, int]]
-    report: Report
+    message: Unpacked | Advice | StreamNews | Outdated
 
 
-Trouble = WorkerDied | WorkerSuspect | WorkerOverdue
-Event = BatchResult | WorkerReady | Trouble | Advice
+Event = BatchResult | Fault | News
 
 
-class Backlog(NamedTuple):
-    """What a worker has left to do, and so what a successor must be given."""
-
-    config: EpochConfig
-    requests: list[BatchRequest]
-    later: list[BatchRequest]  # those that come after the ones to be tried
-    needs_replay: bool  # it is within a stream that has no exact state
-    name: Callable[[int, int], str]  # of the sample at a place in a request
-    remind: Callable[[], None]  # call it now and then during a long wait; it may warn or raise
+class Usage(NamedTuple):
+    transport_bytes: int = 0  # shared memory that carries batches
+    dataset_bytes: int = 0  # shared memory that holds a copy of the dataset
+    pids: tuple[int, ...] = ()  # of the workers on this machine
 
 
-class NeedsTrainingProcess(Exception):
-    """No kind of worker can load this dataset. The message says why, and what to change."""
+class Leftovers(NamedTuple):
+    """What workers leave to their successors."""
+
+    results: list[BatchResult]
+    generators: dict[int, bytes | None]
+    has_taken: bool = False  # one was ended within a batch, and had taken from a queue that processes share
 
 
 class Executor(Protocol):
@@ -70,65 +75,40 @@ class Executor(Protocol):
     width: int
 
     @property
-    def is_starting(self) -> bool:
-        """Whether a worker does not have the dataset yet."""
-
-    @property
     def is_waiting(self) -> bool:
         """Whether it sleeps in `wait`, where an interruption disturbs nothing."""
 
-    @property
-    def is_reusable(self) -> bool:
-        """Whether it can serve another epoch."""
-
-    @property
-    def shares_memory(self) -> bool:
-        """Whether the loop may steer the dataset while batches are made."""
-
-    def depth(self, in_flight: int, prefetch_factor: int) -> int:
-        """Batches for each worker to hold, where `concurrency` keeps `in_flight` busy. 0: make each when asked."""
-
-    def begin(self, config: EpochConfig) -> None:
-        """Start an epoch on the worker that it names."""
+    def tell(self, worker: int, message: EpochConfig | Alone | Answer) -> None:
+        """Never blocks. An `EpochConfig` begins an epoch."""
 
     def submit(self, worker: int, requests: list[BatchRequest]) -> None:
         """Never blocks."""
 
     def wait(self, seconds: float) -> list[Event]:
-        """What has happened, once something has or the time is up."""
-
-    def open(self, result: BatchResult) -> Any:
-        """Take the batch out of a result."""
+        """Return what has happened, once something has or the time is up."""
 
     def report(self, worker: int) -> tuple[str, Report]:
-        """What to call the worker, and where it is."""
+        """Return what to call the worker, and where it is."""
 
-    def cure(self, fault: Trouble, backlog: Backlog) -> bool:
-        """True if the fault was the executor's own doing, and another worker has taken over the backlog.
+    def start(self, worker: int) -> bytes | None:
+        """Start a worker in this one's place, or add one. Returns the states of the old one's generators."""
 
-        May raise NeedsTrainingProcess.
-        """
-
-    def replace(self, worker: int, waiting: Waiting) -> bytes | None:
-        """Start another in this one's place, which needs `begin`. Returns the old one's generators, if it lived."""
-
-    def grow(self, width: int, waiting: Waiting) -> None:
-        """Start more workers, up to this many. Each needs `begin`."""
-
-    def cpu_seconds(self) -> float:
-        """What its workers on this machine have used so far."""
-
-    def transport_bytes(self) -> int:
-        """Shared memory that carries batches."""
-
-    def dataset_bytes(self) -> int:
-        """Shared memory that holds a copy of the dataset."""
+    def usage(self) -> Usage: ...
 
     def rest(self) -> None:
         """The epoch is over, and another may follow."""
 
     def interrupt(self) -> None:
-        """End a `wait`. May be called from any thread."""
+        """End a `wait`. It may be called from any thread."""
+
+    def stop(self, cause: Fault | None) -> Leftovers:
+        """End the workers, so that others can take over. Each finishes its batch, unless it has the same fault."""
 
     def close(self, *, at_once: bool = False) -> None:
-        """Unless `at_once`, workers get a moment to finish the batch in hand."""
+        """Unless `at_once`, workers get as long as torch gives them to finish the batch in hand."""
+
+
+def open_batch(result: BatchResult) -> Any:
+    """Take the batch out of a result."""
+    batch, buffers, result.batch, result.buffers = result.batch, result.buffers, None, ()
+    return codec.decode(batch, buffers) if result.is_encoded else batch

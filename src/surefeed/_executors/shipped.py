@@ -85,7 +85,7 @@ class PackedHere:
 class ShippingLauncher:
     def __init__(self, shipment: Shipment, notices: Notices) -> None:
         self.shipment, self._notices = shipment, notices
-        self.shares_memory, self.dataset_bytes = shipment.summary.shares_memory, shipment.summary.size
+        self.dataset_bytes = shipment.summary.size
 
     def give_cautions(self, cautions: list[str]) -> None:
         for text in cautions:

@@ -1,59 +1,63 @@
 """How long to wait for a batch before saying so, and before giving up."""
 
-import math
 import time
 from collections.abc import Callable
 
 from surefeed._base.errors import warn
 
+LOOK_SECONDS = 0.2  # the longest that any wait sleeps at a time
+_LONGEST_TICK_SECONDS = 0.3
 # `timeout` is for samples. A fresh worker's start gets this much more, and the server's imports this.
-_START_GRACE_SECONDS = 5.0
+START_GRACE_SECONDS = 5.0
 _IMPORT_GRACE_SECONDS = 120.0
-_LONGEST_WAIT_SECONDS = 86_400.0
+
+
+class Stopwatch:
+    """Counts only the time in which someone kept looking at it. A job that was suspended has not been waiting."""
+
+    def __init__(self) -> None:
+        self.seconds, self._last = 0.0, time.perf_counter()
+
+    def tick(self) -> float:
+        now = time.perf_counter()
+        self.seconds += min(now - self._last, _LONGEST_TICK_SECONDS)
+        self._last = now
+        return self.seconds
 
 
 class StallTimer:
+    """A loader's `timeout` and `stall_warning_seconds`."""
+
     def __init__(self, timeout: float, warn_after: float | None) -> None:
-        self.timeout, self._warn_after = timeout, warn_after
-        self.first_wait = min(
-            timeout or _LONGEST_WAIT_SECONDS, warn_after or _LONGEST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS
-        )
-        self._warned_since = -1.0
-        self.is_speaking = False  # what is raised meanwhile, a timeout too, leaves the workers as they were
-
-    def check(self, since: float, last_arrival: float, starting: bool, where: Callable[[], str]) -> float:
-        """Warn or raise if it is time to. Returns how long the next wait may be."""
-        self.is_speaking = True
-        seconds = self._check(since, max(since, last_arrival), _START_GRACE_SECONDS * starting, where)
-        self.is_speaking = False
-        return seconds
-
-    def remind(self, since: float, where: Callable[[], str]) -> None:
-        """Warn if it is time to, during a wait that `timeout` does not count."""
-        self._check(since, since, math.inf, where)
-
-    def _check(self, since: float, quiet_since: float, grace: float, where: Callable[[], str]) -> float:
-        now, waits = time.perf_counter(), [_LONGEST_WAIT_SECONDS]
-        if self._warn_after is not None and self._warned_since != since:
-            waits.append(since + self._warn_after - now)
-            if waits[-1] <= 0:
-                self._warned_since = since
-                waits.pop()
-                warn(
-                    f"No batch has come for {now - since:.1f} s.\n{where()}\nStill waiting. If samples may take "
-                    "this long, raise stall_warning_seconds; to give up instead, set timeout."
-                )
-        if self.timeout:
-            waits.append(quiet_since + self.timeout + grace - now)
-            if waits[-1] <= 0:
-                raise RuntimeError(f"DataLoader timed out after {self.timeout} seconds.\n{where()}")
-            waits.append(self.timeout)  # the grace may end
-        return min(waits)
+        self.timeout, self.warn_after = timeout, warn_after
+        self.interval = min([LOOK_SECONDS, *(limit / 20 for limit in (timeout, warn_after) if limit)])
 
     def for_server(self) -> Callable[[Callable[[], str]], None]:
-        since = time.perf_counter()
+        wait = Wait(self)
+        return lambda what: wait.check(lambda: f"Workers are still starting.\n{what()}", _IMPORT_GRACE_SECONDS)
 
-        def waiting(what: Callable[[], str]) -> None:
-            self._check(since, since, _IMPORT_GRACE_SECONDS, lambda: f"Workers are still starting.\n{what()}")
 
-        return waiting
+class Wait:
+    """One wait. Its owner calls `check` at least every `interval` seconds."""
+
+    def __init__(self, timer: StallTimer, waited: float = 0.0) -> None:
+        """`waited` is how long ago it began."""
+        self._timer, self._stopwatch = timer, Stopwatch()
+        self._stopwatch.seconds = min(waited, timer.interval)
+        self._quiet_from, self._has_warned = 0.0, False
+
+    def heard(self) -> None:
+        """Something has arrived, or a fault has been cured, so `timeout` counts from here."""
+        self._quiet_from = self._stopwatch.tick()
+
+    def check(self, where: Callable[[], str], grace: float = 0.0) -> None:
+        """Warn or raise if it is time to."""
+        timer, seconds = self._timer, self._stopwatch.tick()
+        if timer.warn_after is not None and seconds >= timer.warn_after and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"No batch has come for {seconds:.1f} s.\n{where()}\nStill waiting. If samples may take "
+                "this long, raise stall_warning_seconds; to give up instead, set timeout."
+            )
+        if timer.timeout and seconds - self._quiet_from >= timer.timeout + grace:
+            raise RuntimeError(f"DataLoader timed out after {timer.timeout} seconds.\n{where()}")

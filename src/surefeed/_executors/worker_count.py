@@ -9,7 +9,6 @@ _STARVED = 0.05  # of the loop's time
 _BUSY = 0.85  # of the cores, above which more workers only take turns
 _GAIN = 1.15  # what more workers must bring
 _SECOND_LOOKS = 1  # before they are judged not to: the first stretch holds their start
-_SEEDING_SECONDS = 0.0002  # what a batch costs more in the training process, whose generators are put back
 
 
 class Auto(int):
@@ -32,7 +31,6 @@ class Measured(NamedTuple):
     batches_per_second: float
     wait_fraction: float
     cores_used: float  # by the workers together
-    batch_seconds: float  # in a worker
     room: float  # for how many more workers there is memory
 
 
@@ -55,7 +53,7 @@ class WorkerCount:
             self.count, self.reason = min(int(self._cores), _FIXED), "fixed, as each worker has a place of its own"
         self.is_fixed = self.is_settled = True
 
-    def judge(self, found: Measured, *, may_be_zero: bool) -> None:
+    def judge(self, found: Measured) -> None:
         before, self._before = self._before, None
         if before and found.batches_per_second < _GAIN * before[1] and found.wait_fraction >= _STARVED:
             self._doubts += 1
@@ -65,11 +63,6 @@ class WorkerCount:
                 self.count, self.reason, self.is_settled = before[0], f"{self.count} were no faster", True
         elif found.wait_fraction < _STARVED:
             self.reason = "the loop does not wait for data"
-        elif (
-            may_be_zero
-            and found.batch_seconds + _SEEDING_SECONDS < 0.8 * found.wait_fraction / found.batches_per_second
-        ):
-            self.count, self.reason, self.is_settled = 0, "making a batch takes less time than passing it on", True
         else:
             self._rise(found)
 

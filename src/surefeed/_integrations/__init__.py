@@ -2,46 +2,53 @@
 
 To support a library, add a row. If it needs code, add a file whose `Support` overrides methods of
 `surefeed._base.integrations.Integration`. A file is imported only after its library has been.
-A row also vouches that the library's private state need not travel to fresh workers: see `audit`.
 """
 
-from surefeed._base.integrations import Library
+import functools
+import importlib
+from collections.abc import Callable
+
+from surefeed._base.integrations import Integration, Library
+
+
+@functools.cache
+def _file(name: str) -> Callable[[], Integration]:
+    """Return a function that imports one of this package's files, and gives its one `Support`."""
+    return functools.cache(lambda: importlib.import_module(f"{__name__}.{name}").Support())
+
 
 _NEVER_OWN = Library(never_own=True)
 
 TABLE = {
-    "absl": Library("absl"),
-    "accelerate": Library("accelerate"),
-    "cv2": Library("opencv"),
-    "dask": Library("dask", breaks_under_fork=True),
-    "datasets": Library("datasets", never_own=True),
-    "duckdb": Library("duckdb"),
-    "fsspec": Library("fsspec"),
-    "gin": Library("gin"),
-    "h5py": Library("h5py"),
-    "jax": Library(breaks_under_fork=True),
-    "jaxlib": Library(breaks_under_fork=True),
-    "lightning": Library("lightning", never_own=True),
-    "lmdb": Library("lmdb"),
-    "matplotlib": Library("matplotlib"),
+    "absl": Library(_file("absl")),
+    "accelerate": Library(_file("accelerate")),
+    "cv2": Library(_file("opencv")),
+    "dask": Library(_file("dask")),
+    "datasets": Library(_file("datasets"), never_own=True),
+    "duckdb": Library(_file("duckdb")),
+    "fsspec": Library(_file("fsspec")),
+    "gin": Library(_file("gin")),
+    "h5py": Library(_file("h5py")),
+    "lightning": Library(_file("lightning"), never_own=True),
+    "lmdb": Library(_file("lmdb")),
+    "matplotlib": Library(_file("matplotlib")),
     "monai": _NEVER_OWN,
-    "mpmath": Library("mpmath"),
-    "numba": Library(),
-    "numcodecs": Library("zarr"),
+    "mpmath": Library(_file("mpmath")),
+    "numba": Library(_file("numba")),
+    "numcodecs": Library(_file("zarr")),
     "pandas": _NEVER_OWN,
-    "PIL": Library("pillow", never_own=True),
-    "polars": Library(breaks_under_fork=True),
-    "pytorch_lightning": Library("lightning", never_own=True),
-    "rdkit": Library("rdkit"),
-    "scipy": Library("scipy", never_own=True),
-    "sklearn": Library("sklearn"),
-    "tensorstore": Library("tensorstore", breaks_under_fork=True),
-    "tokenizers": Library("tokenizers"),
+    "PIL": Library(_file("pillow"), never_own=True),
+    "pytorch_lightning": Library(_file("lightning"), never_own=True),
+    "rdkit": Library(_file("rdkit")),
+    "scipy": Library(_file("scipy"), never_own=True),
+    "sklearn": Library(_file("sklearn")),
+    "tensorstore": Library(_file("tensorstore"), crashes_in_fork=True),
+    "tokenizers": Library(_file("tokenizers")),
     "torch_geometric": _NEVER_OWN,
     "torchaudio": _NEVER_OWN,
-    "torchdata": Library("torchdata"),
+    "torchdata": Library(_file("torchdata")),
     "torchvision": _NEVER_OWN,
     "transformers": _NEVER_OWN,
-    "xarray": Library("xarray"),
-    "zarr": Library("zarr"),
+    "xarray": Library(_file("xarray")),
+    "zarr": Library(_file("zarr")),
 }

@@ -83,14 +83,13 @@ def _load_state_dict(stock: Any, adapter: Any, state_dict: dict[str, Any]) -> No
 
 class Support(Integration):
     def __init__(self) -> None:
-        self._read = threading.local()  # the loader whose arguments Accelerate has just read
+        self._read = threading.local()  # the loader whose arguments were read last
         self._installed: Any = None
         self._is_wrapped = False
 
-    def on_arguments_read(self, caller: str, loader: Any) -> None:
-        if caller == _MODULE:
-            self._read.loader = weakref.ref(loader)
-            self._wrap_adapter()
+    def on_arguments_read(self, loader: Any) -> None:
+        self._read.loader = weakref.ref(loader)
+        self._wrap_adapter()
 
     def on_install(self, installed: Any) -> None:
         self._installed = installed
@@ -114,7 +113,8 @@ class Support(Integration):
         **given: Any,
     ) -> None:
         source = vars(self._read).pop("loader", type(None))()
-        if source is not None and source.collate_fn == given.get("collate_fn"):
+        is_source = source is not None and source.collate_fn == given.get("collate_fn")
+        if is_source and any(source.dataset is each for each in (dataset, getattr(dataset, "dataset", None))):
             arguments = source._own_arguments()
             source._loader_state.drop_resume()  # the new loader skips those batches in its own way
         elif self._installed and self._installed.options.seed is not None and given.get("generator") is None:

@@ -17,6 +17,15 @@ class Support(Integration):
     def streams_in(self, dataset: Any) -> bool:
         return any(True for _ in _streams(dataset))
 
+    def follow_epoch(self, dataset: Any, epoch: int) -> None:
+        """`set_epoch` writes to a tensor, whose count of writes shows whether the program has called it."""
+        for stream in _streams(dataset):
+            writes = getattr(stream._epoch, "_version", None)
+            is_untold = writes is not None and (writes, stream.epoch) == vars(stream).get("_followed", (0, 0))
+            if is_untold and _has_buffer(stream._ex_iterable):
+                stream.set_epoch(epoch)
+                stream._followed = stream._epoch._version, epoch
+
     def state_loses_rows(self, dataset: Any) -> bool:
         """Its state leaves out the rows that wait in a shuffle buffer."""
         return any(_has_buffer(getattr(stream, "_ex_iterable", None)) for stream in _streams(dataset))

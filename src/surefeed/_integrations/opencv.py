@@ -1,4 +1,4 @@
-"""OpenCV: settings that live in compiled code."""
+"""OpenCV: settings and a generator that live in compiled code."""
 
 import sys
 from collections.abc import Iterator
@@ -12,3 +12,6 @@ class Support(Integration):
         yield Setting("cv2", "", "setUseOptimized()", cv2.useOptimized())
         if cv2.getNumThreads() != cv2.getNumberOfCPUs():
             yield Setting("cv2", "", "setNumThreads()", cv2.getNumThreads())
+
+    def seed(self, number: int) -> None:
+        sys.modules["cv2"].setRNGSeed(number)

@@ -21,11 +21,23 @@ class Facts(NamedTuple):
     descriptor_names: frozenset[str]  # of what is given to os.pread and its kin as a descriptor
 
 
+@functools.lru_cache(maxsize=1 << 10)
+def steps_of(code: types.CodeType) -> list[dis.Instruction]:
+    """Return the code's instructions, without those that only serve the next one."""
+    return [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+
+
+def nested_code(code: types.CodeType) -> list[types.CodeType]:
+    """Return this code, and that of the functions and comprehensions within it."""
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return [code, *(each for constant in inner for each in nested_code(constant))]
+
+
 @functools.lru_cache(maxsize=1 << 14)
 def facts_of(code: types.CodeType) -> Facts:
     found: dict[str, set[Any]] = {field: set() for field in Facts._fields}
     found["names"].update(code.co_names)
-    steps = [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+    steps = steps_of(code)
     for at, step in enumerate(steps):
         operation, name = step.opname, step.argval
         if operation == "GET_ITER" or (operation in _CALLS and step.arg == 1 and _lists(steps, at)):

@@ -4,14 +4,18 @@ import collections
 import contextlib
 import functools
 import itertools
+import logging
+import re
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from surefeed._base import integrations
-from surefeed._introspection import origins
+from surefeed._introspection import origins, records
 from surefeed._introspection.bytecode import facts_of
-from surefeed._introspection.objects import attributes_of, is_atom, is_python_class, slots_of
+from surefeed._introspection.objects import attributes_of, is_atom, is_plain, is_python_class, slots_of
 
 _MAX_ITEMS = 20_000
 
@@ -21,50 +25,100 @@ _MAX_OBJECTS = 500_000
 _SHORT, _FEW, _NEAR_OBJECTS = 64, 4, 2000
 
 
-def _stays_behind(kind: type) -> bool:
+def is_closed(kind: type) -> bool:
+    """Say whether the walk stops at objects of this class, whose insides are not the dataset's."""
+    if issubclass(kind, (types.ModuleType, logging.Logger)) or hasattr(kind, "__surefeed_opaque__"):
+        return True
+    if str(kind.__module__).startswith("multiprocessing."):
+        return True
     return is_python_class(kind) and any(library.stays_behind(kind) for library in integrations.loaded())
 
 
-def _parts(thing: Any, path: str, items: int, with_constructors: bool) -> Iterator[tuple[str, Any]]:
-    kind = type(thing)
-    if issubclass(kind, types.ModuleType) or _stays_behind(kind) or hasattr(kind, "__surefeed_opaque__"):
-        return
-    if kind is types.GeneratorType:
-        yield from ((f"{path}.<local>.{name}", v) for name, v in getattr(thing.gi_frame, "f_locals", {}).items())
-        return
-    if kind is types.FunctionType:
-        for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or ()):
-            yield f"{path}.<closure>.{name}", origins.cell_contents(cell)
-        yield f"{path}.__defaults__", thing.__defaults__
-        if origins.is_own_function(thing):
-            facts, home = facts_of(thing.__code__), thing.__globals__
-            for name in sorted(facts.globals & home.keys()):
-                value = home[name]
-                yield f"{home.get('__name__')}.{name}", value
-                if origins.namespace_of(value) and origins.is_own_name(value.__name__):
-                    yield from ((f"{value.__name__}.{n}", vars(value)[n]) for n in facts.names & vars(value).keys())
-        return
-    if issubclass(kind, type):
-        for base in thing.__mro__:
-            if origins.is_own_class(base):
-                members = [(n, value) for n, value in vars(base).items() if with_constructors or n != "__init__"]
-                yield from ((f"{base.__name__}.{name}", value) for name, value in members)
-        return
-    if issubclass(kind, dict):
-        pairs = list(itertools.islice(dict.items(thing), items if dict.__len__(thing) > _SHORT else _SHORT))
-        yield from ((f"{path}[{key!r:.40}]", v) for key, v in pairs if type(v) is int or not is_atom(v))
-    elif kind in (set, frozenset, collections.deque) or issubclass(kind, (list, tuple)):
-        base = list if issubclass(kind, list) else tuple if issubclass(kind, tuple) else kind
-        head = list(itertools.islice(base.__iter__(thing), items if base.__len__(thing) > _SHORT else _SHORT))
-        yield from ((f"{path}[{i}]", item) for i, item in enumerate(head) if type(item) is int or not is_atom(item))
-    names = _INNER.get(kind) or slots_of(kind)
-    for name in names:
-        with contextlib.suppress(AttributeError):
-            yield f"{path}.{name}", object.__getattribute__(thing, name)
-    with contextlib.suppress(AttributeError, TypeError):
-        yield from ((f"{path}.{name}", v) for name, v in dict(attributes_of(thing)).items())
-    if any(map(origins.is_own_class, kind.__mro__)):
-        yield kind.__name__, kind
+def _key_text(key: Any) -> str:
+    return f"{key!r:.40}" if is_plain(key) else f"<{type(key).__name__}>"
+
+
+class _Walk:
+    """One walk, nearest objects first. With `items=None` it leaves out nothing but plain data."""
+
+    def __init__(self, items: int | None, with_constructors: bool) -> None:
+        self.seen: dict[int, Any] = {}
+        self._items, self._with_constructors = items, with_constructors
+        self._search = records.Search(self.seen)
+        self._facts: dict[int, tuple[bool, Any, bool]] = {}
+
+    def parts(self, thing: Any, path: str) -> Iterator[tuple[str, Any]]:
+        kind = type(thing)
+        if id(kind) not in self._facts:
+            names = _INNER.get(kind) if type(kind) is type else None
+            is_own = any(map(origins.is_own_class, kind.__mro__))
+            self._facts[id(kind)] = is_closed(kind), names or slots_of(kind), is_own
+        stops_here, slots, is_own = self._facts[id(kind)]
+        if stops_here:
+            return
+        if kind is types.GeneratorType:
+            values = dict(getattr(thing.gi_frame, "f_locals", {}))
+            yield from ((f"{path}.<local>.{name}", value) for name, value in values.items())
+        elif kind is types.FunctionType:
+            yield from _parts_of_function(thing, path)
+        elif issubclass(kind, type):
+            yield from self._parts_of_class(thing)
+        else:
+            yield from self._items_of(thing, path)
+            for name in slots:
+                with contextlib.suppress(AttributeError):  # the slot is empty
+                    yield f"{path}.{name}", object.__getattribute__(thing, name)
+            if isinstance(attributes := attributes_of(thing), dict):
+                yield from ((f"{path}.{name}", value) for name, value in dict.copy(attributes).items())
+            if is_own:
+                yield kind.__name__, kind
+
+    def _parts_of_class(self, kind: type) -> Iterator[tuple[str, Any]]:
+        for base in filter(origins.is_own_class, kind.__mro__):
+            for name, value in vars(base).copy().items():
+                if self._with_constructors or name != "__init__":
+                    yield f"{base.__name__}.{name}", value
+
+    def _items_of(self, thing: Any, path: str) -> Iterator[tuple[str, Any]]:
+        kind, keys = type(thing), None
+        items: Any
+        if issubclass(kind, dict):
+            items = list(itertools.islice(dict.values(thing), self._limit(dict.__len__(thing))))
+        elif kind is list or kind is tuple:
+            items = thing if self._items is None else thing[: self._limit(len(thing))]
+        elif kind in (set, frozenset, collections.deque) or issubclass(kind, (list, tuple)):
+            base = list if issubclass(kind, list) else tuple if issubclass(kind, tuple) else kind
+            items = list(itertools.islice(base.__iter__(thing), self._limit(base.__len__(thing))))
+        elif kind is np.ndarray and thing.dtype == object:
+            items = thing.flat[: self._limit(thing.size)].tolist()
+        else:
+            return
+        is_searched = self._items is None and items and (len(items) > _SHORT or len(self.seen) > _NEAR_OBJECTS)
+        for place in self._search.notable_places(thing, items) if is_searched else range(len(items)):
+            for item in items[place : place + 1]:  # another thread may have shortened the list
+                if issubclass(kind, dict) and (type(item) is int or not is_atom(item)):
+                    keys = keys or list(itertools.islice(dict.keys(thing), len(items)))
+                    yield f"{path}[{_key_text(keys[min(place, len(keys) - 1)])}]", item
+                elif type(item) is int or not is_atom(item):
+                    yield f"{path}[{place}]", item
+
+    def _limit(self, length: int) -> int | None:
+        return self._items if length > _SHORT else _SHORT
+
+
+def _parts_of_function(function: types.FunctionType, path: str) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        yield f"{path}.<closure>.{name}", origins.cell_contents(cell)
+    yield f"{path}.__defaults__", function.__defaults__
+    if function.__kwdefaults__:
+        yield f"{path}.__kwdefaults__", function.__kwdefaults__
+    if origins.is_own_function(function):
+        facts, home = facts_of(function.__code__), function.__globals__
+        for name in sorted(facts.globals & home.keys()):
+            value = home[name]
+            yield f"{home.get('__name__')}.{name}", value
+            if (module := origins.namespace_of(value)) and origins.is_own_name(module.get("__name__")):
+                yield from ((f"{module['__name__']}.{n}", module[n]) for n in sorted(facts.names & module.keys()))
 
 
 _INNER: dict[type, tuple[str, ...]] = {
@@ -79,35 +133,78 @@ _INNER: dict[type, tuple[str, ...]] = {
 
 
 def walk(
-    roots: dict[str, Any], with_ints: bool = False, items: int = _MAX_ITEMS, with_constructors: bool = True
+    roots: dict[str, Any], with_ints: bool = False, items: int | None = _MAX_ITEMS, with_constructors: bool = True
 ) -> Iterator[tuple[str, Any]]:
-    """(path, object) for what the roots reach, nearest first, through the first `items` of each long container."""
-    seen: dict[int, Any] = {}
+    """Yield (path, object) for what the roots reach, nearest first, through the first `items` of a long container."""
+    walker = _Walk(items, with_constructors)
     waiting = collections.deque(roots.items())
-    while waiting and len(seen) < _MAX_OBJECTS:
+    while waiting and (items is None or len(walker.seen) < _MAX_OBJECTS):
         path, thing = waiting.popleft()
         if with_ints and type(thing) is int:
             yield path, thing
-        if is_atom(thing) or id(thing) in seen:
+        if is_atom(thing) or id(thing) in walker.seen:
             continue
-        seen[id(thing)] = thing
+        walker.seen[id(thing)] = thing
         yield path, thing
-        with contextlib.suppress(Exception):  # an object that won't be looked into only goes unnamed
-            waiting.extend(_parts(thing, path, items, with_constructors))
+        waiting.extend(walker.parts(thing, path))
 
 
-def near(roots: dict[str, Any], items: int = _FEW) -> Iterator[tuple[str, Any]]:
-    """What loading a sample plainly reaches. It takes milliseconds, however many records there are."""
-    return itertools.islice(walk(roots, items=items, with_constructors=False), _NEAR_OBJECTS * items // _FEW)
+def near(roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield what loading a sample plainly reaches. It takes milliseconds, however many records there are."""
+    return itertools.islice(walk(roots, items=_FEW, with_constructors=False), _NEAR_OBJECTS)
 
 
-def find_all(roots: dict[str, Any], matches: Callable[[Any], bool]) -> dict[str, Any]:
-    """By path. It looks further for as long as that finds more, as where each of many parts holds a match."""
-    found: dict[str, Any] = {}
-    items = _FEW
-    while len(more := {path: thing for path, thing in near(roots, items) if matches(thing)}) > len(found):
-        found, items = more, items * 8
-    return found
+_ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__aiter__", "__next__", "__anext__", "__call__", "forward")
+
+
+class Reached:
+    """All that loading a sample can reach, but for plain data, and the user's code among it."""
+
+    def __init__(self, roots: dict[str, Any]) -> None:
+        self.objects = list(walk(roots, items=None, with_constructors=False))
+
+    def of_kind(self, kinds: Any) -> list[tuple[str, Any]]:
+        return [(path, thing) for path, thing in self.objects if issubclass(type(thing), kinds)]
+
+    @functools.cached_property
+    def functions(self) -> list[types.FunctionType]:
+        """The user's own, without constructors."""
+        return [thing for _, thing in self.of_kind(types.FunctionType) if origins.is_own_function(thing)]
+
+    @functools.cached_property
+    def loading_functions(self) -> list[types.FunctionType]:
+        """Those of `functions` that run for a sample: the entry points, functions that are held, and what they name."""
+        paths = {id(thing): path for path, thing in self.objects}
+        classes = tuple(f"{base.__name__}." for _, kind in self.of_kind(type) for base in kind.__mro__)
+        by_name = collections.defaultdict(list)
+        found = []
+        for function in self.functions:
+            path = paths[id(function)]
+            by_name[function.__name__].append(function)
+            is_held = path.startswith(("dataset", "collate_fn")) and not path.endswith(".__func__")
+            if function.__name__ in _ENTRY_POINTS or path == "collate_fn.__func__" or is_held:
+                found.append(function)
+            elif not path.startswith(classes):
+                by_name[path.rpartition(".")[2]].append(function)
+        for function in found:
+            for name in facts_of(function.__code__).names | set(function.__code__.co_freevars):
+                found += [each for each in by_name.pop(name, ()) if each not in found]
+        return found
+
+    @functools.cached_property
+    def loading_names(self) -> frozenset[str]:
+        """The globals, attributes and closure variables that `loading_functions` name."""
+        codes = [function.__code__ for function in self.loading_functions]
+        return frozenset(name for code in codes for name in (*facts_of(code).names, *code.co_freevars))
+
+    def is_used(self, path: str) -> bool:
+        """Say whether loading names the last attribute on this path."""
+        return last_name(path) in self.loading_names
+
+
+def last_name(path: str) -> str:
+    """Return "queues" for "dataset.queues[2]"."""
+    return re.sub(r"\[.*?\]", "", path).rpartition(".")[2]
 
 
 def describe(thing: Any) -> str:
@@ -128,8 +225,7 @@ def first(roots: dict[str, Any], matches: Callable[[Any], Any]) -> tuple[str, An
     return next(((path, thing) for path, thing in walk(roots) if matches(thing)), None)
 
 
-def names_in_code(roots: dict[str, Any]) -> set[str]:
-    """The globals and attributes that the user's own functions name, but for constructors."""
-    functions = [thing for _, thing in near(roots) if type(thing) is types.FunctionType]
-    own = [each for each in functions if origins.is_own_function(each)]
-    return {name for function in own for name in facts_of(function.__code__).names}
+def names_in_code(root: Any) -> set[str]:
+    """Return the globals and attributes that the user's own functions name, of those that this object reaches."""
+    functions = [thing for _, thing in near({"": root}) if type(thing) is types.FunctionType]
+    return {name for each in filter(origins.is_own_function, functions) for name in facts_of(each.__code__).names}

@@ -26,7 +26,7 @@ from surefeed._config import LoaderConfig
 from surefeed._order import resharding, stock_shuffle
 from surefeed._order.order import END, Order, Origin, SavedOrder
 from surefeed._order.sampler_draws import RankSeeds, SamplerDraws
-from surefeed._order.samplers import check_of, counts_its_passes, epoch_of, nested
+from surefeed._order.samplers import begin_pass, check_of, counts_its_passes, epoch_of, nested, put_epoch
 from surefeed._order.shuffle import permuted
 
 
@@ -85,6 +85,8 @@ class MapOrder(Order):
                 sampler.load_state_dict(sampler.state_dict() | {"epoch": epoch or 0, "position": 0})
             elif saved and epoch is not None and states.is_stateful(sampler) and epoch_of(sampler) not in (None, epoch):
                 sampler.set_epoch(epoch)
+            else:
+                begin_pass(sampler, epoch or 0)
 
     @staticmethod
     def length(config: LoaderConfig) -> int | None:
@@ -148,7 +150,7 @@ class MapOrder(Order):
                 if not epochs and told not in (None, epoch_of(sampler)):  # the program has said which epoch comes next
                     sampler.set_epoch(told)
             if epochs and epoch is not None and epoch_of(sampler) not in (None, epoch):
-                sampler.set_epoch(epoch)
+                put_epoch(sampler, epoch)
         for name, generator in self._generators(True).items() if same_rank else ():
             if name in origin.generators:
                 seeds.set_generator_state(generator, origin.generators[name])
@@ -161,7 +163,7 @@ class MapOrder(Order):
         if self.earlier:
             epoch = self.origin.epochs[self._batch_size is not None] or 0
             self._iterator = iter(resharding.own_share(sampler, epoch, self.earlier)[start:].tolist())
-            sampler.set_epoch(epoch + counts_its_passes(sampler))
+            put_epoch(sampler, epoch + counts_its_passes(sampler))
             return
         if self._config.keyed:
             assert self._config.options.seed is not None
@@ -214,6 +216,10 @@ class MapOrder(Order):
             self.exhausted = True
             return key if key and not self._config.index_sampler.drop_last else END
         return key
+
+    def peek(self) -> Key:
+        self._peeked = self._peeked or [self.draw()]
+        return self._peeked[0]
 
     def draw(self) -> Any:
         """The next key, or END."""

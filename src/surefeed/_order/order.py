@@ -67,6 +67,10 @@ class Order(abc.ABC):
     def draw(self) -> Key:
         """The next key, or END."""
 
+    def peek(self) -> Key:
+        """Return what `draw` will give next."""
+        return self.draw()
+
     @abc.abstractmethod
     def capture(self, with_global: bool = True) -> Origin | None: ...
 

@@ -1,6 +1,5 @@
 """`shuffle=True` with a seed."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from torch.utils.data import RandomSampler
 
 from surefeed._base.arguments import whole_number
-from surefeed._order.permutation import BLOCK, Permutation
+from surefeed._order.permutation import Permutation
 
 
 class Clock:
@@ -22,15 +21,7 @@ class Clock:
         return self.next - 1
 
 
-@functools.lru_cache(maxsize=1)
-def _small_permutation(size: int, seed: int, epoch: int) -> list[int]:
-    """Running ahead asks for each epoch's twice."""
-    return list(Permutation(size, seed, epoch).take(0, size).tolist())
-
-
 def permuted(size: int, seed: int, epoch: int, start: int = 0) -> Iterator[int]:
-    if size <= BLOCK:
-        return iter(_small_permutation(size, seed, epoch)[start:])
     return itertools.chain.from_iterable(block.tolist() for block in Permutation(size, seed, epoch).blocks(start))
 
 

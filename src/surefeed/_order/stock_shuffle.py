@@ -26,10 +26,13 @@ def _blocks(size: int) -> Iterator[list[int]]:
 @functools.cache
 def _is_known(method: object) -> bool:
     """Another release of torch, or the program, may have changed it."""
-    with seeds.preserved():
+    rewind = seeds.rewinder()
+    try:
         theirs = list(RandomSampler(range(32))), torch.rand(()).item()
-    with seeds.preserved():
+        rewind()
         return (next(_blocks(32)), torch.rand(()).item()) == theirs
+    finally:
+        rewind()
 
 
 def iterate(sampler: Any) -> Iterator[Any]:

@@ -31,10 +31,13 @@ class StreamOrder(Order):
 
     def resume(self, saved: SavedOrder, batches: int, cursors: Sequence[Cursor | None]) -> None:
         if not all(map(self.can_take_over, cursors)):
+            is_checked = all(
+                cursor.check is not None for cursor in cursors if cursor and not self.can_take_over(cursor)
+            )
+            caveat = "" if is_checked else "That is right only if it gives the same order each time. "
             warn(
-                f"This stream has no exact state of its own, so its first {batches} batches are loaded "
-                "again and dropped. That is right only if it gives the same order each time: use seed=, or "
-                "give it state_dict() and load_state_dict()."
+                f"This stream has no exact state of its own, so its first {batches} batches are loaded again and "
+                f"dropped. {caveat}Give it state_dict() and load_state_dict() to go on at once."
             )
 
     def seed_on_resume(self, base_seed: int, batches: int) -> int:

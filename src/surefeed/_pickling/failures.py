@@ -56,8 +56,15 @@ def capture(error: BaseException | Failure, dumps: Callable[[Any], bytes]) -> Fa
     lines = traceback.format_exception(error)
     if sys.version_info < (3, 11):  # it would not show the note that names the sample
         lines += [f"{note}\n" for note in vars(error).get("__notes__", ())]
+    return Failure(pickled, summarize(error), "".join(lines), kind_of(error))
+
+
+def kind_of(error: BaseException | Failure) -> str:
+    """Return what two errors have in common that are alike: their class, and the line that raised them."""
+    if isinstance(error, Failure):
+        return error.kind
     places = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)]
-    return Failure(pickled, summarize(error), "".join(lines), f"{kind.__qualname__} {places[-1:]}")
+    return f"{type(error).__qualname__} {places[-1:]}"
 
 
 def _value(portable: tuple[bytes, str]) -> Any:

@@ -32,20 +32,26 @@ class WirePickler(cloudpickle.Pickler):
         self._file = io.BytesIO()
         self._lend = lend
         self.lent: dict[str, Any] = {}  # by token
+        self.tensors: list[torch.Tensor] = []  # those of the latest dump
+        self._views: dict[int, Any] = {}
         super().__init__(self._file, protocol=5, buffer_callback=buffer_callback)
 
-    def dumps(self, thing: Any) -> bytes:
+    def dumps(self, thing: Any, views: dict[int, Any] | None = None) -> bytes:
+        """`views` has a reduction for each tensor that shares memory with another, by its id."""
+        self.tensors, self._views = [], views or {}
         try:
             pickle.Pickler.dump(self, thing)
             return self._file.getvalue()
         finally:
+            self._views = {}
             self.clear_memo()
             self._file.seek(0)
             self._file.truncate()
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, torch.Tensor):
-            return tensors.reduce_values(thing)
+            self.tensors.append(thing)
+            return self._views.get(id(thing)) or tensors.reduce_values(thing)
         if thing is tensors.from_code:
             return NotImplemented
         if isinstance(thing, (type, types.FunctionType)):

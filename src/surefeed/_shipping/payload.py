@@ -11,7 +11,6 @@ import gc
 import io
 import os
 import pickle
-import re
 import struct
 import sys
 from collections.abc import Iterable, Iterator
@@ -30,7 +29,7 @@ from surefeed._pickling.failures import summarize
 from surefeed._shipping.code import identity
 from surefeed._shipping.code.frozen import FrozenGlobals
 from surefeed._shipping.packer import Packer
-from surefeed._shipping.process import audit, libraries, settings
+from surefeed._shipping.process import libraries, settings
 from surefeed._shipping.process.changes import step_of
 from surefeed._shipping.steps import CannotShip, Unshippable
 from surefeed._transport.messages import Need, Unpacked
@@ -63,7 +62,6 @@ class Summary(NamedTuple):
     size: int
     libraries: set[str]
     wants_template: bool
-    shares_memory: bool
     cautions: list[str]  # of ways in which a worker's copy differs
 
 
@@ -192,7 +190,7 @@ class Payload:
         """`shares_secret`: workers hash strings as this process does."""
         code = self.packer.code
         cautions = [*self.cautions, *filter(None, [identity.order_warning(self._roots, code, shares_secret)])]
-        return Summary(self.size, code.libraries, self.wants_template, self.packer.sent.shares, cautions)
+        return Summary(self.size, code.libraries, self.wants_template, cautions)
 
     def synced_values(self) -> list[bytes]:
         return [tensors.storage_bytes(storage).tobytes() for storage in self.packer.buffers.synced]
@@ -229,11 +227,7 @@ class Payload:
             values = code.frozen.of(values) if code.frozen else values
             content, name = values[subject[1]], f"{values.get('__name__')}.{subject[1]}"
         extra = Payload(content, {name[:200]: content}, changes, self.remote, code)
-        if kind == "libraries":
-            more, cautions = _audited(extra, subject, changes)
-            extra = Payload(content, {}, changes := changes + more, self.remote, code) if more else extra
-            extra.cautions = cautions
-        elif kind == "global" and code.frozen and code.frozen.may_have_changed(content):
+        if kind == "global" and code.frozen and code.frozen.may_have_changed(content):
             extra.cautions.append(
                 f"A worker has fetched the global {name} by a computed name, and so as it is now: what the training "
                 "process has changed in it since the epoch's start shows. Name it in the dataset's code."
@@ -257,19 +251,6 @@ def _cure(roots: dict[str, Any], path: str) -> str:
             home = package if origins.lookup(package, kind.__name__) is kind else kind.__module__
             return f"to have workers, set {where} to surefeed.PerWorker({home}.{kind.__name__}, path)"
     return "create it with surefeed.PerWorker, on first use, or in worker_init_fn"
-
-
-def _audited(
-    payload: "Payload", described: dict[str, bytes], changes: list[Setting]
-) -> tuple[list[Setting], list[str]]:
-    """The settings of unfamiliar packages that can travel, and warnings of the others."""
-    code = payload.packer.code
-    found, cautions = audit.account(described, code.libraries, [*filter(code.uses, changes)])
-    tester = Packer(io.BytesIO(), remote=payload.remote)
-    portable = [each for each in found if tester.can_ship(each.value)]
-    is_cache = re.compile("cache", re.I).search
-    lost = [each for each in found if not tester.can_ship(each.value) and not is_cache(each.name)]
-    return portable, [*cautions, *map(audit.caution, lost)]
 
 
 def _by_path(changes: Iterable[Setting]) -> dict[str, Any]:
@@ -308,10 +289,7 @@ def pack(spec: DatasetSpec, importer: Importer, workers: int, remote: bool = Fal
         dumped, changes = changes, importer.baseline.changes()
         if patched(changes) == patched(dumped):
             break
-    more, cautions = _audited(payload, importer.baseline.descriptions, changes)
-    if more:
-        payload = Payload(spec, spec.roots(), changes := changes + more, remote)
-    code, payload.cautions = payload.packer.code, cautions
+    code = payload.packer.code
     if may_change:
         code.frozen = FrozenGlobals(code.namespaces)
     payload.packer.offers = [change for change in changes if not code.uses(change)]  # for later payloads

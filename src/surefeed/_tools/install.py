@@ -13,13 +13,15 @@ from torch.utils.data import IterableDataset
 from surefeed._base import integrations, system, torch_internals, worker_context
 from surefeed._base.arguments import is_word, whole_number
 from surefeed._base.errors import FallbackWarning, warn
+from surefeed._base.options import Options
 from surefeed._batches import collate
-from surefeed._config import LoaderConfig, Options
+from surefeed._config import LoaderConfig
 from surefeed._epoch.iterator import start_iterator
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._executors.start_method import warm_up
 from surefeed._executors.worker_count import DrawnSeed
 from surefeed._loader import DataLoader
+from surefeed._order.samplers import watch_epoch
 from surefeed._tools import environment
 
 
@@ -97,6 +99,7 @@ class Installation:
             self._reach_libraries()
             if not isinstance(loader, DataLoader) and id(loader) not in self._states:
                 config = self.read(loader)
+                watch_epoch(config.index_sampler)
                 self._state_of(loader).note_seeds(config)
                 warm_up(config.spec, config.workers)
 
@@ -123,16 +126,16 @@ installation = Installation()
 
 def install(
     *,
-    concurrency: int = 1,
-    max_skipped_samples: int = 0,
-    max_restarts: int = 3,
-    stall_warning_seconds: float | None = 60.0,
-    seed: int | None = None,
+    concurrency: int = Options.concurrency,
+    max_skipped_samples: int = Options.max_skipped_samples,
+    max_restarts: int = Options.max_restarts,
+    stall_warning_seconds: float | None = Options.stall_warning_seconds,
+    seed: int | None = Options.seed,
     num_workers: int | Literal["auto"] | None = None,
-    max_worker_bytes: int | None = None,
-    refill_skipped: bool = False,
-    max_retries: int = 0,
-    sample_timeout_seconds: float | None = None,
+    max_worker_bytes: int | None = Options.max_worker_bytes,
+    refill_skipped: bool = Options.refill_skipped,
+    max_retries: int = Options.max_retries,
+    sample_timeout_seconds: float | None = Options.sample_timeout_seconds,
 ) -> None:
     """Make every torch `DataLoader` run on surefeed, subclasses and existing loaders included.
 
@@ -143,18 +146,7 @@ def install(
         seed: Also gives torch's loaders `state_dict` and `load_state_dict`, which frameworks call.
         num_workers: In place of each loader's own.
     """
-    given: dict[str, Any] = {
-        "concurrency": concurrency,
-        "max_skipped_samples": max_skipped_samples,
-        "max_restarts": max_restarts,
-        "stall_warning_seconds": stall_warning_seconds,
-        "seed": seed,
-        "num_workers": num_workers,
-        "max_worker_bytes": max_worker_bytes,
-        "refill_skipped": refill_skipped,
-        "max_retries": max_retries,
-        "sample_timeout_seconds": sample_timeout_seconds,
-    } | environment.flags()
+    given: dict[str, Any] = locals() | environment.flags()
     workers = given.pop("num_workers")
     if workers is not None:
         workers = "auto" if is_word(workers, "auto") else whole_number("num_workers", workers)

@@ -23,7 +23,7 @@ from typing import Any
 
 from surefeed._base import forking, memory, system
 from surefeed._base.errors import out_of_descriptors
-from surefeed._transport.messages import KINDS
+from surefeed._transport.messages import KINDS, Message
 
 _HEADER = struct.Struct("<QH")
 _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
@@ -36,7 +36,7 @@ _NO_INHERIT = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _TRUNCATED = int(getattr(socket, "MSG_CTRUNC", 0))
 
 
-def _frame(message: Any, sends: int = 0) -> bytes:
+def _frame(message: Message, sends: int = 0) -> bytes:
     body = pickle.dumps(tuple(message), 5)
     # One spare byte for each send of descriptors, which can't travel without data.
     return _HEADER.pack(len(body) + sends, _NUMBERS[type(message)]) + body + bytes(sends)
@@ -66,7 +66,7 @@ class Channel:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def send(self, message: Any, descriptors: Sequence[int] = ()) -> None:
+    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
         """Blocks until the socket has taken it all."""
         size = _DESCRIPTORS_PER_SEND if self._is_linux else _DESCRIPTORS_PER_SEND_ELSEWHERE
         starts = range(0, len(descriptors), size)
@@ -100,7 +100,7 @@ class Channel:
         poller.register(self.fileno(), select.POLLHUP)
         poller.poll()
 
-    def post(self, message: Any) -> None:
+    def post(self, message: Message) -> None:
         self.unsent += _frame(message)
         self.flush()
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from surefeed._batches.collate import LARGE_BYTES
+from surefeed._batches.collate import LARGE_BYTES, is_ordinary
+from surefeed._pickling import views
 from surefeed._pickling.pickler import WirePickler
 from surefeed._pickling.tensors import PickleBuffer
 from surefeed._transport.slabs import Slabs
@@ -18,7 +19,7 @@ from surefeed._transport.slabs import Slabs
 _MAX_PAYLOAD_BYTES = 64 * 1024
 
 
-def _flatten(batch: Any) -> tuple[Any, list[Any]] | None:
+def _flatten(batch: Any, may_have_views: bool) -> tuple[Any, list[Any]] | None:
     kind = type(batch)
     form: Any = kind is list
     if kind is dict:
@@ -28,6 +29,8 @@ def _flatten(batch: Any) -> tuple[Any, list[Any]] | None:
     else:
         parts = batch if form else (batch,)
     if len(set(map(id, parts))) < len(parts):  # one tensor in two places must arrive as one
+        return None
+    if may_have_views and len(parts) > 1 and views.overlapping([p for p in parts if is_ordinary(p)]):
         return None
     flat, size = [], 0
     for part in parts:
@@ -45,8 +48,9 @@ def _flatten(batch: Any) -> tuple[Any, list[Any]] | None:
 
 
 class Encoder:
-    def __init__(self, slabs: Slabs) -> None:
-        self._slabs = slabs
+    def __init__(self, slabs: Slabs, may_have_views: bool) -> None:
+        """`may_have_views` is false where default collation has given each tensor memory of its own."""
+        self._slabs, self._may_have_views = slabs, may_have_views
         self._large: list[np.ndarray] = []
         self._pickler = WirePickler(self._keep_inline)
 
@@ -59,11 +63,14 @@ class Encoder:
 
     def encode(self, batch: Any, digest: Any = None) -> tuple[Any, Any]:
         """The `payload` and `buffers` of a Result. All of their bytes go to `digest.update`."""
-        if digest is None and (flat := _flatten(batch)):
+        if digest is None and (flat := _flatten(batch, self._may_have_views)):
             return flat, ()
         large = self._large
         try:
             payload = self._pickler.dumps(batch)
+            if self._may_have_views and (shared := views.overlapping(self._pickler.tensors)):
+                large.clear()
+                payload = self._pickler.dumps(batch, shared)
             if digest is not None:
                 for part in (payload, *large):
                     digest.update(part)
@@ -76,6 +83,7 @@ class Encoder:
             return payload, places
         finally:
             large.clear()
+            self._pickler.tensors.clear()
 
 
 def decode(payload: Any, buffers: Any, wrap: Any = torch.from_numpy, array: Any = np.ndarray) -> Any:

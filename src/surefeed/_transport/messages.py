@@ -1,8 +1,11 @@
 """Every message between processes."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypedDict, get_args
 
-from surefeed._batches.spec import EpochConfig
+import numpy as np
+
+from surefeed._batches.spec import Cursor, EpochConfig, Sharing, Skip, Tail
 from surefeed._pickling.failures import Failure
 
 # From the training process to the server, and its replies.
@@ -74,10 +77,13 @@ class Begin(NamedTuple):
     synced: list[bytes]  # today's values of tensors that can't be shared between machines
 
 
+# The fields of a `BatchRequest`, as a plain tuple, which pickles fastest. A key is pickled unless it is made of ints.
+RequestFields = tuple[int, int, int | list[int] | bytes, tuple[int, ...], bool]
+Place = tuple[int, int, int]  # a slab, an offset in it, and a size
+
+
 class Requests(NamedTuple):
-    requests: list[
-        tuple[Any, ...]
-    ]  # the fields of each `BatchRequest`. A key is pickled, unless it is an int or a list of ints
+    requests: list[RequestFields]
     released: list[int]  # slabs to use again; a negated number means: forget it
 
 
@@ -85,6 +91,17 @@ class Rest(NamedTuple):
     """The epoch is over. Slabs that are not released by now belong to the user."""
 
     released: list[int]
+
+
+class Alone(NamedTuple):
+    """Worker 0 is the only one that reads the stream in this epoch."""
+
+
+class Check(NamedTuple):
+    """Asks a fresh worker that does nothing else for one sample. It answers with `Checked`."""
+
+    key: bytes  # pickled
+    runs_init: bool
 
 
 class Stop(NamedTuple):
@@ -95,7 +112,6 @@ class Answer(NamedTuple):
     """Comes with the descriptors of a payload, unless there is a refusal."""
 
     refusal: str | None = None
-    is_settled: bool = False  # to a `Suspect`: errors of its kind need not be reported again
 
 
 # From a worker to the training process.
@@ -117,16 +133,59 @@ class SlabsDropped(NamedTuple):
     slabs: list[int]
 
 
+class Extras(TypedDict, total=False):
+    """The fields of `BatchResult` that most batches lack."""
+
+    error: Failure
+    skips: tuple[Skip, ...]
+    end: bool
+    cursor: Cursor
+    tail: Tail
+    carried: dict[str, Any]
+    digest: bytes
+    retries: int
+    slow: tuple[tuple[float, str], ...]
+    private_bytes: int
+    is_last: bool
+
+
 class BatchReady(NamedTuple):
     number: int
-    payload: Any  # see `codec`; None if there is no batch
-    buffers: Any  # (slab, offset, size) for each; on arrival, the views themselves
+    payload: "bytes | tuple[Any, Any] | None"  # see `codec`; None if there is no batch
+    buffers: "Sequence[Place] | Sequence[np.ndarray]"  # on arrival, the places give way to views of them
     samples: int
     started: float
     fetch_seconds: float
     collate_seconds: float
     send_seconds: float
-    rare: dict[str, Any] | None  # other fields of `BatchResult`, if any are set
+    extras: Extras | None
+
+
+class Initialized(NamedTuple):
+    """The worker has run `worker_init_fn` on a stream. Workers whose digests differ have different shares."""
+
+    digest: bytes
+    is_counted: bool
+
+
+class Opened(NamedTuple):
+    """Worker 0 is about to open a stream, and its global generators are in this state."""
+
+    generators: bytes
+
+
+class Observed(NamedTuple):
+    """Worker 0 has seen enough of a stream to say how it can be shared."""
+
+    sharing: Sharing
+
+
+class Outdated(NamedTuple):
+    """A persistent worker can't take on the changes to the dataset, and serves no more."""
+
+
+class Checked(NamedTuple):
+    parts: bytes | None  # pickled; None if loading the sample a second time could show
 
 
 class Need(NamedTuple):
@@ -142,7 +201,6 @@ class Suspect(NamedTuple):
     number: int  # of the request
     kind: str  # the error's class, and where it was raised
     summary: str
-    is_skipped: bool
 
 
 class Log(NamedTuple):
@@ -156,7 +214,23 @@ class Advice(NamedTuple):
     text: str
 
 
-KINDS: tuple[Any, ...] = (
-    *(Requests, BatchReady, Import, Imported, Launch, Started, Exited, Begin, Rest, Stop, Answer),
-    *(Fork, Pack, Describe, Reply, Suspect, Unpacked, NewSlab, SlabsDropped, Need, Log, Advice),
+ToWorker = Requests | Begin | Rest | Alone | Check | Stop
+StreamNews = Initialized | Opened | Observed
+FromWorker = BatchReady | Unpacked | Suspect | StreamNews | Outdated | Checked | Need | Log | Advice
+Message = (
+    ToWorker
+    | FromWorker
+    | Answer
+    | NewSlab
+    | SlabsDropped
+    | Import
+    | Imported
+    | Launch
+    | Started
+    | Exited
+    | Fork
+    | Pack
+    | Describe
+    | Reply
 )
+KINDS: tuple[Any, ...] = get_args(Message)

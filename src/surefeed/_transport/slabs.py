@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from surefeed._base import forking, memory, streaming
+from surefeed._base import forking, memory
 from surefeed._base.memory import Mapping, View
 from surefeed._transport.messages import NewSlab, SlabsDropped
 
@@ -114,8 +114,7 @@ class Slabs:
             views.append(view)
             offset = 0
             for i, size in zip(group, sizes):
-                copy = streaming.copier(view.size, buffers[i].size)
-                copy(memory.address_of(view) + offset, memory.address_of(buffers[i]), buffers[i].size)
+                view[offset : offset + buffers[i].size] = buffers[i]
                 places[i] = self._current[-1].number, offset, buffers[i].size
                 offset += size
         for number, _, _ in places:

@@ -46,10 +46,16 @@ class GeneratorLog:
             record.write_generators(self._area, pickle.dumps((False, self._states)))
 
 
-def restore(saved: bytes, *, at_start: bool) -> None:
-    """Does nothing unless they were saved at this moment of the epoch: its start, or after a batch."""
+def restore(saved: bytes, *, at_start: bool) -> bool:
+    """Put them in place if they were saved at this moment of the epoch, its start or after a batch, and say so."""
     were_at_start, states = pickle.loads(saved)
     if were_at_start == at_start:
         torch.default_generator.set_state(torch.frombuffer(bytearray(states["torch"]), dtype=torch.uint8))
         np.random.set_state(pickle.loads(states["numpy"]))
         random.setstate(states["random"])
+    return bool(were_at_start == at_start)
+
+
+def for_next_epoch(saved: bytes) -> bytes:
+    """Return the states in which a persistent worker ended an epoch, as those of the next one's start."""
+    return pickle.dumps((True, pickle.loads(saved)[1]))

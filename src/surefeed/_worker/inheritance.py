@@ -7,30 +7,47 @@ import io
 import os
 import sys
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 from surefeed._base import system
+from surefeed._batches.status import WorkerStatus
+from surefeed._introspection import origins
 from surefeed._pickling import references
 from surefeed._shipping.process import logs
 from surefeed._transport import leases
 from surefeed._worker import open_files, process, tripwire
 from surefeed._worker.link import Link
+from surefeed._worker.lost_threads import LostThreads
 from surefeed._worker.tripwire import Tripwire
+
+
+class Guard(NamedTuple):
+    """What a forked worker is to watch for."""
+
+    descriptors: dict[int, str]  # from which the dataset reads answers, with a name for each
+    pools: list[Any]  # pools and event loops whose threads serve the dataset
+    lost_threads: LostThreads
 
 
 class Inheritance:
     """Made in the training process, just before it forks the template."""
 
-    def __init__(self, *, guarded: bool) -> None:
+    def __init__(self, guard: Guard | None) -> None:
         leases.make_kept_batches_private()
         statuses = system.open_descriptors()
-        self._writers = open_files.python_writers(open_files.list_files(statuses))
-        process.flush_output(*self._writers)
-        statuses = system.open_descriptors()  # flushing has moved offsets and sizes
         self._files = open_files.list_files(statuses)
-        self.connections = tripwire.connections(statuses) if guarded else {}
-        self._inodes = {fd: statuses[fd].st_ino for fd in self.connections}
+        self._writers = open_files.python_writers(self._files)
+        process.flush_output(*self._writers)
+        self._files = [_as_it_stands(file) if file.writes else file for file in self._files]
+        self.connections = tripwire.connections(statuses) | guard.descriptors if guard else {}
+        self._inodes = {fd: statuses[fd].st_ino for fd in self.connections if fd in statuses}
+        self._guard = guard
         self._has_threads = threading.active_count() > 1
+
+    @property
+    def lost_threads(self) -> LostThreads | None:
+        """None without the guard."""
+        return self._guard.lost_threads if self._guard else None
 
     def settle_template(self) -> None:
         gc.freeze()  # the collector need not visit, and so copy, the dataset's pages
@@ -38,26 +55,37 @@ class Inheritance:
         if os.isatty(0):  # only the terminal's foreground group may read it
             with open(os.devnull, "rb") as nothing:
                 os.dup2(nothing.fileno(), 0)
-        self._logs = [(os.dup(file.fd), file) for file in self._files if file.is_log]
-        open_files.keep_locks(self._files)
-        open_files.take_own_offsets(self._files, logs_append=False)
-        open_files.discard_inherited_output(self._files, self._writers if self._has_threads else [])
-        self._files = [*map(_as_it_stands, self._files)]
+        with open_files.highest_limit():
+            self._writing = open_files.SharedWriting(self._files)
+            open_files.keep_locks(self._files)
+            written = [file for file in self._files if file.writes]
+            open_files.take_own_offsets(written)
+            open_files.discard_inherited_output(written, self._writers if self._has_threads else [])
+        self._files = [_as_it_stands(file) if file.writes else file for file in self._files]
 
-    def arm_tripwire(self) -> Tripwire | None:
-        statuses = system.open_descriptors() if self._inodes else {}
-        kept = [fd for fd, inode in self._inodes.items() if fd in statuses and statuses[fd].st_ino == inode]
-        return Tripwire(kept) if kept else None
+    def arm_tripwire(self, status: WorkerStatus) -> Tripwire | None:
+        kept = []
+        for fd, inode in self._inodes.items():
+            with contextlib.suppress(OSError):  # a library's fork handler has closed it
+                kept += [fd] if os.fstat(fd).st_ino == inode else []
+        pools = self._guard.pools if self._guard else []
+        with open_files.highest_limit():
+            return Tripwire(kept, pools, status) if kept or pools else None
 
     def settle_worker(self, link: Link, lifeline: int) -> None:
         """In each fork of the template."""
-        if complaints := open_files.take_own_offsets(self._files, logs_append=True):
+        with open_files.highest_limit():
+            complaints = open_files.take_own_offsets(self._files)
+        if complaints:
             link.warn(
                 f"Forked workers share the offset of a file that can't be opened again: {', '.join(complaints)}. If "
                 'the dataset reads it, open it in worker_init_fn, or pass multiprocessing_context="spawn".'
             )
-        link.received.open_for_writing += [_Logs(self._logs), *reversed(self._writers)]
+        self._writing.begin(self._writers)
+        link.received.open_for_writing += reversed(self._writers)
+        own_handlers = logs.handlers_where(lambda handler: origins.is_own_class(type(handler)))
         logs.forward(logs.capture(), link.log)
+        logs.keep_here(own_handlers)
         _become_child_of_multiprocessing(lifeline)
         if type(sys.stdout) is io.TextIOWrapper and not sys.stdout.closed:  # so that a kill loses nothing
             sys.stdout.reconfigure(line_buffering=True)
@@ -67,19 +95,6 @@ def _as_it_stands(file: open_files.OpenFile) -> open_files.OpenFile:
     with contextlib.suppress(OSError):
         return file._replace(offset=os.lseek(file.fd, 0, os.SEEK_CUR))
     return file
-
-
-class _Logs:
-    """Workers append to a log through offsets of their own. This moves the training process's past their lines."""
-
-    def __init__(self, originals: list[tuple[int, open_files.OpenFile]]) -> None:
-        self._originals = originals
-
-    def flush(self) -> None:
-        for original, file in self._originals:
-            size = os.fstat(original).st_size
-            if file.offset <= os.lseek(original, 0, os.SEEK_CUR) < size:
-                os.lseek(original, size, os.SEEK_SET)
 
 
 def _become_child_of_multiprocessing(lifeline: int) -> None:

@@ -11,7 +11,7 @@ from surefeed._base import worker_context
 from surefeed._shipping.arrival import Contents
 from surefeed._shipping.descriptors import Received
 from surefeed._transport.channel import Channel
-from surefeed._transport.messages import Advice, Answer, Log, Need
+from surefeed._transport.messages import Advice, Answer, Log, Message, Need
 from surefeed._transport.slabs import Slabs
 from surefeed._worker import process
 from surefeed._worker.process import Ends
@@ -44,11 +44,11 @@ class Link:
     def allocate(self, size: int) -> np.ndarray | None:
         return self.slabs.allocate(size) if self._pid else None
 
-    def send(self, message: Any, descriptors: Sequence[int] = ()) -> None:
+    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
         with self._sending:
             self.channel.send(message, descriptors)
 
-    def request(self, message: Any) -> tuple[Answer, list[int]]:
+    def request(self, message: Message) -> tuple[Answer, list[int]]:
         """Send it, and wait for the answer and its descriptors."""
         with self._asking:
             self.send(message)

@@ -14,27 +14,34 @@ from typing import Any, NoReturn
 import torch
 
 from surefeed._base import errors, memory, torch_internals
-from surefeed._batches import collate, seeds
+from surefeed._batches import collate, states
 from surefeed._batches.concurrent_fetch import ConcurrentFetcher
 from surefeed._batches.kinds import concurrent_for, fetcher_for
 from surefeed._batches.spec import BatchRequest, DatasetSpec, EpochConfig
-from surefeed._batches.status import STOP, Stage, WorkerStatus
+from surefeed._batches.status import STOP, TAKEN, Stage, WorkerStatus
+from surefeed._batches.stream_fetcher import StreamFetcher
+from surefeed._introspection import snapshot
 from surefeed._pickling import failures, tensors
 from surefeed._pickling.pickler import dumps
 from surefeed._shipping import arrival
+from surefeed._shipping.process import logs
 from surefeed._transport import record
-from surefeed._transport.messages import Begin, Requests, Rest, Unpacked
-from surefeed._worker import generator_log, process
+from surefeed._transport.messages import Alone, Begin, Check, Outdated, Requests, Rest, Unpacked
+from surefeed._worker import checking, generator_log, process, shared_objects
 from surefeed._worker.link import Link
-from surefeed._worker.sender import Sender
-from surefeed._worker.tripwire import Tripwire
+from surefeed._worker.seeding import Seeding
+from surefeed._worker.sender import ForkChecks, Sender
+from surefeed._worker.stream_reader import StreamReader
 
+_UNCHECKED = ForkChecks()
 _REST_SECONDS = 2.0  # between epochs, after which free slabs are given back
 
 _new: Any = tuple.__new__  # a NamedTuple's own constructor takes three times as long
 
 
-def work(ends: process.Ends, link: Link, obtain: Callable[[], DatasetSpec], wire: Tripwire | None = None) -> NoReturn:
+def work(
+    ends: process.Ends, link: Link, obtain: Callable[[], DatasetSpec], checks: ForkChecks = _UNCHECKED
+) -> NoReturn:
     """Serve the training process until it says stop, and exit."""
     code = 1
     try:
@@ -51,8 +58,9 @@ def work(ends: process.Ends, link: Link, obtain: Callable[[], DatasetSpec], wire
         else:
             gc.freeze()  # the collector need not visit, and so copy, the dataset's pages
             gc.enable()
+            logs.keep_here(spec.log_handlers)
             link.send(Unpacked())
-            loop = _Loop(link, status, spec, ends.record, wire)
+            loop = _Loop(link, status, spec, ends.record, checks)
             loop.run()
             status.enter(Stage.STOPPING)
             loop.close()
@@ -66,11 +74,16 @@ def work(ends: process.Ends, link: Link, obtain: Callable[[], DatasetSpec], wire
 
 
 class _Loop:
-    def __init__(self, link: Link, status: WorkerStatus, spec: DatasetSpec, record: int, wire: Tripwire | None) -> None:
+    def __init__(self, link: Link, status: WorkerStatus, spec: DatasetSpec, record: int, checks: ForkChecks) -> None:
         self._link, self._status, self._spec = link, status, spec
         self._slabs = link.slabs
         self._fetcher = fetcher_for(spec, status)
-        self._sender = Sender(link, self._fetcher, record, wire)
+        self._seeding = Seeding(spec)
+        self._reader = None
+        if isinstance(self._fetcher, StreamFetcher):
+            self._reader = self._fetcher.observer = StreamReader(spec, link.send)
+        self._sender = Sender(link, self._fetcher, record, checks, self._reader)
+        self._patched = 0  # the number of the latest change to the dataset that this copy has
         self._concurrent: ConcurrentFetcher | None = None
         self._init_error: Exception | None = None
         self._begin_error: Exception | None = None
@@ -113,7 +126,12 @@ class _Loop:
                 self._slabs.release(message.released)
                 self._slabs.forget_lent()
                 self._resting = True
+                self._sender.rest()
                 self._link.flush_files()
+            elif type(message) is Alone:
+                torch_internals.set_number_of_workers(1)
+            elif type(message) is Check:
+                checking.answer(self._spec, message, self._link.send)
             else:
                 return
 
@@ -138,50 +156,89 @@ class _Loop:
     def _begin(self, begin: Begin) -> None:
         self._status.enter(Stage.INITIALIZING)
         self._close_concurrent()
-        config, fetcher = begin.config, self._fetcher
-        if config.logged_batches:  # it runs ahead, and gets no `Rest`
-            self._link.flush_files()
+        config = begin.config
         for number, storage in self._link.received.synced_storages:
             tensors.storage_bytes(storage).data[:] = begin.synced[number]
-        if not self._begun or config.seed is not None:
-            seed = fetcher.worker_seed(config)
-            torch_internals.set_worker_info(
-                config.worker_id, config.num_workers, seed + config.worker_id, self._spec.dataset
-            )
-            seeds.seed_worker(seed, config.worker_id)
+        if not self._patch(config):
+            self._sender.is_done = True
+            self._link.send(Outdated())
+        else:
+            self._start_epoch(config)
+        self._status.enter(Stage.IDLE)
+
+    def _patch(self, config: EpochConfig) -> bool:
+        """Take on what the training process has changed in the dataset. False if that can't be done here."""
+        new = [(number, patch) for number, patch in config.patches if number > self._patched]
+        try:
+            for number, patch in new:
+                self._patched = number
+                for steps, value in pickle.loads(patch):
+                    snapshot.put(self._spec.roots(), steps, value)
+        except Exception:  # new workers get the dataset whole
+            return False
+        if new:
+            self._fetcher.look_again()
+            self._seeding.look(config)
+        return True
+
+    def _start_epoch(self, config: EpochConfig) -> None:
+        reader = self._reader
+        if not self._begun or config.options.seed is not None:
+            # A stream may shuffle its shards by the seed that it is shown, so a replacement must see the same one.
+            seed = config.base_seed if reader or config.fresh_seed is None else config.fresh_seed
+            place = config.worker_id, config.num_workers, seed + config.worker_id
+            torch_internals.set_worker_info(*place, self._spec.dataset, reader.note_read if reader else None)
+            self._seeding.seed_globals(config, seed)
         if not self._begun:
             self._begun = True
             self._initialize(config)
         self._begin_error = self._init_error
         if config.generators:
             generator_log.restore(config.generators, at_start=True)
+        if reader:
+            reader.before_epoch(config)
         self._sender.begin(config)
-        try:
-            if not self._begin_error:
-                fetcher.begin(config)
-                self._concurrent = concurrent_for(fetcher, self._on_samples_done, in_worker=True)
-        except Exception as error:  # it stands in for each of this epoch's batches
-            errors.add_note(error, "Raised at the start of the epoch, before any sample.")
-            self._begin_error = error
-        if config.generators:
-            generator_log.restore(config.generators, at_start=False)
-        elif config.fresh_seed is not None:
-            seeds.seed_worker(config.fresh_seed, config.worker_id)  # worker_init_fn may have set a fixed seed
-        self._status.enter(Stage.IDLE)
+        if config.opens:
+            self._open(config)
 
     def _initialize(self, config: EpochConfig) -> None:
-        self._sender.observations.before_init(config)
         identity: Any = multiprocessing.current_process()
         identity.name, identity._identity = f"Process-{config.worker_id + 1}", (config.worker_id + 1,)
+        shared_objects.note_taking(self._spec.reached, self._note_taking)
+        watching = self._reader.initializing(config) if self._reader else contextlib.nullcontext()
         try:
-            shard = config.worker_id * config.world_size + config.rank
-            torch_internals.shard_pipe(self._spec.dataset, config.num_workers * config.world_size, shard)
-            if self._spec.worker_init_fn is not None:
-                self._spec.worker_init_fn(config.worker_id)
+            with self._seeding.initializing(config), watching:
+                shard = config.worker_id * config.world_size + config.rank
+                torch_internals.shard_pipe(self._spec.dataset, config.num_workers * config.world_size, shard)
+                if self._spec.worker_init_fn is not None:
+                    self._spec.worker_init_fn(config.worker_id)
         except Exception as error:  # it stands in for each of this worker's batches
             errors.add_note(error, "Raised in worker_init_fn.")
             self._init_error = error
-        self._sender.observations.after_init()
+
+    def _note_taking(self) -> None:
+        self._status.cells[TAKEN] = 1
+        if self._reader:
+            self._reader.note_taking()
+
+    def _open(self, config: EpochConfig) -> None:
+        reader = self._reader
+        if config.options.seed is None:
+            is_replay = reader is not None and not (config.cursor and states.is_exact(config.cursor.state))
+            self._seeding.seed_held(config, is_replay=is_replay)
+        if reader:
+            reader.open(config)
+        try:
+            if not self._begin_error:
+                self._fetcher.begin(config)
+                self._concurrent = concurrent_for(self._fetcher, self._on_samples_done, in_worker=True)
+        except Exception as error:  # it stands in for each of this epoch's batches
+            errors.add_note(error, "Raised at the start of the epoch, before any sample.")
+            self._begin_error = error
+        if reader:
+            reader.change_own_generators(lambda: self._seeding.go_on(config))
+        else:
+            self._seeding.go_on(config)
 
     def _do(self, request: BatchRequest) -> None:
         try:

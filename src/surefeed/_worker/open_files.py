@@ -2,12 +2,14 @@
 
 import contextlib
 import errno
+import functools
 import gc
 import io
 import os
 import stat
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from surefeed._base import memory, system
@@ -26,7 +28,6 @@ class OpenFile(NamedTuple):
     flags: int
     offset: int
     inode: int
-    is_log: bool  # it is open for both, and looks as if lines are added to its end
 
     @property
     def reads(self) -> bool:
@@ -38,7 +39,7 @@ class OpenFile(NamedTuple):
 
 
 def list_files(statuses: dict[int, os.stat_result]) -> list[OpenFile]:
-    """Regular files and folders, but for standard output and error. An empty file has nothing to read."""
+    """Regular files and folders, but for standard output and error."""
     import fcntl
 
     output = {(statuses[fd].st_dev, statuses[fd].st_ino) for fd in (1, 2) if fd in statuses}
@@ -48,11 +49,7 @@ def list_files(statuses: dict[int, os.stat_result]) -> list[OpenFile]:
         if is_file and (status.st_dev, status.st_ino) not in output and fd not in ours:
             with contextlib.suppress(OSError):  # it has been closed meanwhile, or has no offset
                 flags, offset = fcntl.fcntl(fd, fcntl.F_GETFL), os.lseek(fd, 0, os.SEEK_CUR)
-                at_end = flags & os.O_ACCMODE == os.O_RDWR and offset == status.st_size
-                if at_end and not offset:
-                    flags = flags & ~os.O_ACCMODE | os.O_WRONLY
-                is_log = at_end and offset > 0 and os.pread(fd, 1, offset - 1) == b"\n"
-                found.append(OpenFile(fd, flags, offset, status.st_ino, is_log))
+                found.append(OpenFile(fd, flags, offset, status.st_ino))
     return found
 
 
@@ -81,7 +78,21 @@ def _path_of(fd: int) -> str:
     raise FileNotFoundError(errno.ENOENT, "it has no path")
 
 
-def take_own_offsets(files: list[OpenFile], *, logs_append: bool) -> list[str]:
+@contextlib.contextmanager
+def highest_limit() -> Iterator[None]:
+    """Lift the soft limit on descriptors for a moment. The program may have lowered it below one that it holds."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses a limit of infinity
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def take_own_offsets(files: list[OpenFile]) -> list[str]:
     """Open each readable file anew, under the same number. Returns complaints about those that can't be."""
     complaints = []
     for file in files:
@@ -90,7 +101,7 @@ def take_own_offsets(files: list[OpenFile], *, logs_append: bool) -> list[str]:
             try:
                 if os.fstat(file.fd).st_ino != file.inode:
                     continue
-                own = os.open(_path_of(file.fd), flags | os.O_APPEND * (file.is_log and logs_append))
+                own = os.open(_path_of(file.fd), flags)
             except OSError as error:
                 if error.errno != errno.EBADF:
                     complaints.append(f"descriptor {file.fd} ({error.strerror})")
@@ -101,11 +112,57 @@ def take_own_offsets(files: list[OpenFile], *, logs_append: bool) -> list[str]:
     return complaints
 
 
+class SharedWriting:
+    """Gives a file that is open for reading and writing the best of both offsets.
+
+    A worker reads and seeks through an offset of its own. Until it has moved that offset, its writes go through
+    the training process's, as under torch, so that the lines of a log follow each other.
+    """
+
+    def __init__(self, files: list[OpenFile]) -> None:
+        """In the template, before the files are opened anew."""
+        both = [file for file in files if file.reads and file.writes and not file.flags & os.O_APPEND]
+        self._originals = {file.fd: (os.dup(file.fd), file) for file in both}
+
+    def _target(self, fd: int) -> int:
+        original, file = self._originals.get(fd, (fd, None))
+        if file and os.lseek(fd, 0, os.SEEK_CUR) == file.offset and os.fstat(fd).st_ino == file.inode:
+            return original
+        self._originals.pop(fd, None)
+        return fd
+
+    def begin(self, writers: list[Any]) -> None:
+        """In each worker."""
+        if not self._originals:
+            return
+        stock_write, stock_seek = os.write, os.lseek
+
+        def seek(fd: int, position: int, whence: int = os.SEEK_SET) -> int:
+            if whence != os.SEEK_CUR:
+                self._originals.pop(fd, None)
+            return stock_seek(fd, position, whence)
+
+        def write(fd: int, data: Any) -> int:
+            return stock_write(self._target(fd), data)
+
+        os.write, os.lseek = write, seek  # type: ignore[assignment]
+        for raw in (each.raw for each in writers if type(each) is io.BufferedRandom and not each.closed):
+            if type(raw) is io.FileIO and raw.fileno() in self._originals:
+                vars(raw).update(
+                    write=functools.partial(write, raw.fileno()), seek=functools.partial(seek, raw.fileno())
+                )
+
+
 def keep_locks(files: list[OpenFile]) -> None:
     """A lock belongs to the open file, not to its path. Send `flock` on a locked one to the original."""
     import fcntl
 
-    originals = {file.fd: (os.dup(file.fd), file.inode) for file in files if file.reads and is_locked(file.fd)}
+    locked = system.locked_inodes() if files else set()
+    originals = {
+        file.fd: (os.dup(file.fd), file.inode)
+        for file in files
+        if file.reads and file.inode in locked and is_locked(file.fd)
+    }
     if not originals:
         return
     stock = fcntl.flock
@@ -132,11 +189,11 @@ def discard_inherited_output(files: list[OpenFile], writers: list[Any]) -> None:
     pipes = [fd for fd, status in system.open_descriptors().items() if stat.S_ISFIFO(status.st_mode)]
     with contextlib.ExitStack() as restore, open(os.devnull, "wb") as nowhere:
         for fd in {1, 2, *shared, *pipes}:
-            with contextlib.suppress(OSError):  # it is closed
-                kept = os.dup(fd)
+            with contextlib.suppress(OSError):  # it is closed, or its number is above the limit on descriptors
+                kept, is_inheritable = os.dup(fd), os.get_inheritable(fd)
                 restore.callback(os.close, kept)
-                restore.callback(os.dup2, kept, fd, os.get_inheritable(fd))
                 os.dup2(nowhere.fileno(), fd)
+                restore.callback(os.dup2, kept, fd, is_inheritable)
         _reset(buffers)
         process.flush_files(texts)
         memory.libc().fflush(None)

@@ -100,8 +100,10 @@ def flush_files(files: Iterable[Any]) -> None:
 
 
 def finish(code: int, flush: Callable[[], None]) -> NoReturn:
-    """Exit as a child of multiprocessing does: queues are flushed, and `atexit` does not run."""
+    """Exit as a child of multiprocessing does: threads are joined, queues are flushed, `atexit` does not run."""
     try:
+        flush()
+        threading._shutdown()  # type: ignore[attr-defined]
         flush()
         if util := sys.modules.get("multiprocessing.util"):
             util._run_finalizers()

@@ -178,7 +178,8 @@ def _has_threads() -> bool:
     """A pool that survives a fork either says so by its name or shuts itself down for one."""
 
     def others() -> bool:
-        return any(name not in system.HOUSEKEEPING_THREADS for name in system.thread_names())
+        names = [name for number, name in system.threads().items() if number != os.getpid()]
+        return any(name not in system.HOUSEKEEPING_THREADS for name in names)
 
     if not system.abilities().safe_fork or not others():
         return False

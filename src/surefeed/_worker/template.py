@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from surefeed._base.memory import Descriptor
 from surefeed._batches.spec import DatasetSpec
+from surefeed._transport import record
 from surefeed._transport.channel import Channel
 from surefeed._transport.messages import Fork
 from surefeed._worker import loop, packing, process, signals
@@ -19,6 +20,7 @@ from surefeed._worker.children import Children
 from surefeed._worker.inheritance import Inheritance
 from surefeed._worker.link import Link
 from surefeed._worker.process import Ends
+from surefeed._worker.sender import ForkChecks
 
 
 class Template:
@@ -54,7 +56,7 @@ class Template:
 
     def _be(self, request: Fork, ends: Ends) -> NoReturn:
         process.hold_lifeline(ends.lifeline)
-        wire = self._inheritance.arm_tripwire()
+        wire = self._inheritance.arm_tripwire(record.status_of(ends.record))
         if request.to_pack:
             packing.serve(self._spec, ends)
         link = Link()
@@ -63,4 +65,4 @@ class Template:
             self._inheritance.settle_worker(link, ends.lifeline)
             return self._spec
 
-        loop.work(ends, link, settle, wire)
+        loop.work(ends, link, settle, ForkChecks(wire, self._inheritance.lost_threads))

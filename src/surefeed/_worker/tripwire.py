@@ -1,31 +1,40 @@
-"""Keep a forked worker off the training process's connections, where two would read each other's answers.
+"""Keep a forked worker off what only the training process may use: its connections, pools and event loops.
 
-Each connection's descriptor is pointed at one socket, which holds one byte. Writing to it has the kernel
-end the worker with `SIGNAL`, whatever the dataset catches. Reading takes the byte, which `check` sees
-before a batch is sent. Closing it, as a pool does with a stale connection, is no touch.
+Each connection's descriptor is pointed at one socket, which holds one byte. Writing to it has the kernel send
+`SIGNAL`, and reading takes the byte, which `check` sees before a batch is sent. Closing it, as a pool does with a
+stale connection, is no touch. A pool or an event loop whose threads were not copied notices the first task.
+
+A touch is noted in the worker's status, and then ends the worker with an exception that the dataset is not meant
+to catch, so that it lets go of its locks on the way out.
 """
 
 import contextlib
 import ctypes
 import glob
 import os
-import select
 import signal
 import socket
 import stat
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NoReturn
 
 from surefeed._base import memory
+from surefeed._batches.status import TOUCHED, Touch, WorkerStatus
 
 SIGNAL = getattr(signal, "SIGIO", 0)
+
+
+class Touched(SystemExit):
+    """Ends a worker that has used what only the training process may."""
 
 
 def connections(statuses: dict[int, os.stat_result]) -> dict[int, str]:
     """In the training process: connected sockets and the pipes of helper programs, with a name for each.
 
-    Standard streams, datagram sockets, and pairs of sockets or pipes that were made to be shared are left out.
+    Standard streams are left out, and so are datagram sockets and pairs of sockets or pipes, which workers may
+    rightly share for writing. `evidence` adds those that the dataset reads from.
     """
     standard = {statuses[fd].st_ino for fd in (0, 1, 2) if fd in statuses}
     found, pipes = {}, {}
@@ -56,21 +65,63 @@ def _peer(fd: int) -> str | None:
     return os.fsdecode(address.raw[2 : sizes[1].value].strip(b"\0")) if family == socket.AF_UNIX else None
 
 
+class _LostQueue:
+    """Stands for the queue of a pool whose threads were not copied."""
+
+    def __init__(self, touch: Callable[..., NoReturn]) -> None:
+        self.put = self.put_nowait = touch
+
+
 class Tripwire:
-    def __init__(self, descriptors: Iterable[int]) -> None:
+    def __init__(self, descriptors: list[int], pools: list[Any], status: WorkerStatus) -> None:
+        self._cells = status.cells
+        self._has_descriptors = bool(descriptors)
+        for pool in pools:
+            self._watch_pool(pool)
+        if descriptors:
+            self._watch_descriptors(descriptors)
+
+    def _watch_pool(self, pool: Any) -> None:
+        def touch(*_: Any, **__: Any) -> NoReturn:
+            self._touch(Touch.POOL)
+
+        if hasattr(pool, "call_soon_threadsafe"):
+            vars(pool)["call_soon_threadsafe"] = touch
+        for name in vars(pool).keys() & {"_work_queue", "_work_ids", "_taskqueue"}:
+            vars(pool)[name] = _LostQueue(touch)
+
+    def _watch_descriptors(self, descriptors: list[int]) -> None:
         import fcntl
 
-        self._near, self._far = (memory.Descriptor(end.detach(), inherited=True) for end in socket.socketpair())
-        os.write(self._far.fd, b"\0")
-        signal.signal(SIGNAL, signal.SIG_DFL)
+        near, far = socket.socketpair()
+        far.send(b"\0")
+        far.shutdown(socket.SHUT_WR)  # so that no later read waits
+        self._near, self._far = (memory.Descriptor(end.detach(), inherited=True) for end in (near, far))
+        signal.signal(SIGNAL, self._on_signal)
         fcntl.fcntl(self._far.fd, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(self._far.fd, fcntl.F_SETFL, os.O_ASYNC)
         for fd in descriptors:
             with contextlib.suppress(OSError):  # a library's fork handler has closed it
                 os.dup2(self._near.fd, fd, inheritable=False)
-        self._untouched = select.poll()
-        self._untouched.register(self._near.fd, select.POLLIN)
+
+    def _on_signal(self, *_: Any) -> None:
+        if not self._cells[TOUCHED]:
+            self._touch(Touch.CONNECTION)
+
+    def _touch(self, what: Touch) -> NoReturn:
+        self._cells[TOUCHED] = what
+        raise Touched(1)
 
     def check(self) -> None:
-        if not self._untouched.poll(0):
-            signal.raise_signal(SIGNAL)
+        """Raise if there has been a touch, even one whose exception the dataset has swallowed."""
+        if self._cells[TOUCHED]:
+            raise Touched(1)
+        if self._has_descriptors and not _unread_bytes(self._near.fd):
+            self._touch(Touch.CONNECTION)
+
+
+def _unread_bytes(fd: int) -> int:
+    import fcntl
+    import termios
+
+    return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)

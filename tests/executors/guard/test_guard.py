@@ -10,9 +10,9 @@ import time
 import pytest
 import torch
 from support import Calling, Sharded, Stateful, first_time, flat, noise, segfault, write
+from surefeed._executors.guard import guard
 
 from surefeed import DataLoader, FallbackWarning, LoaderWarning, WorkerDiedError
-from surefeed._executors.guard import guard
 
 PACKAGE = """
 import os, queue, signal, socket, threading, time

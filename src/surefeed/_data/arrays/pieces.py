@@ -1,17 +1,18 @@
 """What one batch needs of each chunk."""
 
+import ctypes
+
 import numpy as np
 
-from surefeed._base import memory, streaming
+from surefeed._base import memory
 from surefeed._data.arrays.grid import Grid, runs
 
 
 class Pieces:
     """A piece is the rows that one sample has in one chunk. `places` are numbers of pieces."""
 
-    def __init__(self, grid: Grid, rows: np.ndarray, width: int, out: np.ndarray, *, is_sent: bool) -> None:
-        """`is_sent`: the batch goes to the training process as it is."""
-        self._out, self._is_rows, self._is_sent = out, width == 1, is_sent
+    def __init__(self, grid: Grid, rows: np.ndarray, width: int, out: np.ndarray) -> None:
+        self._out, self._is_rows = out, width == 1
         self.chunks = grid.chunks_of(rows)
         if self._is_rows:
             self.offsets, self.counts = rows - grid.starts(self.chunks), np.ones(len(rows), np.int64)
@@ -38,7 +39,6 @@ class Pieces:
         out, size = self._out, self._out.nbytes // len(self._out)
         if sources.min() < 0 or (sources + counts).max() > len(rows):
             raise IndexError("a window lies outside its chunk")
-        copy = streaming.copier(out.nbytes * self._is_sent, size)
         target_base, source_base = memory.address_of(out), memory.address_of(rows)
         for target, source, count in zip(targets.tolist(), sources.tolist(), counts.tolist()):
-            copy(target_base + target * size, source_base + source * size, count * size)
+            ctypes.memmove(target_base + target * size, source_base + source * size, count * size)

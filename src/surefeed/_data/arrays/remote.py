@@ -57,7 +57,7 @@ def retrying(read: Callable[[], _T]) -> _T:
     for retry in range(_RETRIES):
         try:
             return read()
-        except OSError as error:
+        except Exception as error:  # raised again, unless it may pass
             if not retries.may_pass(error):
                 raise
             time.sleep(retries.wait_before(retry))

@@ -144,7 +144,7 @@ class Table:
         shared = allocate(size) if final and allocate and size >= collate.LARGE_BYTES else None
         out = np.ndarray((len(rows) * width, *reader.sample_shape), reader.dtype, shared)
         if size and reader.grid:
-            self.caches[number].gather(Pieces(reader.grid, rows, width, out, is_sent=shared is not None))
+            self.caches[number].gather(Pieces(reader.grid, rows, width, out))
         elif size:
             for place, row in enumerate(rows.tolist()):
                 reader.read(row, row + width, out[place * width : (place + 1) * width])

@@ -11,9 +11,8 @@ import torch
 
 from surefeed._base import cuda
 from surefeed._base.errors import warn
-from surefeed._batches import collate
+from surefeed._batches import collate, samples
 from surefeed._config import LoaderConfig
-from surefeed._epoch.device.leaves import map_leaves
 
 
 class Step(Protocol):
@@ -22,6 +21,16 @@ class Step(Protocol):
 
     def finish(self, prepared: Any) -> Any:
         """Runs on the loop's thread, when the batch is handed out."""
+
+
+def _map_movable(batch: Any, method: str, change: Callable[[Any], Any]) -> Any:
+    """Return the batch with `change` applied to each tensor, and to each object that has this method of its own."""
+
+    def visit(_: samples.Path, leaf: Any) -> Any:
+        changed = change(leaf) if callable(getattr(type(leaf), method, None)) else None
+        return leaf if changed is None else changed  # a method that works in place may return nothing
+
+    return samples.map_leaves(batch, visit, method)
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:
@@ -40,7 +49,7 @@ class _Pin:
             return _pinned(leaf) if isinstance(leaf, torch.Tensor) else leaf.pin_memory()
 
         with contextlib.nullcontext() if self._device is None else cuda.runtime.using(self._device):
-            return map_leaves(batch, "pin_memory", pin)
+            return _map_movable(batch, "pin_memory", pin)
 
     def finish(self, prepared: Any) -> Any:
         return prepared
@@ -63,14 +72,14 @@ class _Copy:
             return copies[id(leaf)]
 
         with cuda.runtime.using(self._device):
-            return map_leaves(batch, "to", copy), [*copies.values()], cuda.runtime.record(self._device)
+            return _map_movable(batch, "to", copy), [*copies.values()], cuda.runtime.record(self._device)
 
     def finish(self, prepared: Any) -> Any:
         batch, copies, event = prepared
         there = set(map(id, copies))
         with cuda.runtime.using(self._device):
             cuda.runtime.hand_over(copies, event, self._device)
-            return map_leaves(
+            return _map_movable(
                 batch, "to", lambda leaf: leaf if id(leaf) in there else cuda.runtime.move(leaf, self._device)
             )
 
@@ -113,7 +122,7 @@ def delivery_for(config: LoaderConfig, home: int | None) -> Delivery | None:
     if device is not None and device.type == "cuda":
         return Delivery(_Copy(device.index if device.index is not None else _own_gpu(home)))
     if device is not None and device.type != "cpu":
-        return Delivery(cast(Step, _OnLoop(lambda batch: map_leaves(batch, "to", lambda leaf: leaf.to(device)))))
+        return Delivery(cast(Step, _OnLoop(lambda batch: _map_movable(batch, "to", lambda leaf: leaf.to(device)))))
     if not config.pin_memory:
         return None
     if config.pin_memory_device:

@@ -16,13 +16,13 @@ from surefeed._shipping.steps import CannotShip
 from surefeed._transport.channel import Channel
 from surefeed._transport.messages import Fork, Need, Unpacked
 from surefeed._worker import signals
-from surefeed._worker.inheritance import Inheritance
+from surefeed._worker.inheritance import Guard, Inheritance
 from surefeed._worker.template import Template
 
 
 class _TemplateHandle:
-    def __init__(self, spec: DatasetSpec, guarded: bool) -> None:
-        inheritance = Inheritance(guarded=guarded)
+    def __init__(self, spec: DatasetSpec, guard: Guard | None) -> None:
+        inheritance = Inheritance(guard)
         self.connections = sorted(set(inheritance.connections.values()))
         self.control, control = Channel.pair()
         lifeline, self._lifeline = memory.pipe()
@@ -65,15 +65,15 @@ class _TemplateHandle:
 class ForkLauncher:
     dataset_bytes = 0
 
-    def __init__(self, spec: DatasetSpec, *, guarded: bool, shares_memory: bool) -> None:
-        self._spec, self._guarded, self.shares_memory = spec, guarded, shares_memory
-        self.template = _TemplateHandle(spec, guarded)
+    def __init__(self, spec: DatasetSpec, guard: Guard | None) -> None:
+        self._spec, self.guard = spec, guard
+        self.template = _TemplateHandle(spec, guard)
 
     def start(self, count: int, waiting: Waiting | None) -> list[Worker]:
         if self.template.has_ended():
             warn("The workers' template has been killed, so new workers see the dataset as it is now.")
             self.template.close()
-            self.template = _TemplateHandle(self._spec, self._guarded)
+            self.template = _TemplateHandle(self._spec, self.guard)
         workers: list[Worker] = []
         with contextlib.ExitStack() as on_failure:
             for _ in range(count):

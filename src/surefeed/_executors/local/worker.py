@@ -6,11 +6,11 @@ import select
 import signal
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from surefeed._base import memory, system
-from surefeed._batches.status import STAGE, STOP, Activity, Stage
-from surefeed._executors.handle import Died, Report, Unwatch, Waiting
+from surefeed._batches.status import STOP, Activity, Stage
+from surefeed._executors.handle import Died, Heard, Report, Unwatch, Waiting
 from surefeed._executors.server import server
 from surefeed._transport import record
 from surefeed._transport.channel import Channel
@@ -20,16 +20,18 @@ from surefeed._transport.messages import (
     BatchReady,
     Launch,
     NewSlab,
+    Place,
+    RequestFields,
     Requests,
     Rest,
     SlabsDropped,
     Started,
     Stop,
+    ToWorker,
 )
 from surefeed._worker.process import Ends
 
 _EXIT_NOTICE_SECONDS = 0.5
-_TIDY_UP_SECONDS = 5.0  # for a worker that is past its last batch and is flushing files
 
 
 class LocalWorker:
@@ -79,18 +81,14 @@ class LocalWorker:
     def generators(self) -> bytes | None:
         return record.read_generators(self._record.fd)
 
-    def let_go_on(self, *, is_settled: bool) -> None:
-        """The answer to a `Suspect`."""
-        self._answers.send(Answer(is_settled=is_settled))
-
     def descriptors(self) -> list[int]:
         return [self._channel_fd, self._notices.fileno()]
 
-    def post(self, message: Any) -> bool:
+    def post(self, message: ToWorker) -> bool:
         self._channel.post(message)
         return bool(self._channel.unsent)
 
-    def post_requests(self, requests: list[Any]) -> bool:
+    def post_requests(self, requests: list[RequestFields]) -> bool:
         return self.post(Requests(requests, self._leases.take_released()))
 
     def flush(self) -> bool:
@@ -105,7 +103,7 @@ class LocalWorker:
     def answer(self, payload: Any, refusal: str | None) -> None:
         self._answers.send(Answer(refusal), payload.descriptors if payload else ())
 
-    def read(self, fd: int) -> list[Any]:
+    def read(self, fd: int) -> list[Heard]:
         if fd == self._channel_fd:
             messages = self._receive()
             if not self._channel.closed:
@@ -126,12 +124,12 @@ class LocalWorker:
         stack = record.read_stack(self._record.fd, self._dumped)
         return [*messages, Died(Report(self._pid, self._status.read(), stack, self._code, remark))]
 
-    def _receive(self) -> list[Any]:
-        messages = []
+    def _receive(self) -> list[Heard]:
+        messages: list[Heard] = []
         for message in self._channel.receive(False):
             if type(message) is BatchReady:
                 if message.buffers:
-                    message = message._replace(buffers=self._leases.views(message.buffers))
+                    message = message._replace(buffers=self._leases.views(cast("list[Place]", message.buffers)))
             elif type(message) is NewSlab:
                 self._leases.add(message.slab, message.size, self._channel.descriptors.popleft())
                 continue
@@ -148,7 +146,7 @@ class LocalWorker:
             else:
                 self._code, self._gone = notice.code, True
 
-    def _await_exit(self, deadline: float, messages: list[Any]) -> None:
+    def _await_exit(self, deadline: float, messages: list[Heard]) -> None:
         """Read all that it has sent, until it has ended or the deadline has come."""
         while True:
             poller = select.poll()
@@ -191,15 +189,13 @@ class LocalWorker:
             with contextlib.suppress(OSError):
                 os.kill(self._pid, signal.SIGKILL)
 
-    def finish(self, deadline: float) -> list[Any]:
-        messages: list[Any] = []
+    def finish(self, deadline: float) -> list[Heard]:
+        messages: list[Heard] = []
         if self._record.fd < 0:
             return messages
         try:
             with contextlib.suppress(RuntimeError, MemoryError, IndexError, KeyError):  # what ended it may recur
                 self._await_exit(deadline, messages)
-                if not self._gone and self._status.cells[STAGE] == Stage.STOPPING:
-                    self._await_exit(deadline + _TIDY_UP_SECONDS, messages)
         finally:
             self.kill()
             self._lifeline.close()

@@ -14,6 +14,7 @@ import ray
 from surefeed._base import memory
 from surefeed._batches.status import Activity, Stage
 from surefeed._executors.handle import Died, Report
+from surefeed._executors.pool import GRACE_SECONDS
 from surefeed._transport.messages import BatchReady, Requests
 
 _REPLY_SECONDS = 2.0
@@ -163,7 +164,7 @@ class RayWorker:
     def ask_to_stop(self) -> None:
         if not self._finished and self._stopping is None and not self._lost and ray.is_initialized():
             with contextlib.suppress(Exception):  # the actor may be of a Ray that has been shut down
-                self._stopping = self._relay.stop.remote(self._session, 1.0)
+                self._stopping = self._relay.stop.remote(self._session, GRACE_SECONDS)
 
     def kill(self) -> None:
         self._inbox.put(RuntimeError("the loader was closed"))

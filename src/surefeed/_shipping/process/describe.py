@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from surefeed._shipping.process import audit, snapshots
+from surefeed._shipping.process import snapshots
 
 
 def describe(names: Iterable[str]) -> dict[str, bytes]:
@@ -15,8 +15,6 @@ def describe(names: Iterable[str]) -> dict[str, bytes]:
         try:
             owners = snapshots.take(sys.modules.get(name)) if snapshots.is_watched(name) else {}
             description: dict[str, Any] = {owner: snapshot.fingerprints for owner, snapshot in owners.items()}
-            if audit.is_unfamiliar(name):
-                description[audit.DEEP] = audit.digests(name)
             found[name] = pickle.dumps(description)
         except Exception:  # the training process meets the same fault in its own copy, and reports it
             found[name] = pickle.dumps({})

@@ -1,8 +1,11 @@
-"""Log records go to the training process, whose handlers then write them."""
+"""Log records go to the training process, whose handlers then write them. The dataset's own stay in the worker."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+_HEARD = "surefeed_heard"
+PlacedHandler = tuple[str, int, logging.Handler]  # its logger's name, and its place among that logger's handlers
 
 
 def capture() -> tuple[int, dict[str, tuple[Any, ...]]]:
@@ -22,6 +25,7 @@ class _Forward(logging.Handler):
 
     def __init__(self, logger: str, level: int, send: Callable[[str, Any], None]) -> None:
         super().__init__(level)
+        self.heard_here: set[int] = set()  # the places of the logger's handlers that this process has itself
         self._logger, self._forward = logger, send
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -30,7 +34,8 @@ class _Forward(logging.Handler):
             fields = {
                 k: v if type(v) in (int, float, str, bool, type(None)) else repr(v) for k, v in vars(record).items()
             }
-            self._forward(self._logger, fields | {"msg": record.message, "args": None, "exc_info": None})
+            fields |= {"msg": record.message, "args": None, "exc_info": None, _HEARD: self.heard_here}
+            self._forward(self._logger, fields)
         except Exception:  # as every handler does: logging reports it
             self.handleError(record)
 
@@ -43,8 +48,29 @@ def forward(found: tuple[int, dict[str, Any]], send: Callable[[str, Any], None])
     logging.disable(found[0])  # also clears the loggers' cached levels
 
 
+def handlers_where(matches: Callable[[logging.Handler], bool]) -> list[PlacedHandler]:
+    loggers = {"": logging.root, **logging.root.manager.loggerDict}
+    return [
+        (name, place, handler)
+        for name, logger in loggers.items()
+        for place, handler in enumerate(getattr(logger, "handlers", ()))
+        if matches(handler)
+    ]
+
+
+def keep_here(handlers: Iterable[PlacedHandler]) -> None:
+    """After `forward`: let these handlers hear their records in this process, and not in the training process."""
+    for name, place, handler in handlers:
+        logger = logging.getLogger(name)
+        for forwarder in logger.handlers:
+            if isinstance(forwarder, _Forward):
+                forwarder.heard_here.add(place)
+        logger.addHandler(handler)
+
+
 def handle_log(logger: str, fields: dict[str, Any]) -> None:
+    heard = fields.pop(_HEARD)
     record = logging.makeLogRecord(fields)
-    for handler in logging.getLogger(logger).handlers:
-        if record.levelno >= handler.level:
+    for place, handler in enumerate(logging.getLogger(logger).handlers):
+        if record.levelno >= handler.level and place not in heard:
             handler.handle(record)

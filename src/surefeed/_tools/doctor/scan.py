@@ -19,6 +19,7 @@ from torch.utils.data import Subset
 from surefeed._base import progress, system, torch_internals
 from surefeed._base.errors import LoaderWarning
 from surefeed._batches import collate, forms, naming
+from surefeed._batches.samples import name_of, parts_of
 from surefeed._batches.spec import Located
 from surefeed._config import LoaderConfig
 from surefeed._epoch.epoch import Epoch
@@ -43,7 +44,7 @@ def _has_nan(part: Any) -> bool:
 
 def _inspect(samples: Any) -> tuple[FormKey, str | None]:
     """In place of `collate_fn`: the form of a batch's one sample, and the first of its parts with a NaN."""
-    parts = list(forms.parts_of(samples[0]))
+    parts = [(name_of(path), part) for path, part in parts_of(samples[0])]
     dtypes = [(f"{path} ", f"dtype {part.dtype}") for path, part in parts if hasattr(part, "dtype")]
     return (*forms.form_of(samples[0]).items(), *dtypes), next((path for path, part in parts if _has_nan(part)), None)
 

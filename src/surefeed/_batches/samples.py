@@ -1,0 +1,86 @@
+"""The one walker of samples and batches: what their containers hold, and how to build them anew."""
+
+import array
+import copy
+import dataclasses
+import itertools
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+Path = tuple[Any, ...]  # the keys, places and attribute names that lead from a sample to one of its parts
+_COMMON_LEAVES = frozenset((int, float, bool, str, bytes, type(None), np.ndarray, torch.Tensor))
+_FLAT = (str, bytes, bytearray, array.array, range, memoryview)
+_MAX_DEPTH, _MAX_PARTS = 6, 64
+
+
+class Attribute(str):
+    """A step of a path that is written after a dot."""
+
+
+def children(part: Any) -> Iterable[tuple[Any, Any]] | None:
+    """Return (step, child) for all that a container holds, or None if the part is no container."""
+    kind = type(part)
+    if kind is tuple or kind is list:
+        return enumerate(part)
+    if kind in _COMMON_LEAVES:
+        return None
+    if isinstance(part, Mapping):
+        return part.items()
+    if isinstance(part, Sequence) and not isinstance(part, _FLAT):
+        return zip(map(Attribute, part._fields), part) if hasattr(part, "_fields") else enumerate(part)
+    if dataclasses.is_dataclass(kind) or kind is types.SimpleNamespace:
+        names = vars(part) if hasattr(part, "__dict__") else [field.name for field in dataclasses.fields(part)]
+        return [(Attribute(name), getattr(part, name)) for name in names]
+    return None
+
+
+def _rebuilt(container: Any, parts: dict[Any, Any]) -> Any:
+    """Return a container like this one that holds these parts."""
+    kind = type(container)
+    if kind is tuple or kind is list:
+        return kind(parts.values())
+    if kind is dict:
+        return parts
+    if isinstance(container, (MutableMapping, MutableSequence)):
+        clone = copy.copy(container)
+        for step, part in parts.items():
+            clone[step] = part
+        return clone
+    if isinstance(container, (Mapping, Sequence)):
+        plain = parts if isinstance(container, Mapping) else list(parts.values())
+        try:
+            return getattr(kind, "_make", kind)(plain)
+        except TypeError:  # its constructor takes something else; torch gives a plain container too
+            return plain
+    clone = copy.copy(container)
+    for name, part in parts.items():
+        object.__setattr__(clone, str(name), part)
+    return clone
+
+
+def map_leaves(sample: Any, change: Callable[[Path, Any], Any], method: str = "", path: Path = ()) -> Any:
+    """Return the sample with `change` applied to each leaf. A container that has this `method` counts as a leaf."""
+    held = None if method and callable(getattr(type(sample), method, None)) else children(sample)
+    if held is None:
+        return change(path, sample)
+    return _rebuilt(sample, {step: map_leaves(part, change, method, (*path, step)) for step, part in held})
+
+
+def parts_of(sample: Any, path: Path = (), *, whole: bool = False) -> Iterator[tuple[Path, Any]]:
+    """Yield the sample and what it holds. Unless `whole`, very long or deep containers are cut short."""
+    yield path, sample
+    held = children(sample) if whole or len(path) < _MAX_DEPTH else None
+    for step, part in itertools.islice(held or (), None if whole else _MAX_PARTS):
+        yield from parts_of(part, (*path, step), whole=whole)
+
+
+def leaves_of(sample: Any, *, whole: bool = False) -> Iterator[tuple[Path, Any]]:
+    return ((path, part) for path, part in parts_of(sample, whole=whole) if children(part) is None)
+
+
+def name_of(path: Path) -> str:
+    return "sample" + "".join(f".{step}" if type(step) is Attribute else f"[{step!r}]" for step in path)

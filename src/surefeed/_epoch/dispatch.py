@@ -1,0 +1,633 @@
+"""The pending batches of one epoch: who has which, how many there are, and what is done when a worker fails.
+
+Invariants:
+- Keys are drawn from the order exactly when torch would draw them, unless `prefetch` says that it can't show.
+- Every pending batch has a result, is with a living worker, or is sent as soon as its worker may read.
+- A batch is never with two workers. Before it is sent again, the worker that had it has ended.
+"""
+
+import logging
+import os
+from collections.abc import Collection, Iterator
+from time import perf_counter
+from typing import NamedTuple
+
+from surefeed._base.errors import WorkerDiedError, warn
+from surefeed._batches import naming, seeds, states
+from surefeed._batches.spec import (
+    BatchRequest,
+    BatchResult,
+    Cursor,
+    EpochConfig,
+    JoinedTails,
+    Key,
+    Located,
+    Sharing,
+    Skip,
+)
+from surefeed._batches.status import WHOLE_BATCH
+from surefeed._checkpoint.position import Position
+from surefeed._config import LoaderConfig
+from surefeed._epoch import fault_texts, faults, prefetch
+from surefeed._epoch.faults import Decision, History, Made, Situation
+from surefeed._epoch.loader_state import LoaderState
+from surefeed._epoch.memory_account import MemoryAccount
+from surefeed._epoch.readers import Readers
+from surefeed._epoch.schedule import PendingBatch, Schedule
+from surefeed._epoch.skips import SkipBudget
+from surefeed._epoch.tuner import Tuner
+from surefeed._executors import reports
+from surefeed._executors.ladder import Ladder
+from surefeed._executors.protocol import Event, Executor, Fault, News, Rung, Sample, StartMethod, Usage
+from surefeed._executors.stall_timer import START_GRACE_SECONDS, StallTimer, Wait
+from surefeed._order.order import END, Order
+from surefeed._pickling import failures
+from surefeed._shipping.steps import CannotShip
+from surefeed._transport.messages import Advice, Alone, Answer, Outdated, Unpacked
+from surefeed._worker import generator_log
+
+_MAX_REPORTED = 4
+_LONG_REPLAY_SECONDS = 5.0
+_AHEAD_OF_THREADS = 2  # batches, where `concurrency` loads in the training process
+_log = logging.getLogger("surefeed")
+
+
+class KeptWorkers(NamedTuple):
+    """Persistent workers, and what they were told in earlier epochs."""
+
+    ladder: Ladder
+    executor: Executor
+    config: EpochConfig
+
+    def close(self) -> None:
+        self.executor.close()
+        self.ladder.close()
+
+
+class _Place:
+    """What is known of one worker's number, whichever process has it at the moment."""
+
+    def __init__(self, cursor: Cursor | None, *, has_history: bool) -> None:
+        self.cursor = cursor  # after its latest batch that has arrived
+        self.has_history = has_history  # its generators have moved on from their seeds
+        self.has_produced = False
+        self.seconds = 0.0  # that its batches of this epoch took, and so what a replay would
+        self.is_starting = not has_history
+        self.config: EpochConfig | None = None  # what its process was last told
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        config: LoaderConfig,
+        state: LoaderState,
+        order: Order,
+        epoch_config: EpochConfig,
+        kept: KeptWorkers | None,
+    ) -> None:
+        """This starts the workers, or takes over persistent ones. `begin` must follow."""
+        self._config, self._state, self._order, self._epoch_config = config, state, order, epoch_config
+        self.timer = StallTimer(config.timeout, config.options.stall_warning_seconds)
+        self._is_kept, self._is_lent = kept is not None, False
+        self._history = History()
+        self._memory = MemoryAccount(config, state.notices)
+        self._schedule = Schedule(1, 0, True)
+        self._generators: dict[int, bytes | None] = {}
+        self._has_delivered = self._is_speaking = self.is_closing = False
+        self._is_drawing = True
+        self._delivered = 0
+        self._seconds_curing = 0.0  # in which other deaths could not be noticed
+        self._is_suspecting = False  # there has been a fault in this epoch
+        self._wait: Wait | None = None
+        if kept:
+            self._ladder, self._executor = kept.ladder, kept.executor
+        else:
+            self._start_ladder()
+
+    def _start_ladder(self) -> None:
+        config = self._config
+        self._epoch_config = self._epoch_config._replace(patches=())
+        self._ladder = Ladder(
+            config.spec, config.workers, self._state.start, self.timer, config.options.sample_timeout_seconds
+        )
+        try:
+            self._executor = self._ladder.first(self._one_key)
+        except BaseException:  # passed on
+            self._ladder.close()
+            raise
+
+    def _one_key(self) -> Key | None:
+        """Return a key with one sample: the one under suspicion, or else the next."""
+        climb, pending = self._history.climb, self._schedule.pending
+        number, place = climb.fault.samples[0] if climb and climb.fault.samples else (next(iter(pending), 0), 0)
+        key = pending[number].sent_key if number in pending else self._order.peek()
+        if not self._order.is_shared:
+            return 1
+        if key is END or (self._config.spec.batched and not (isinstance(key, list) and key)):
+            return None
+        return key[max(place, 0) :][:1] if self._config.spec.batched else key
+
+    @property
+    def width(self) -> int:
+        return self._executor.width
+
+    @property
+    def has_workers(self) -> bool:
+        return self._ladder.rung != Rung.HERE
+
+    @property
+    def prefetches(self) -> bool:
+        return self._schedule.prefetches
+
+    @property
+    def sharing(self) -> Sharing | None:
+        return self._readers.sharing if self._readers else None
+
+    @property
+    def is_whole(self) -> bool:
+        """After an exception: whether it came from a wait, and so has left no step half done."""
+        return self._executor.is_waiting or self._is_speaking
+
+    def _depth(self) -> int:
+        """Return how many batches each worker holds. With 0, each is made when it is asked for."""
+        concurrency = self._config.options.concurrency
+        in_flight = -(-concurrency // self._epoch_config.batch_size) if concurrency > 1 else 0
+        if self.has_workers:
+            return in_flight + self._config.prefetch_factor
+        return in_flight and in_flight + _AHEAD_OF_THREADS
+
+    def begin(
+        self, start: Position, sharing: Sharing | None, skips: SkipBudget, generators: dict[int, bytes | None]
+    ) -> None:
+        """`generators` are those of persistent workers that had to make way for new ones."""
+        config, state = self._config, self._state
+        self._skips, self._position, self._handed_out_early = skips, start.batches, set(start.ahead)
+        self._has_begun = any(start.cursors)
+        is_free = config.options.seed is not None and self._order.is_shared and self.has_workers
+        is_free = is_free and not states.is_stateful(config.spec.dataset)
+        self._schedule = Schedule(self.width, self._depth(), config.in_order, start.next_worker, is_free=is_free)
+        self._places = [_Place(cursor, has_history=self._is_kept) for cursor in start.cursors]
+        self._readers = Readers(self.width, sharing) if not self._order.is_shared and self.width > 1 else None
+        self._may_deepen = self.has_workers and prefetch.may_deepen(config, self._ladder.shares_memory)
+        self._tuner = None
+        for worker in range(self.width):
+            saved = generators.get(worker)
+            self._begin(worker, saved and generator_log.for_next_epoch(saved))
+        if self.sharing == Sharing("one"):
+            self._schedule.serve_from(0)
+        if config.auto and self.has_workers and not config.auto.is_fixed:
+            self._resize(config.auto.count)
+            self._tuner = Tuner(config.auto, state.counters)
+        if self.prefetches or config.options.seed is not None:
+            self._fill()
+
+    def _begin(self, worker: int, generators: bytes | None = None, fresh_seed: int | None = None) -> None:
+        place = self._places[worker]
+        config = self._epoch_config._replace(worker_id=worker, cursor=place.cursor, generators=generators)
+        if fresh_seed is not None:
+            config = config._replace(fresh_seed=fresh_seed)
+        if self._ladder.is_guarded and self._ladder.rung == Rung.FORK:
+            config = config._replace(own_errors=frozenset(self._state.start.own_errors))
+        elif self._ladder.is_guarded:
+            config = config._replace(own_errors=frozenset())  # so that it logs its generators, should forks return
+        place.config = self._readers.config_for(config) if self._readers else config._replace(sends_tails=False)
+        self._executor.tell(worker, place.config)
+
+    def _resize(self, count: int) -> None:
+        self._epoch_config = self._epoch_config._replace(num_workers=max(count, self.width))
+        for worker in range(self.width, count):
+            self._executor.start(worker)
+            self._places.append(_Place(None, has_history=False))
+            self._begin(worker)
+        self._schedule.use_workers(count)
+
+    # Keeping the workers supplied.
+
+    def _fill(self) -> None:
+        schedule, order, drawn = self._schedule, self._order, []
+        while self._is_drawing and schedule.has_room():
+            position, failure = self._position, None
+            try:
+                key = order.draw()
+            except Exception as error:  # it is raised in its turn, after the batches that were drawn before it
+                if not position and schedule.prefetches:
+                    raise
+                key, failure = None, error
+            if key is END:
+                self._is_drawing = False
+                break
+            self._position += 1
+            batch = schedule.add(position, key)
+            batch.sampler_state, batch.exhausted = order.state, order.exhausted
+            if failure or (self._handed_out_early and position in self._handed_out_early):
+                result = BatchResult()  # with no error it has no sample either, and only moves the position
+                result.number, result.error, self._is_drawing = batch.number, failure, not failure
+                batch.is_own_failure = True
+                schedule.arrive(result)
+            else:
+                drawn.append(batch)
+        if drawn:
+            self._submit(drawn)
+
+    def _submit(self, batches: list[PendingBatch]) -> None:
+        if self._is_lent:
+            return
+        if self._readers and not self._readers.is_settled:
+            batches = [] if self._places[0].has_produced else self._schedule.unfinished(0)[:1]
+        requests: dict[int, list[BatchRequest]] = {}
+        for batch in batches:
+            if not batch.is_sent:
+                batch.is_sent = True
+                requests.setdefault(batch.worker, []).append(batch.request())
+        for worker, own in requests.items():
+            self._executor.submit(worker, own)
+
+    def _submit_rest(self) -> None:
+        self._submit([batch for batch in self._schedule.pending.values() if not batch.result])
+
+    def next_batch(self, asked: float, *, listens_first: bool) -> PendingBatch | None:
+        """Wait for the batch that is to be handed out next. Returns None at the epoch's end."""
+        schedule = self._schedule
+        self._is_speaking = False
+        if self._tuner and self.has_workers and (count := self._tuner.new_count(self.usage, self._memory.largest)):
+            self._resize(count)
+        if (listens_first or schedule.follows_arrivals) and schedule.prefetches and schedule.pending:
+            self._listen(0)  # so that what has arrived is delivered ahead, and its worker gets more
+        if not schedule.pending:
+            self._fill()
+            if not schedule.pending:
+                return None
+        return self._ready() or self._await(asked)
+
+    def _ready(self) -> PendingBatch | None:
+        return self._schedule.ready() if not self._readers or self._readers.is_settled else None
+
+    def _await(self, asked: float) -> PendingBatch:
+        schedule, self._wait = self._schedule, None
+        while True:
+            self._listen(self.timer.interval)
+            if schedule.follows_arrivals or not schedule.pending:
+                self._fill()
+            if batch := self._ready():
+                break
+            self._wait = self._wait or Wait(self.timer, waited=perf_counter() - asked)
+            self._is_speaking = True
+            self._wait.check(self._whereabouts, START_GRACE_SECONDS * any(place.is_starting for place in self._places))
+            self._is_speaking = False
+        if self._may_deepen and self._delivered > self.width and batch.result:
+            policy, later = self._state.prefetch, schedule.made_by_idle_worker(batch.worker)
+            policy.note_wait(self._config, perf_counter() - asked, batch.result, later)
+            schedule.set_depth(policy.depth(self._config, self._delivered), in_bulk=policy.is_quick)
+        return batch
+
+    def release(self, batch: PendingBatch, *, ends_stream: bool = False) -> None:
+        """The batch is handed out, or left out. Its place is given to another."""
+        schedule = self._schedule
+        if ends_stream:
+            schedule.retire(batch.worker)
+        else:
+            schedule.remove(batch)
+            self._delivered += 1
+        if schedule.prefetches and len(schedule.pending) <= schedule.refill_at:
+            self._fill()
+
+    def ready_ahead(self) -> Iterator[PendingBatch]:
+        return self._schedule.ready_ahead()
+
+    def make_again(self, batch: PendingBatch, key: Key, omit: tuple[int, ...]) -> None:
+        batch.sent_key, batch.omit = key, omit
+        self._schedule.reopen(batch)
+        self._submit([batch])
+
+    def other_batches(self, batch: PendingBatch) -> Iterator[PendingBatch]:
+        """Yield the epoch's later batches, drawing as many as are asked for."""
+        schedule, given = self._schedule, {batch.number}
+        while True:
+            if not schedule.pending.keys() - given:
+                schedule.widen()
+                self._fill()
+            other = next((each for each in schedule.pending.values() if each.number not in given), None)
+            if other is None:
+                return
+            given.add(other.number)
+            yield other
+
+    def add_last(self, keys: list[JoinedTails]) -> None:
+        """Every worker's stream has ended. Have worker 0 make these batches too."""
+        self._is_drawing = False
+        self._schedule.serve_from(0)
+        self._submit([self._schedule.add(self._position, key) for key in keys])
+
+    def next_within(self, seconds: float) -> PendingBatch | None:
+        """As `next_batch`, but it also returns None when the time is up."""
+        deadline = perf_counter() + seconds
+        self._fill()
+        while self._schedule.pending and not self._ready() and perf_counter() < deadline:
+            self._listen(self.timer.interval)
+        return self._ready() if perf_counter() < deadline else None
+
+    # Listening to the workers.
+
+    def _listen(self, seconds: float) -> None:
+        if self._is_lent:
+            self._start_anew()
+        executor = self._executor
+        events = executor.wait(seconds)
+        if self.is_closing:
+            raise RuntimeError("The loader was closed while this iterator waited for a batch.")
+        later = [event for event in events if type(event) is not BatchResult or self._arrive(event)]
+        for event in later:  # these may raise, which must lose no result
+            if self._executor is executor or isinstance(event, BatchResult):
+                self._handle(event, executor)
+        if events and self._wait:
+            self._wait.heard()
+
+    def _arrive(self, result: BatchResult) -> bool:
+        """Give the result to its batch. Returns whether more follows from it."""
+        batch = self._schedule.arrive(result)
+        if batch is None:
+            return False
+        place = self._places[batch.worker]
+        place.has_produced = self._has_delivered = True
+        if result.cursor:
+            place.cursor, place.seconds = result.cursor, place.seconds + result.fetch_seconds
+        return bool(result.private_bytes) or (self._is_suspecting and self._history.is_open)
+
+    def _handle(self, event: Event, source: Executor) -> None:
+        if isinstance(event, News):
+            self._hear(event)
+        elif isinstance(event, Fault):
+            began = perf_counter()
+            self._deal_with(event, began - self._seconds_curing)
+            self._seconds_curing += perf_counter() - began
+        elif batch := self._schedule.pending.get(event.number):
+            if event.private_bytes:
+                self._memory.note(batch.worker, event)
+            if event.is_last and source is self._executor:
+                self._replace(batch.worker)
+            if self._history.is_open and source is self._executor:
+                self._made(batch, event)
+
+    def _hear(self, news: News) -> None:
+        worker, message = news
+        if isinstance(message, Unpacked):
+            self._places[worker].is_starting = False
+        elif isinstance(message, Advice):
+            self._state.notices.warn_once(message.text, message.text)
+        elif isinstance(message, Outdated):
+            self._start_from_today()
+        elif self._readers and not self._readers.is_settled:
+            self._readers.note(worker, message)
+            if self._readers.is_settled:
+                self._let_others_read()
+
+    def _let_others_read(self) -> None:
+        _log.debug("The workers share the stream as %r", self.sharing)
+        if self.sharing == Sharing("one"):
+            self._executor.tell(0, Alone())
+            self._schedule.serve_from(0)
+        else:
+            for worker, place in enumerate(self._places):
+                if place.config and not place.config.opens:
+                    self._begin(worker, place.config.generators, place.config.fresh_seed)
+        self._submit_rest()
+
+    # Faults.
+
+    def _situation(self, worker: int, samples: tuple[Sample, ...] = (), now: float = 0.0) -> Situation:
+        ladder, place, has_indices = self._ladder, self._places[worker], self._order.is_shared
+        may_skip = has_indices and (self._skips.has_room or any(self._skips.allows(self._locate(s)) for s in samples))
+        replays = [each.seconds for each in self._places if not self._order.can_take_over(each.cursor)]
+        return Situation(
+            options=self._config.options,
+            rung=ladder.rung,
+            is_guarded=ladder.is_guarded,
+            can_ship=not ladder.refusal,
+            lost_threads=ladder.lost_threads,
+            has_indices=has_indices,
+            may_skip=may_skip,
+            keeps_place=not place.has_produced or self._order.can_take_over(place.cursor),
+            may_replay=max(replays, default=0) <= _LONG_REPLAY_SECONDS,
+            owed=tuple(batch.number for batch in self._schedule.unfinished(worker)),
+            has_delivered=self._has_delivered,
+            delivered=self._delivered,
+            window=self._schedule.window,
+            now=now,
+        )
+
+    def _deal_with(self, fault: Fault, now: float) -> None:
+        pending, self._is_suspecting = self._schedule.pending, True
+        owed = tuple(sample for sample in fault.samples if sample[0] in pending and not pending[sample[0]].result)
+        if fault.kind == "raised" and not owed:  # nobody waits for that batch any more
+            self._executor.tell(fault.worker, Answer())
+            return
+        fault = fault._replace(samples=owed)
+        lock = self._ladder.held_lock() if fault.kind in ("died", "overdue") else None
+        situation = self._situation(fault.worker, owed, now)
+        situation = situation._replace(loses_shared=bool(lock or fault.report.activity.has_taken))
+        decision, history = faults.decide(fault, self._history, situation)
+        if decision.rung == Rung.FRESH and not self._ladder.can_ship():
+            decision, history = faults.decide(fault, self._history, situation._replace(can_ship=False))
+        if decision.reason == "shared":
+            raise fault_texts.lost_shared(fault, self._name, lock)
+        earlier, self._history = self._history, history
+        try:
+            self._act(decision, fault)
+        except CannotShip:  # the old workers have ended, and fresh ones turn out to be of no use
+            decision, self._history = faults.decide(fault, earlier, situation._replace(can_ship=False))
+            self._act(decision._replace(rung=Rung.FORK if decision.rung is None else decision.rung), fault)
+
+    def _made(self, batch: PendingBatch, result: BatchResult) -> None:
+        errors = (result.error, *(skip.error for skip in result.skips))
+        kinds = tuple(map(failures.kind_of, filter(None, errors)))
+        made = Made(batch.number, batch.worker, kinds, has_failed=bool(kinds) and not result.count)
+        decision, self._history = faults.decide_made(made, self._history, self._situation(batch.worker))
+        if decision.rung == Rung.HERE:
+            self._schedule.reopen(batch)
+        self._act(decision, decision.told[0] if decision.action == "raise" else None)
+
+    def _act(self, decision: Decision, fault: Fault | None) -> None:
+        counters, start, pending = self._state.counters, self._state.start, self._schedule.pending
+        if decision != Decision("wait"):
+            _log.debug("After %s: %s", fault and (fault.kind, f"worker {fault.worker}"), decision[:4])
+        counters.restarts += decision.restarts
+        counters.timeouts += decision.timeouts
+        counters.retries += decision.retries
+        if fault and decision.action == "raise":
+            raise self._error(decision, fault, next(iter(decision.samples), None))
+        for death in decision.told:
+            warn(fault_texts.replaced(reports.death(death.worker, death.report, self._name)))
+        if decision.settled:
+            happened = self._what_happened(decision.settled)
+            self._ladder.settle(happened if self.has_workers else fault_texts.why_here(happened, self._ladder.refusal))
+        if decision.own:
+            start.own_errors.add(decision.own.detail)
+            start.stall_factor *= 3 if decision.own.kind == "stalled" else 1
+        for number in decision.alone:
+            pending[number].alone = True
+        for sample in decision.samples if fault else ():
+            batch = pending[sample[0]]
+            batch.omit += (sample[1],)
+            batch.skips += (Skip(sample[1], self._locate(sample), self._error(decision, fault, sample)),)  # type: ignore[arg-type]
+        if decision.rung is not None:
+            self._move(decision.rung, fault)
+        elif fault and decision.action in ("replace", "skip"):
+            self._replace(
+                fault.worker, last={number for number, _ in fault.samples} if decision.others_first else set()
+            )
+        elif fault and fault.kind == "raised":
+            self._executor.tell(fault.worker, Answer())
+
+    def _what_happened(self, fault: Fault) -> str:
+        return fault_texts.what_happened(fault, self._name, self._ladder.connections)
+
+    def _error(self, decision: Decision, fault: Fault, sample: Sample | None) -> BaseException:
+        def key() -> str | None:
+            return self._locate(sample).key if sample and self._order.is_shared else None
+
+        return fault_texts.error_for(decision, fault, sample, self._name, key, self._config.options)
+
+    def _replace(self, worker: int, last: Collection[int] = ()) -> None:
+        """Give a new worker what its predecessor had left to do. It makes the `last` batches after the others."""
+        self._hand_over(worker, self._executor.start(worker))
+        self._submit(sorted(self._schedule.unfinished(worker), key=lambda batch: batch.number in last))
+
+    def _hand_over(self, worker: int, generators: bytes | None) -> None:
+        place = self._places[worker]
+        place.is_starting = self.has_workers
+        for batch in self._schedule.unfinished(worker):
+            batch.is_sent = False
+        if self._config.options.seed is not None or not (place.has_produced or place.has_history):
+            first = place.config
+            self._begin(worker, first and first.generators, first and first.fresh_seed)
+        elif generators or not self._order.can_take_over(place.cursor):
+            self._begin(worker, generators)
+        else:
+            self._begin(worker, fresh_seed=seeds.derive(b"restart", int.from_bytes(os.urandom(8), "little")))
+
+    def _stop_workers(self, cause: Fault | None) -> None:
+        """End all workers, and keep what they have finished. Raises if something shared is lost with them."""
+        if self._generators:  # they have ended already
+            return
+        left = self._executor.stop(cause)
+        for result in left.results:
+            self._arrive(result)
+        self._generators = left.generators
+        lock = self._ladder.held_lock() if cause else None
+        if cause and (lock or left.has_taken):
+            raise fault_texts.lost_shared(cause, self._name, lock)
+
+    def _move(self, rung: Rung, cause: Fault | None) -> None:
+        """End the workers, and send their unfinished batches to those of another rung. Raises CannotShip."""
+        self._stop_workers(cause)
+        if rung == Rung.HERE and self._readers and self.sharing != Sharing("one"):
+            self._drop_shares()
+        climb, width = self._history.climb, max(self.width, self._epoch_config.num_workers)
+        is_stuck = bool(climb and climb.fault.kind in ("deadlocked", "stalled"))
+        self._executor = self._ladder.open(rung, width, self._one_key, may_be_stuck=is_stuck)
+        self._take_over()
+
+    def _drop_shares(self) -> None:
+        """The training process is to read the whole stream, which it can only from its start."""
+        if self._delivered or self._has_begun:
+            assert self._history.climb
+            reason = fault_texts.why_here(self._what_happened(self._history.climb.fault), self._ladder.refusal)
+            self._state.start.learn(StartMethod("none", reason))
+            raise WorkerDiedError(
+                f"This epoch can't go on, as {reason}. The training process can't take over the streams of "
+                "several workers that have begun. It loads from the next iter() on."
+            )
+        for batch in [batch for batch in self._schedule.pending.values() if batch.result]:
+            self._schedule.reopen(batch)
+        self._places[0].cursor = None
+
+    def _take_over(self) -> None:
+        """Begin the epoch anew on an executor that has taken another's place."""
+        generators, self._generators = self._generators, {}
+        if self.width != len(self._places) or not self.has_workers:
+            first = self._places[0].cursor if not self._order.is_shared else None
+            self._places = [_Place(first, has_history=self.has_workers) for _ in range(self.width)]
+            self._schedule.move_to(self.width, self._depth())
+            self._readers, self._may_deepen = None, False
+        for worker in range(self.width):
+            self._hand_over(worker, generators.get(worker))
+        self._submit_rest()
+        self._state.counters.num_workers = self.width if self.has_workers else 0
+
+    def _start_from_today(self) -> None:
+        """Persistent workers can't take on the dataset's changes, so new ones start from it as it is now."""
+        self._stop_workers(None)
+        self._ladder.close()
+        self._generators = {
+            worker: saved and generator_log.for_next_epoch(saved) for worker, saved in self._generators.items()
+        }
+        self._start_ladder()
+        self._take_over()
+
+    def _start_anew(self) -> None:
+        """This iterator is used again after a later one took its persistent workers."""
+        if not all(not place.has_produced or self._order.can_take_over(place.cursor) for place in self._places):
+            raise RuntimeError(
+                "A later iter() has taken this iterator's persistent workers, and with them its place in the "
+                "stream. Use persistent_workers=False to run two iterators of a stream side by side."
+            )
+        self._start_ladder()
+        self._is_lent = False
+        self._take_over()
+
+    # Naming samples.
+
+    def _locate(self, sample: Sample) -> Located:
+        key, place = self._schedule.pending[sample[0]].sent_key, sample[1]
+        is_one = not self._config.spec.batched or place == WHOLE_BATCH
+        return naming.locate(self._config.spec.dataset, key if is_one else list(key)[place])
+
+    def _name(self, number: int, place: int) -> str:
+        batch = self._schedule.pending.get(number)
+        if batch is None:
+            return "an earlier batch"
+        if type(batch.key) is JoinedTails:
+            return "the samples that were left at the stream's end"
+
+        def taken() -> int:
+            before = -1 if batch.result else self._schedule.unfinished(batch.worker).index(batch)
+            return max(0, (self._places[batch.worker].cursor or Cursor()).samples + batch.key * before)
+
+        return self._order.name(batch.sent_key, place, batch.worker, taken)
+
+    def _whereabouts(self) -> str:
+        owing = dict.fromkeys(batch.worker for batch in self._schedule.pending.values() if not batch.result)
+        found = [self._executor.report(worker) for worker in list(owing)[:_MAX_REPORTED]]
+        return "\n".join(reports.whereabouts(title, report, self._name) for title, report in found)
+
+    # The end.
+
+    def usage(self) -> Usage:
+        return Usage() if self._is_lent else self._executor.usage()
+
+    def rest(self) -> bool:
+        """The epoch is over. Returns whether its workers can be kept for the next."""
+        if self._is_lent or not self.has_workers:
+            return False
+        self._executor.rest()
+        return True
+
+    def lend(self) -> KeptWorkers | None:
+        """Give the workers to a later epoch."""
+        if self._is_lent or not self.has_workers:
+            return None
+        self._is_lent = True
+        return KeptWorkers(self._ladder, self._executor, self._epoch_config)
+
+    def interrupt(self) -> None:
+        self.is_closing = True
+        self._executor.interrupt()
+
+    def close(self, *, at_once: bool) -> None:
+        try:
+            if not self._is_lent:
+                self._executor.close(at_once=at_once)
+        finally:
+            if not self._is_lent:
+                self._ladder.close()
+            self._schedule.clear()

@@ -1,0 +1,232 @@
+"""The rungs on which one copy of a dataset can be loaded, and the executor for each.
+
+    fork ──▶ a new fork ──▶ fresh workers ──▶ the training process
+
+The ladder starts executors and keeps what they are started from. When to climb is decided in `_epoch.faults`.
+Every rung but the last sees the dataset as it was when the ladder was made.
+"""
+
+import contextlib
+import io
+import logging
+import math
+from collections.abc import Callable, Iterator
+from typing import cast
+
+import torch
+
+from surefeed._base import system
+from surefeed._base.errors import FallbackWarning, warn
+from surefeed._batches.spec import DatasetSpec, Key
+from surefeed._executors import evidence, fresh_check
+from surefeed._executors.evidence import Evidence
+from surefeed._executors.handle import Launcher
+from surefeed._executors.in_process import InProcessExecutor
+from surefeed._executors.local.forked import ForkLauncher
+from surefeed._executors.local.fresh import FreshLauncher
+from surefeed._executors.local.packed_in_fork import PackedInFork, PackerFailed
+from surefeed._executors.pool import naming_the_limit
+from surefeed._executors.protocol import Executor, Rung, StartMethod
+from surefeed._executors.shipped import PackedHere, Shipment, ShippingLauncher
+from surefeed._executors.stall_timer import StallTimer
+from surefeed._executors.start_method import StartState, WorkerOptions, choose
+from surefeed._executors.watch import Guarding
+from surefeed._executors.workers import WorkerExecutor
+from surefeed._shipping.process import logs
+from surefeed._shipping.steps import CannotShip
+from surefeed._worker import shared_objects
+
+_RUNGS = {"fork": Rung.FORK, "fresh": Rung.FRESH, "ray": Rung.FRESH, "none": Rung.HERE}
+_STALL_SECONDS = 5.0
+_log = logging.getLogger("surefeed")
+
+# Gives a key whose batch has one sample, by which fresh workers are checked, or None if the epoch is empty.
+OneKey = Callable[[], Key | None]
+
+
+class Ladder:
+    def __init__(
+        self, spec: DatasetSpec, options: WorkerOptions, state: StartState, timer: StallTimer, limit: float | None
+    ) -> None:
+        """`limit` is `sample_timeout_seconds`, within which a stall must be noticed."""
+        self._spec, self._options, self._state, self._timer = spec, options, state, timer
+        self._shortest_limit = min(timer.timeout or math.inf, limit or math.inf)
+        self._forks: ForkLauncher | None = None
+        self._fresh: ShippingLauncher | None = None
+        self._found = Evidence()
+        self.rung = Rung.HERE
+        self.is_guarded = False  # it has begun with forks, and may climb
+
+    @property
+    def shares_memory(self) -> bool:
+        return self._found.shares_memory
+
+    @property
+    def lost_threads(self) -> bool:
+        """Whether the fork has left behind a thread that is no known bystander."""
+        lost = self._forks.guard.lost_threads if self._forks and self._forks.guard else None
+        return bool(lost and (lost.named or lost.unnamed))
+
+    @property
+    def connections(self) -> list[str]:
+        return self._forks.template.connections if self._forks else []
+
+    @property
+    def refusal(self) -> str:
+        """Why the dataset can't go to fresh workers."""
+        return str(self._state.unshippable or "")
+
+    def held_lock(self) -> str | None:
+        """Return the path of a lock of the dataset's that an ended worker may have taken with it."""
+        return shared_objects.held_lock(self._spec.reached)
+
+    def first(self, one_key: OneKey) -> Executor:
+        """Return the executor with which an epoch starts."""
+        options, state = self._options, self._state
+        if options.num_workers:
+            self._found = evidence.gather(self._spec, options.num_workers)
+            self._spec.log_handlers = self._own_handlers()
+        state.method = choose(options, state.learnt, self._found, system.abilities())
+        _log.debug("Workers start as %r: %s", *state.method)
+        if state.method.name == "none" and options.num_workers and not state.learnt:
+            state.fall_back(state.method.reason)
+        self.is_guarded = state.method.name == "fork" and options.context != "fork"
+        try:
+            return self.open(_RUNGS[state.method.name], options.num_workers, one_key)
+        except CannotShip as refusal:
+            if options.cluster:
+                raise RuntimeError(f"surefeed can't ship the dataset to the cluster: {refusal}.") from None
+        self._go_without_shipping()
+        return self.first(one_key)
+
+    def _go_without_shipping(self) -> None:
+        """Fresh workers were chosen, and the dataset can't go to them."""
+        state, context, text = self._state, self._options.context, "the dataset can't be shipped to fresh workers"
+        assert state.unshippable
+        if state.unshippable.needs_this_process or not system.abilities().safe_fork:
+            state.fall_back(f"{text}: {self.refusal}")
+            return
+        if context:
+            advice = "Forking the training process instead. Leave multiprocessing_context out to accept that."
+            warn(f"You asked for {context!r}, but {text}: {self.refusal}. {advice}", FallbackWarning)
+        state.learnt = StartMethod("fork", f"the dataset can't be shipped: {self.refusal}")
+
+    def _own_handlers(self) -> list[logs.PlacedHandler]:
+        """Return the log handlers that the dataset holds, or whose stream it does."""
+        held = {id(thing) for _, thing in self._spec.reached.objects}
+        return logs.handlers_where(lambda handler: id(handler) in held or _writes_to_memory(handler, held))
+
+    def open(self, rung: Rung, width: int, one_key: OneKey, *, may_be_stuck: bool = False) -> Executor:
+        """Start workers on a rung. Those of any other have ended. Raises CannotShip."""
+        self.rung = rung
+        if rung != Rung.FRESH:
+            self._drop_fresh()
+        if rung == Rung.HERE:
+            return InProcessExecutor(self._spec, may_be_stuck=may_be_stuck)
+        with naming_the_limit():
+            if rung == Rung.FORK:
+                return self._forked(width)
+            with self._remembering_refusal():
+                return self._shipped(width, one_key)
+
+    def _forked(self, width: int) -> Executor:
+        if self._forks is None:
+            guard = evidence.guard_for(self._spec, width) if self.is_guarded else None
+            self._forks = ForkLauncher(self._spec, guard)
+        return WorkerExecutor(self._forks, width, self._timer, self._guarding())
+
+    def _guarding(self) -> Guarding | None:
+        if not self.is_guarded or not self._forks or not self._forks.guard:
+            return None
+        lost, state, limit = self._forks.guard.lost_threads, self._state, self._shortest_limit
+        may_stall = lost.named or lost.unnamed >= torch.get_num_threads()  # fewer may all be OpenMP's
+        seconds = min(_STALL_SECONDS, 0.6 * limit)
+        return Guarding(lambda: seconds * state.stall_factor if may_stall else None, self._forks.template.pid)
+
+    def can_ship(self) -> bool:
+        """Pack the dataset for fresh workers, if that has not been done, and say whether it worked."""
+        with contextlib.suppress(CannotShip), self._remembering_refusal():
+            self._fresh_launcher()
+        return self._state.unshippable is None
+
+    @contextlib.contextmanager
+    def _remembering_refusal(self) -> Iterator[None]:
+        try:
+            yield
+        except CannotShip as refusal:  # passed on. Its traceback would keep the payload, so a copy is remembered.
+            self._state.unshippable = CannotShip(str(refusal), refusal.needs_this_process)
+            self._drop_fresh()
+            _log.debug("The dataset can't go to fresh workers: %s", self.refusal)
+            raise
+
+    def _fresh_launcher(self) -> ShippingLauncher:
+        options, state, waiting = self._options, self._state, self._timer.for_server()
+        if state.unshippable and self._forks:
+            raise CannotShip(self.refusal, state.unshippable.needs_this_process)
+        if self._fresh is None and options.cluster:
+            from surefeed._executors.ray.launcher import RayLauncher
+
+            width = options.num_workers
+            self._fresh = RayLauncher(options.cluster, state.idle_actors, self._spec, width, state.notices, waiting)
+        elif self._fresh is None:
+            self._fresh = FreshLauncher(self._packed(as_at_start=True), options.num_workers, state.notices)
+        return self._fresh
+
+    def _packed(self, *, as_at_start: bool) -> Shipment:
+        width, waiting = self._options.num_workers, self._timer.for_server()
+        if as_at_start and self._forks:
+            with contextlib.suppress(PackerFailed):  # packing runs libraries' code, which may fail in a fork too
+                return PackedInFork(self._forks, width, waiting)
+        return PackedHere(self._spec, width, waiting)
+
+    def _shipped(self, width: int, one_key: OneKey) -> Executor:
+        launcher = self._fresh_launcher()
+        if not self._state.is_checked and (key := one_key()) is not None:
+            self._check(launcher, key)
+            self._state.is_checked = True
+        launcher.give_cautions(launcher.shipment.summary.cautions)
+        executor = WorkerExecutor(cast(Launcher, launcher), width, self._timer, self._guarding())
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(executor.close, at_once=True)
+            executor.await_first()
+            on_failure.pop_all()
+        return executor
+
+    def _check(self, launcher: ShippingLauncher, key: Key) -> None:
+        """Raise CannotShip if a fresh worker gives another sample than the training process."""
+        is_local = isinstance(launcher, FreshLauncher)
+        found = is_local and fresh_check.difference(self._spec, cast(Launcher, launcher), key, self._timer)
+        if not is_local or (found and self._forks):  # the loop may have changed the dataset since the epoch's start
+            now = FreshLauncher(self._packed(as_at_start=False), 1, self._state.notices)
+            with contextlib.closing(now):
+                found = fresh_check.difference(self._spec, now, key, self._timer)
+        if found:
+            raise CannotShip(
+                f"in a fresh process its first sample {found}, so it depends on something that does not travel, such "
+                "as a library's setting or the order of a set. Set that up in worker_init_fn"
+            )
+
+    def settle(self, reason: str) -> None:
+        """The fault that led to this rung has proved to be the fork's. Later epochs start here."""
+        _log.debug("The rung %s has cured the fault: %s", self.rung.name, reason)
+        self.is_guarded = False
+        if self.rung == Rung.HERE:
+            self._state.fall_back(reason)
+        else:
+            self._state.learn(StartMethod("fresh", f"{reason}, and a fresh one did not"))
+
+    def _drop_fresh(self) -> None:
+        fresh, self._fresh = self._fresh, None
+        if fresh:
+            fresh.close()
+
+    def close(self) -> None:
+        self._drop_fresh()
+        forks, self._forks = self._forks, None
+        if forks:
+            forks.close()
+
+
+def _writes_to_memory(handler: logging.Handler, held: set[int]) -> bool:
+    stream = vars(handler).get("stream")
+    return isinstance(stream, io.StringIO) and id(stream) in held

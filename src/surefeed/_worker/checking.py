@@ -1,0 +1,71 @@
+"""Load one sample under fixed seeds, so that a fresh worker's copy of the dataset can be compared with the original."""
+
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from surefeed._base import torch_internals
+from surefeed._base.options import Options
+from surefeed._batches import samples
+from surefeed._batches.kinds import fetcher_for
+from surefeed._batches.spec import BatchRequest, DatasetSpec, EpochConfig, Key
+from surefeed._batches.status import WorkerStatus
+from surefeed._introspection import sketch
+from surefeed._introspection.objects import is_atom
+from surefeed._transport.messages import Check, Checked
+
+Parts = dict[str, Any]  # by path: an array, a plain value, or the name of a class
+_EFFECTS = frozenset("os.rename os.remove os.rmdir os.truncate os.kill os.fork os.system subprocess.Popen".split())
+_TAKING = frozenset(("socket.connect", "socket.sendto"))  # a stream may take its samples from a server's queue
+
+
+def _comparable(part: Any) -> Any:
+    if isinstance(part, torch.Tensor) and not (part.is_nested or part.is_quantized or part.is_meta):
+        dense = torch.Tensor.as_subclass(part, torch.Tensor).detach().cpu().to_dense().resolve_conj()
+        return (dense.double() if dense.is_floating_point() else dense).numpy().copy()
+    if (isinstance(part, (np.ndarray, np.generic)) and not part.dtype.hasobject) or hasattr(type(part), "getbands"):
+        return np.array(part)
+    return part if is_atom(part) else type(part).__name__
+
+
+def load_parts(spec: DatasetSpec, key: Key) -> Parts:
+    """Return the parts of the batch that has only this key's sample, or the class of its error."""
+    fetcher, config = fetcher_for(spec, WorkerStatus()), EpochConfig(0, Options(seed=0))
+    fetcher.configure(config)
+    try:
+        with fetcher.keeping_generators():
+            fetcher.begin(config)
+            result = fetcher.make(BatchRequest(0, 0, key))
+    except Exception as error:  # the epoch itself will raise it
+        return {"error": type(error).__name__}
+    finally:
+        fetcher.close()
+    if result.error is not None:
+        return {"error": type(result.error).__name__}
+    leaves = samples.leaves_of(result.batch, whole=True)
+    return {"error": None} | {samples.name_of(path): _comparable(part) for path, part in leaves}
+
+
+def answer(spec: DatasetSpec, check: Check, send: Callable[[Checked], None]) -> None:
+    """In a worker that serves no epoch. It gives up just before anything that another process could notice."""
+
+    def give_up_before_effects(event: str, arguments: tuple[Any, ...]) -> None:
+        writes = event == "open" and not isinstance(arguments[0], int) and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if (writes and arguments[0] != os.devnull) or event in _EFFECTS or (spec.kind == "stream" and event in _TAKING):
+            os._exit(0)
+
+    sys.dont_write_bytecode = True
+    sys.addaudithook(give_up_before_effects)
+    if check.runs_init and spec.worker_init_fn:
+        torch_internals.set_worker_info(0, 1, 0, spec.dataset)
+        spec.worker_init_fn(0)
+    before = sketch.take(spec.roots())
+    parts = load_parts(spec, pickle.loads(check.key))
+    changed = sketch.changes(before, sketch.take(spec.roots()))
+    moves_on = spec.kind == "stream" and not all(sketch.is_unset(before.get(path)) for path in changed)
+    send(Checked(None if moves_on else pickle.dumps(parts)))
