@@ -12,6 +12,8 @@ import weakref
 
 import torch
 
+from surefeed._base import cuda
+
 RUBBISH = -7
 
 
@@ -22,6 +24,7 @@ class Model:
         self._pinned, self._devices, self._guarded = {}, {}, set()
         self._capturing = None
         self.faults, self.threads = [], set()
+        self.pinned_by_copy = 0
 
     # The interface.
 
@@ -46,6 +49,9 @@ class Model:
 
     def pin(self, tensor):
         self._call("pin")
+        if self.is_pinned(tensor):
+            return tensor
+        self.pinned_by_copy += tensor.nbytes
         pinned = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
         self._note(self._pinned, pinned, True)
         return pinned
@@ -54,6 +60,22 @@ class Model:
         self._call("copy")
         target = self._copy(pinned, device, ("side", device))
         # The side stream may reuse its memory as soon as it is dropped, unless the consumer's use is on record.
+        weakref.finalize(target, self._free, target.data, id(target), device)
+        return target
+
+    def empty_pinned(self, shape, dtype, strides=()):
+        self._call("pin")
+        pinned = torch.empty_strided(shape, strides, dtype=dtype) if strides else torch.empty(shape, dtype=dtype)
+        self._note(self._pinned, pinned, True)
+        return pinned
+
+    def look_up(self, pixels, table, strides, device):
+        self._call("look up")
+        target = torch.empty_strided(pixels.shape, strides, dtype=table.dtype).fill_(RUBBISH)
+        self._note(self._devices, target, device)
+        memories = pixels.data, table.data, target.data
+        with self._lock:
+            self._queues["side", device].append(lambda: cuda.look_up(*memories))
         weakref.finalize(target, self._free, target.data, id(target), device)
         return target
 
@@ -128,7 +150,9 @@ class Model:
                     queue.popleft()()
 
     def _copy(self, source, device, stream):
-        target = torch.full_like(source, RUBBISH, memory_format=torch.contiguous_format)
+        target = torch.full_like(
+            source, RUBBISH % 256 if source.dtype == torch.uint8 else RUBBISH, memory_format=torch.contiguous_format
+        )
         self._note(self._devices, target, device)
         source, memory = source if self.is_pinned(source) else source.clone(), target.data  # pageable memory is staged
         with self._lock:
@@ -139,7 +163,9 @@ class Model:
         if key in self._guarded:
             self._guarded.remove(key)
         else:
-            self._queues["side", device].append(lambda: memory.fill_(RUBBISH))
+            self._queues["side", device].append(
+                lambda: memory.fill_(RUBBISH % 256 if memory.dtype == torch.uint8 else RUBBISH)
+            )
 
 
 class Real:

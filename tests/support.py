@@ -37,7 +37,13 @@ class Calling(Dataset):
 
 
 def fresh_loader(*arguments, **options):
-    return surefeed.DataLoader(*arguments, **{"multiprocessing_context": "spawn"} | options)
+    """A loader whose fresh workers are not compared with this process, so that a test sees what has reached them."""
+    return unchecked(surefeed.DataLoader(*arguments, **{"multiprocessing_context": "spawn"} | options))
+
+
+def unchecked(loader):
+    loader._loader_state.start.is_checked = True
+    return loader
 
 
 def in_worker(function, workers=1):

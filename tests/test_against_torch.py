@@ -81,7 +81,9 @@ def random_options(chance):
 def observe(kind, options, limits):
     torch.manual_seed(1), np.random.seed(1), random.seed(1)
     loader, seen = kind(**options), []
-    for limit in limits:
+    for epoch, limit in enumerate(limits):
+        if isinstance(options.get("sampler"), data.DistributedSampler):
+            options["sampler"].set_epoch(epoch)
         seen.append([(batch, torch.rand(())) for batch in itertools.islice(loader, limit)])
     return seen, torch.rand(()), np.random.rand(), random.random()
 

@@ -208,7 +208,7 @@ def test_a_loader_inside_a_dataset():
     assert flat(DataLoader(inner, num_workers=1)) == [1, 3]
 
 
-def test_own_generator_gets_one_warning_unless_it_is_seeded_for_each_worker():
+def test_own_generator_is_seeded_apart_unless_worker_init_fn_does_that():
     class Own(Calling):
         def __init__(self):
             self.length, self.random = 8, np.random.default_rng(0)
@@ -220,22 +220,22 @@ def test_own_generator_gets_one_warning_unless_it_is_seeded_for_each_worker():
         get_worker_info().dataset.random = np.random.default_rng(get_worker_info().seed)
 
     loader = DataLoader(Own(), num_workers=2)
-    with pytest.warns(surefeed.LoaderWarning, match="generator of its own") as said:
-        list(loader), list(loader)
-    assert len(said) == 1
-    assert len(set(flat(DataLoader(Own(), num_workers=2, worker_init_fn=reseed)))) == 8
+    assert len(set(flat(loader) + flat(loader))) == 16
+    draws = []
+    for kind in (DataLoader, torch.utils.data.DataLoader):
+        torch.manual_seed(0)
+        draws.append(flat(kind(Own(), num_workers=2, worker_init_fn=reseed)))
+    assert draws[0] == draws[1]
 
 
-def test_a_stream_that_does_not_shard_gets_one_warning(Loader):
+def test_a_stream_that_does_not_shard_gives_each_sample_once(Loader):
     class Whole(IterableDataset):
         def __iter__(self):
             return iter(range(4))
 
-    with pytest.warns(surefeed.LoaderWarning, match="same samples") as said:
-        assert flat(Loader(Whole(), num_workers=2)) == [0, 0, 1, 1, 2, 2, 3, 3]
-    assert len(said) == 1
     with warnings.catch_warnings():
         warnings.simplefilter("error", surefeed.LoaderWarning)
+        assert flat(Loader(Whole(), num_workers=2)) == [0, 1, 2, 3]
         assert flat(Loader(Sharded(), num_workers=2)) == list(range(20))
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from surefeed._data.cached import cached
     from surefeed._data.per_worker import PerWorker
     from surefeed._data.sharded import EvaluationSampler
+    from surefeed._data.shards.stream import ShardStream
     from surefeed._data.shared_list import SharedList
     from surefeed._epoch.stats import Stats
     from surefeed._executors.ray.cluster import RayCluster
@@ -29,6 +30,7 @@ __all__ = [
     "LoaderWarning",
     "PerWorker",
     "RayCluster",
+    "ShardStream",
     "SharedList",
     "Stats",
     "WorkerDiedError",
@@ -45,6 +47,7 @@ _HOMES = {
     "EvaluationSampler": "._data.sharded",
     "PerWorker": "._data.per_worker",
     "RayCluster": "._executors.ray.cluster",
+    "ShardStream": "._data.shards.stream",
     "SharedList": "._data.shared_list",
     "Stats": "._epoch.stats",
     "cached": "._data.cached",
@@ -54,6 +57,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)

@@ -67,6 +67,7 @@ class DataLoader(_Base[T_co]):
         max_retries: Further tries for a sample whose storage fails for a moment.
         sample_timeout_seconds: A worker that is stuck this long on one sample is replaced.
         uneven_ranks: `"stop"` ends the epoch on all ranks at the same step.
+        optimize: `False` turns the fast path off, so that the dataset's own code runs for every sample.
     """
 
     cluster: RayCluster | None
@@ -104,6 +105,7 @@ class DataLoader(_Base[T_co]):
         max_retries: int = Options.max_retries,
         sample_timeout_seconds: float | None = Options.sample_timeout_seconds,
         uneven_ranks: Literal["stop"] | None = Options.uneven_ranks,
+        optimize: bool = Options.optimize,
     ) -> None:
         given = locals()
         vars(self).update({name: given[name] for name in NAMES})
@@ -192,24 +194,28 @@ class DataLoader(_Base[T_co]):
         """The position after the last batch handed out. Safe to call from a signal handler."""
         return self._loader_state.save(read(self))
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from a saved position at the next `iter()`. `{}` starts afresh.
+    def load_state_dict(self, state_dict: dict[str, Any] | list[dict[str, Any]]) -> None:
+        """Go on from a saved position at the next `iter()`. `{}` starts afresh, and a list holds each rank's state.
 
         Raises ValueError, and changes nothing, if the state does not fit this loader.
         """
-        saved = state_dict.get("seed") if isinstance(state_dict, dict) else None
+        self._load(state_dict, is_unasked=any(framework.is_restoring() for framework in integrations.loaded()))
+
+    def _load(self, state: Any, *, is_unasked: bool) -> None:
+        first = state[0] if isinstance(state, list) and state else state
+        saved = first.get("seed") if isinstance(first, dict) else None
         config = read(self)
         if isinstance(self.seed, DrawnSeed) and isinstance(saved, int):
             config.options = dataclasses.replace(config.options, seed=saved)
-        self._loader_state.load(config, state_dict)
+        (self._loader_state.load_nearest if is_unasked else self._loader_state.load)(config, state)
         if isinstance(self.seed, DrawnSeed) and isinstance(saved, int):
             self.seed = DrawnSeed(saved)
             for shuffle in (each for each in nested(config.index_sampler) if isinstance(each, Shuffle)):
                 shuffle.seed = saved
 
     def stats(self) -> Stats:
-        """Speed, waiting, slow samples and faults, over all epochs so far. It prints as a table."""
-        return self._loader_state.stats(read(self).spec)
+        """What limits the loop, with speed, waiting, slow samples and faults. It prints as a table."""
+        return self._loader_state.stats(read(self))
 
     def close(self) -> None:
         """Stop all workers. Batches stay readable, and a later `iter()` starts new workers."""

@@ -16,7 +16,8 @@ from surefeed._base import system
         ({"LOCAL_WORLD_SIZE": "4", "SLURM_TASKS_PER_NODE": "1(x2)", "WORLD_SIZE": "8"}, 4),
         ({"WORLD_SIZE": "8", "LOCAL_RANK": "3", "MASTER_ADDR": "127.0.0.1"}, 8),
         ({"SLURM_STEP_TASKS_PER_NODE": "8(x2),4", "SLURM_NODEID": "1", "WORLD_SIZE": "20"}, 8),
-        ({"SLURM_TASKS_PER_NODE": "8(x2),4", "SLURM_NODEID": "2"}, 4),
+        ({"SLURM_TASKS_PER_NODE": "8(x2),4", "SLURM_NODEID": "2", "SLURM_STEP_ID": "0"}, 4),
+        ({"SLURM_TASKS_PER_NODE": "16", "SLURM_NTASKS": "16"}, 1),
         ({"SLURM_TASKS_PER_NODE": "1(x2)", "WORLD_SIZE": "8", "MASTER_ADDR": "node1"}, 4),
     ],
 )

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import Calling, Sharded, flat, own_share
 
-from surefeed import DataLoader, LoaderWarning
+from surefeed import DataLoader
 
 
 class Jitter:
@@ -56,7 +56,7 @@ def test_albumentations(monkeypatch):
     crop, picture = albumentations.RandomCrop(1, 1), np.arange(500 * 500, dtype="f4").reshape(500, 500)
     for transform in (crop, albumentations.Compose([crop])):
         dataset = Calling(lambda _, transform=transform: transform(image=picture)["image"].item(), 16)
-        with pytest.warns(LoaderWarning, match="generator of its own.*seed="):
-            assert len(set(flat(DataLoader(dataset, 2, num_workers=2)))) == 8
-        loader = DataLoader(dataset, 2, num_workers=2, seed=0)
-        assert len(set(flat(loader) + flat(loader))) == 32
+        for seed in (None, 0):
+            torch.manual_seed(0)
+            loader = DataLoader(dataset, 2, num_workers=2, seed=seed)
+            assert len(set(flat(loader) + flat(loader))) == 32

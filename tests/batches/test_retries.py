@@ -27,10 +27,11 @@ def caused_by(cause):
 
 
 def test_which_errors_may_pass():
-    passing = [TimeoutError(), ConnectionResetError(), OSError(errno.EIO, ""), http_error(503), OSError("HTTP 502")]
+    passing = [TimeoutError(), ConnectionResetError(), OSError(errno.EIO, ""), http_error(503)]
     passing += [urllib.error.URLError(TimeoutError()), caused_by(http_error(500))]
     lasting = [FileNotFoundError("timeout.jpg"), PermissionError(), http_error(404), ValueError("timed out")]
     lasting += [OSError("image file is truncated (512 bytes not processed)"), caused_by(FileNotFoundError())]
+    lasting += [OSError("cannot identify image file 'presets/timeout/503.png'")]
     assert [retries.may_pass(error) for error in passing + lasting] == [True] * len(passing) + [False] * len(lasting)
     assert retries.wait_before(0) < retries.wait_before(1) < retries.wait_before(2) < retries.wait_before(99) < 40
 

@@ -227,7 +227,7 @@ def test_an_empty_state_starts_afresh_and_states_are_fresh_dicts():
         ({"batch_size": 3}, "batch_size=3"),
         ({"world_size": 2}, "world_size=2"),
         ({"seed": 1}, "seed=1"),
-        ({"format": 3}, "format 3"),
+        ({"format": 4}, "format 4"),
         ({"format": None}, "'format'"),
         ({"batches": "2"}, "'batches'"),
         ({"batches": 99}, "'batches'"),

@@ -7,11 +7,11 @@ import warnings
 import psutil
 import pytest
 import torch
-from support import Calling, Sharded, Stateful, first_time, flat, noise, segfault
-from surefeed._epoch.recovery import REFILL_BATCHES, Recovery
+from support import Calling, Sharded, Stateful, first_time, flat, noise, segfault, unchecked
 
 import surefeed
 from surefeed import DataLoader, LoaderWarning, WorkerDiedError
+from surefeed._epoch.faults import REFILL_BATCHES
 
 
 def _raise():
@@ -93,7 +93,7 @@ def test_without_a_seed_no_draw_is_replayed(tmp_path):
 def test_a_replacement_has_the_first_dataset_and_hash_secret(tmp_path, context):
     dataset = Calling(dying_once(tmp_path, {6}, lambda _: (dataset.label, "text".__hash__())), 10)
     dataset.label = 1
-    batches = iter(DataLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context=context))
+    batches = iter(unchecked(DataLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context=context)))
     dataset.label = 2
     with pytest.warns(LoaderWarning):
         rows = list(batches)
@@ -162,14 +162,6 @@ def test_a_stream_is_recovered_only_through_its_state(Loader, tmp_path):
         )
     with pytest.raises(WorkerDiedError, match="place in the stream is lost"):
         list(Loader(Sharded(dying_once(tmp_path, {10})), **options))
-
-
-def test_a_lost_node_is_one_restart_however_slowly_it_is_noticed():
-    recovery = Recovery(max_restarts=1)
-    same = {"batches": 9, "window": 4, "may_skip": False}
-    lose = lambda worker, now, node: recovery.died(worker, [], now=now, lost_machine=node, **same)
-    assert not any(lose(worker, 5.0 * worker, "a").over_budget for worker in range(4))
-    assert lose(4, 21.0, "b").over_budget
 
 
 @pytest.mark.filterwarnings("ignore::surefeed.LoaderWarning")

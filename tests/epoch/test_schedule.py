@@ -1,3 +1,5 @@
+import numpy as np
+import torch
 from torch.utils.data import DataLoader as Stock
 
 import surefeed
@@ -45,19 +47,28 @@ def test_a_retired_worker_gets_no_more():
     assert [batch.worker for batch in fill(schedule)] == [1]
 
 
-def test_only_a_loop_starved_of_quick_small_batches_is_deepened():
-    def judged(seconds, waited, slabs):
-        found = prefetch.AdaptivePrefetch()
-        found.judge(seconds, waited, slabs)
-        return found.is_deep
-
-    assert judged(0.01, 0.009, False)
-    assert not any([judged(0.01, 0.001, False), judged(1.0, 0.9, False), judged(0.01, 0.009, True)])
+def config_of(kind=surefeed.DataLoader, **options):
+    return LoaderConfig(kind(range(4), num_workers=2, **options), Options(seed=options.get("seed")))
 
 
-def test_deepening_yields_to_the_users_choice_sampler_and_shared_memory():
+def test_a_wait_is_covered_within_the_budget_of_memory():
+    def depth(batch_seconds, waited, megabytes=0, is_other_idle=False, delivered=10_000):
+        result, policy, config = BatchResult(), prefetch.Prefetch(), config_of()
+        result.fetch_seconds, result.buffers = batch_seconds, [np.empty(megabytes << 20, "u1")] * bool(megabytes)
+        policy.note_wait(config, waited, result, result if is_other_idle else None)
+        return policy.depth(config, delivered)
+
+    assert depth(0.0002, 0.0002) == 18 and depth(0.0002, 0.0002, delivered=8) == 4
+    assert depth(0.05, 0.05) == depth(0.0002, 0.0002, megabytes=1) == 2
+    assert depth(0.02, 0.2, is_other_idle=True) == 22 and depth(0.02, 0.2, 3, is_other_idle=True) == 4
+
+
+def test_it_deepens_only_where_that_cannot_show():
     def allowed(kind=surefeed.DataLoader, shares=False, **options):
-        return prefetch.may_deepen(LoaderConfig(kind(range(4), num_workers=1, **options), Options()), shares)
+        return prefetch.may_deepen(config_of(kind, **options), shares)
 
-    assert allowed() and allowed(shuffle=True) and allowed(Stock)
-    assert not any([allowed(prefetch_factor=2), allowed(sampler=iter([0])), allowed(shares=True)])
+    assert allowed(shuffle=True) and allowed(Stock, shuffle=True)
+    assert allowed(shuffle=True, persistent_workers=True, seed=0)
+    assert not any([allowed(), allowed(sampler=iter([0])), allowed(shuffle=True, generator=torch.Generator())])
+    assert not any(allowed(shuffle=True, **each) for each in ({"prefetch_factor": 2}, {"persistent_workers": True}))
+    assert not allowed(shuffle=True, shares=True)

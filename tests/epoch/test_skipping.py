@@ -160,7 +160,14 @@ def test_an_error_of_collate_fn_itself_blames_no_sample():
 
 def test_a_sample_is_named_through_wrappers_with_its_file(tmp_path):
     (tmp_path / "b.jpg").touch()
-    pictures = Calling(failing_at(1), 3)
+
+    class Pictures(Calling):
+        def __getitem__(self, index):
+            index = int(index)
+            return self.function(index) + self.samples[index][1]
+
+    pictures = Pictures(failing_at(1), 3)
+    pictures.masks = [f"{name}.png" for name in "abc"]  # a table that the sample does not read
     pictures.root, pictures.classes, pictures.samples = tmp_path, list("abc"), [(f"{name}.jpg", 0) for name in "abc"]
     dataset = torch.utils.data.Subset(torch.utils.data.ConcatDataset([range(5), pictures]), np.array([0, 6, 6]))
     name = f"1 of datasets[1] ({tmp_path}/b.jpg; index 1 of the Subset)"

@@ -12,8 +12,8 @@ from surefeed import DataLoader, LoaderWarning
 
 def hold_the_gil(seconds):
     end = time.monotonic() + seconds
-    while time.monotonic() < end:  # the request for a stack cuts a sleep short
-        ctypes.PyDLL(None).usleep(min(int((end - time.monotonic()) * 1e6) + 1, 999_999))
+    while (left := end - time.monotonic()) > 0:  # the request for a stack cuts a sleep short
+        ctypes.PyDLL(None).usleep(min(int(left * 1e6) + 1, 999_999))
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import dask.array
-import numpy as np
 import polars
 import pytest
 import torch
@@ -26,7 +25,6 @@ MAC, LEARNT = LINUX._replace(safe_fork=False), StartMethod("fresh", "learnt")
     [
         (0, None, LEARNT, Evidence(), LINUX, "none"),
         (2, None, None, Evidence(), LINUX, "fork"),
-        (2, None, None, Evidence(fragile="x"), LINUX, "fork"),
         (2, None, LEARNT, Evidence(), LINUX, "fresh"),
         (2, None, None, Evidence(for_fresh="x"), LINUX, "fresh"),
         (2, None, None, Evidence(for_none="x"), LINUX, "none"),
@@ -42,28 +40,16 @@ def test_the_choice(workers, context, learnt, found, can, name):
 def evidence_of(thing, kind=Calling):
     dataset = kind(int)
     dataset.parts = [thing]
-    return evidence.gather(read(DataLoader(dataset)).spec)
+    return evidence.gather(read(DataLoader(dataset)).spec, 2)
 
 
-def test_what_counts_as_evidence():
+def test_what_merely_might_deadlock_is_no_evidence():
     with ThreadPoolExecutor(1) as pool:
-        assert not evidence_of(pool).for_fresh
         pool.submit(int).result()
-        for thing in (pool, dask.array.ones(3), polars.DataFrame([1]), lambda: polars.DataFrame([1])):
-            assert evidence_of(thing).for_fresh
-        assert evidence_of(pool).for_fresh.startswith("dataset.parts[0] (concurrent")
+        harmless = pool, dask.array.ones(3), polars.DataFrame([1]), threading.current_thread(), PerWorker(open, "a")
+        assert not any(any(evidence_of(thing)[:2]) for thing in harmless)
         assert evidence_of(queue.Queue(), Sharded).for_none
-    assert evidence_of(threading.current_thread()) == Evidence(fragile="dataset.parts[0] (threading._MainThread)")
     assert evidence_of(torch.zeros(1).share_memory_()) == Evidence(shares_memory=True)
-    assert evidence_of([np.zeros(3), torch.zeros(3), PerWorker(polars.DataFrame)]) == Evidence()
-
-
-def test_a_library_that_only_the_constructor_uses_is_no_evidence():
-    class Prepared(Calling):
-        def __init__(self):
-            super().__init__(polars.Series([1]).to_list().__getitem__, 1)
-
-    assert evidence_of(Prepared()) == Evidence()
 
 
 def test_what_cannot_be_shipped_is_forked_with_no_warning():

@@ -1,10 +1,10 @@
-import time
-
 import pytest
 import torch
 from support import Calling, Stateful, flat, noise, run, write
+from torch.utils.data import get_worker_info
 
 from surefeed import DataLoader
+from surefeed._epoch import tuner
 from surefeed._executors.worker_count import Measured, WorkerCount
 
 
@@ -14,7 +14,7 @@ def settled(cores, seconds, cpu, *, step=0.0, passing=0.0, server=1e9, room=1000
     for _ in range(10):
         if not choice.is_settled:
             rate = min(choice.count / seconds, cores / cpu, server, 1 / max(step + passing, 1e-9))
-            choice.judge(Measured(rate, 1 - rate * step, rate * cpu, seconds, room - choice.count), may_be_zero=True)
+            choice.judge(Measured(rate, 1 - rate * step, rate * cpu, room - choice.count))
     return choice.count
 
 
@@ -23,25 +23,27 @@ def test_the_choice():
     assert settled(48, 0.1, 0.1, step=0.05) == 4
     assert settled(2, 0.3, 0.001) == 64 and settled(2, 0.3, 0.001, room=20) == 20
     assert settled(2, 0.3, 0.001, server=25) == 8
-    assert settled(2, 0.001, 0.001, passing=0.005) == 0
+    assert settled(2, 0.001, 0.001, passing=0.005) == 2
 
 
-def test_it_grows_within_an_epoch_and_the_data_does_not_depend_on_it():
-    slow = Calling(lambda index: time.sleep(0.02) or noise(index), 400)
-    loader = DataLoader(slow, 2, shuffle=True, seed=0, num_workers="Auto", persistent_workers=True)
+def test_it_changes_within_an_epoch_and_the_data_does_not_depend_on_it(monkeypatch):
+    """The choices are scripted, as measured ones would follow the machine's load."""
+    counts = iter([5, 1, 3])
+
+    def judge(choice, _):
+        choice.count = next(counts, choice.count)
+
+    monkeypatch.setattr(WorkerCount, "judge", judge)
+    monkeypatch.setattr(tuner, "_STRETCH_SECONDS", 0)
+    dataset = Calling(lambda index: (noise(index), get_worker_info().id), 400)
+    loader = DataLoader(dataset, 2, shuffle=True, seed=0, num_workers="Auto", persistent_workers=True)
     assert isinstance(loader.num_workers, int) and loader.num_workers > 0
     plain = DataLoader(Calling(noise, 400), 2, shuffle=True, seed=0)
     with loader:
-        assert [flat(loader), flat(loader)] == [flat(plain), flat(plain)]
+        values, workers = zip(*loader, *loader)
+    assert flat(values) == flat(plain) + flat(plain) and set(flat(workers)) == set(range(5))
     stats = loader.stats()
-    assert loader.num_workers == stats.num_workers >= 8 and stats.num_workers_reason in str(stats)
-
-
-def test_it_may_choose_none(monkeypatch):
-    monkeypatch.setattr(WorkerCount, "judge", lambda choice, *_, **__: vars(choice).update(count=0, is_settled=True))
-    dataset = Calling(lambda index: time.sleep(0.005) or noise(index), 300)
-    loader, plain = DataLoader(dataset, 2, seed=0, num_workers="auto"), DataLoader(Calling(noise, 300), 2, seed=0)
-    assert flat(loader) == flat(plain) and (loader.stats().start_method, loader.num_workers) == ("none", 0)
+    assert loader.num_workers == stats.num_workers == 3 and stats.num_workers_reason in str(stats)
 
 
 def test_without_a_seed_torchs_fixes_the_run_and_a_state_brings_its_own():

@@ -26,7 +26,7 @@ for batch in torch.utils.data.DataLoader(Data(), batch_size=int(sys.argv[1]), nu
 def doctor(folder, *options, status, base="Dataset", setup="", label="i"):
     script = write(folder / "train.py", SCRIPT.format(base=base, setup=setup, label=label))
     out, err = run("-m", "surefeed", "doctor", *options, script, 4, status=status)
-    assert "trained" not in out and len(out.splitlines()) <= 40 and "[##" in err
+    assert len(out.replace("trained\n", "").splitlines()) <= 40 and "[##" in err
     return " ".join(out.split())
 
 
@@ -36,7 +36,9 @@ def test_a_sound_script_that_waits_gets_concurrency_and_a_trace(tmp_path):
     )
     assert "the same with workers" in report and "no seed fixes them: batch['label']" in report
     assert (
-        "dataset.table 4.0 MB" in report and "time.sleep" in report and "concurrency=" in report.rpartition(" use ")[2]
+        "dataset.table 4.0 MB" in report
+        and "Data.__getitem__ (train.py:10)" in report
+        and "concurrency=" in report.rpartition(" use ")[2]
     )
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert {event["tid"] for event in events if event["name"] == "fetch" and event["dur"] > 40_000} == {1, 2}
@@ -46,8 +48,6 @@ def test_a_sound_script_that_waits_gets_concurrency_and_a_trace(tmp_path):
     ("fault", "words"),
     [
         ({"label": "os.getpid()"}, "first batch['label'] of batch 0"),
-        ({"setup": "self.own = random.Random(0)", "label": "self.own.random()"}, "generator of its own"),
-        ({"base": "IterableDataset"}, "same samples"),
         ({"label": "segfault() if i == 5 else i"}, "SIGSEGV while loading sample 5"),
         ({"label": "torch.zeros(1 + (i == 2))"}, "shape (2,) at index 2"),
         pytest.param(
@@ -127,6 +127,7 @@ class Data:
     names = [f"=part {i}/a.png" for i in range(30)]
     def __len__(self): return 30
     def __getitem__(self, i):
+        name = self.names[i]
         if i == 5: raise ValueError("no good,\\n'said' the file")
         if %s: segfault()
         return torch.full((3,), float("nan") if i == 11 else 0.0, dtype=torch.half if i == 13 else torch.float)
@@ -171,3 +172,42 @@ list(torch.utils.data.DataLoader(Data(), 4))
 """
     report = examine(tmp_path, source, status=0)
     assert "no field could be compared" in report and "the same" not in report and "surefeed.cached" in report
+
+
+LOOP = """import random, time, torch
+def lookup_label(i):
+    return time.sleep(0.0005) or i
+class Fixed(torch.utils.data.Sampler):
+    def __iter__(self): return iter(random.Random(0).sample(range(64), 64))
+class Data:
+    def __init__(self): self.kept = {}
+    def __len__(self): return 64
+    def __getitem__(self, i): return self.kept.setdefault(i, lookup_label(i)), random.random()
+for batch in torch.utils.data.DataLoader(Data(), 4, num_workers=2, %s):
+    time.sleep(0.15)
+"""
+
+
+def test_a_loop_that_its_model_limits_gets_no_other_setting(tmp_path):
+    report = examine(tmp_path, LOOP % "shuffle=True", status=0)
+    assert "verdict The loader is not the limit" in report and " use num_workers" not in report
+    assert "lookup_label (train.py:2)" in report and "own code runs, because at train.py:9" in report
+    assert "dataset.kept fills" in report and "persistent_workers" in report
+
+
+def test_an_order_and_draws_that_repeat(tmp_path):
+    report = examine(tmp_path, LOOP % "sampler=Fixed(), worker_init_fn=random.seed", status=1)
+    assert "same order in every epoch" in report and "batch[1] changes from epoch to epoch" in report
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("seed", "status"), [("0", 0), ("dist.get_rank()", 1)])
+def test_samples_that_two_ranks_train_on(tmp_path, seed, status):
+    source = f"""import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+sampler = torch.utils.data.DistributedSampler(range(64), seed={seed})
+list(torch.utils.data.DataLoader(range(64), 4, sampler=sampler))
+"""
+    launcher = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 -m surefeed doctor".split()
+    out, _ = run_apart(*launcher, write(tmp_path / "train.py", source), status=status)
+    assert ("both train on" in out) == bool(status)

@@ -45,9 +45,7 @@ def test_the_state_that_a_replacement_was_given_does_not_reach_the_next_epoch():
     options = {"num_workers": 1, "persistent_workers": True, "prefetch_factor": 1, "max_worker_bytes": 1}
     with DataLoader(Stateful(int, 6), **options) as loader:
         batches = iter(loader)
-        pipeline = batches._epoch._pipeline
-        while not pipeline.supervisor.schedule.ready():
-            pipeline.supervisor.listen(1)
+        assert batches._epoch._dispatcher.next_within(60)
         assert flat(loader) == list(range(6))
 
 

@@ -11,7 +11,7 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,13 @@ import torch
 from surefeed._base import torch_internals
 
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+def look_up(pixels: torch.Tensor, table: torch.Tensor, out: torch.Tensor) -> None:
+    """Write the table's entry for each byte. Arithmetic would not do, as a GPU rounds a division differently."""
+    for channel, entries in enumerate(table):
+        plane = out[:, channel]
+        plane.copy_(entries.index_select(0, pixels[:, channel].int().reshape(-1)).view(plane.shape))
 
 
 class Cuda:
@@ -59,6 +66,14 @@ class Cuda:
     def pin(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.pin_memory()
 
+    def is_pinned(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_pinned()
+
+    def empty_pinned(self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> torch.Tensor:
+        if strides:
+            return torch.empty_strided(shape, strides, dtype=dtype, device="cpu", pin_memory=True)
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
     def _stream(self, device: int) -> torch.cuda.Stream:
         return self._streams.get(device) or self._streams.setdefault(device, torch.cuda.Stream(device))
 
@@ -66,6 +81,13 @@ class Cuda:
         """Begin a copy on the side stream."""
         with torch.cuda.stream(self._stream(device)):
             return pinned.to(torch.device("cuda", device), non_blocking=True)
+
+    def look_up(self, pixels: torch.Tensor, table: torch.Tensor, strides: Sequence[int], device: int) -> torch.Tensor:
+        """On the side stream, after the copies of both."""
+        with torch.cuda.stream(self._stream(device)):
+            out = torch.empty_strided(pixels.shape, strides, dtype=table.dtype, device=pixels.device)
+            look_up(pixels, table, out)
+            return out
 
     def record(self, device: int) -> Any:
         """An event that follows the copies begun so far."""

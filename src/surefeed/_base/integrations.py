@@ -104,8 +104,21 @@ class Integration:
         """A `Reader` for one of the library's arrays, a dict of arrays for a collection, or None."""
         return None
 
-    # Training frameworks.
+    # The fast path.
 
+    def symbol_for(self, trace: Any, thing: Any) -> Any:
+        """Return the `Symbol` that stands for one of the library's objects in traced code, or None."""
+        return None
+
+    def step_for(self, transform: Any) -> Any:
+        """Return the `Step` that describes one of the library's transforms, or None."""
+        return None
+
+    def sequences(self) -> Iterable[tuple[type, str]]:
+        """Return each class that calls its `transforms` in turn, with the name of the method that does so."""
+        return ()
+
+    # Training frameworks.
     def epoch_being_started(self) -> int | None:
         """The framework's epoch, if it is the caller and asks for that epoch's first batch."""
         return None
@@ -121,6 +134,21 @@ class Integration:
     def saves_one_rank(self) -> bool:
         """Whether the caller asks every rank for its state, and writes only rank 0's."""
         return False
+
+    def is_cycling(self) -> bool:
+        """Whether the caller starts a loader again within one of its own epochs."""
+        return False
+
+    def is_restoring(self) -> bool:
+        """Whether the caller loads a state that it has saved unasked, which must then never stop the program."""
+        return False
+
+    def data_parallel_place(self) -> tuple[int, int] | None:
+        """Return the rank and the number of ranks that get different data, if the framework knows them."""
+        return None
+
+    def on_stream_built(self) -> None:
+        """A stream has been built that shares itself among the ranks."""
 
     def batches_left_out(self, sampler: Any) -> int:
         """How many of an epoch's first batches this sampler leaves out, to resume."""

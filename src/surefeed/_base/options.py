@@ -94,6 +94,7 @@ class Options:
     max_retries: int = _option(0, whole_number)
     sample_timeout_seconds: float | None = _option(None, _or_none(_seconds))
     uneven_ranks: Any = _option(None, _or_none(_stop))
+    optimize: bool = _option(True, _flag)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -86,12 +87,22 @@ def string_hash() -> int:
     return hash("surefeed")
 
 
+def usage_so_far() -> tuple[float, int]:
+    """Return this process's CPU seconds, and how often it has given up its core to wait."""
+    if sys.platform == "win32":  # it keeps no such count, so each look counts as one
+        return time.process_time(), time.perf_counter_ns()
+    import resource
+
+    return time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+
+
 def ranks_on_machine() -> int:
     for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE"):
         if os.environ.get(name, "").isdigit():
             return max(1, int(os.environ[name]))
     by_node = _slurm_tasks_by_node()
-    if by_node and max(by_node) > 1:  # one task on each node may start ranks of its own
+    is_step = "SLURM_STEP_TASKS_PER_NODE" in os.environ or "SLURM_STEP_ID" in os.environ  # `sbatch` alone starts one
+    if is_step and by_node and max(by_node) > 1:  # one task on each node may start ranks of its own
         node = os.environ.get("SLURM_NODEID", "")
         return by_node[int(node)] if node.isdigit() and int(node) < len(by_node) else by_node[0]
     # Lightning and `torch.multiprocessing.spawn` give only the size of the world.

@@ -242,3 +242,14 @@ def print_options() -> dict[str, Any]:
 
 def set_deterministic(mode: bool, warn_only: bool) -> None:
     torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)  # the public way imports the compiler
+
+
+def has_modes() -> bool:
+    """Say whether this thread's calls of torch are intercepted, as after `set_default_device`."""
+    return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
+
+
+def has_global_hooks() -> bool:
+    """Say whether a hook runs at the call of every `nn.Module`."""
+    hooks = torch.nn.modules.module
+    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)

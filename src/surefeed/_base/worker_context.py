@@ -3,6 +3,7 @@
 `default_collate` inside a `collate_fn` is such code. Everything else is given what it needs.
 """
 
+import contextvars
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -44,3 +45,7 @@ def ask(kind: str, subject: Any) -> Any:
     if _current is None:
         raise RuntimeError(f"Only a worker can ask the training process for {subject!r:.200}.")
     return _current.ask(kind, subject)
+
+
+# True while a sample is loaded only to compare a fresh worker with the training process.
+is_checking = contextvars.ContextVar("is_checking", default=False)

@@ -110,9 +110,13 @@ def _stack_arrays(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torc
     dtype, shape = first.dtype, first.shape
     if dtype.kind in "SUO":
         return torch_internals.stock_collate_of("numpy_array")(samples)  # for torch's own refusal
-    is_small = first.nbytes * len(samples) < LARGE_BYTES
+    is_small = 0 < first.nbytes * len(samples) < LARGE_BYTES
     is_for_slab = (
-        worker_context.current() and first.ndim and dtype in tensors.TORCH_TYPES and first.nbytes < LARGE_BYTES
+        worker_context.current()
+        and first.ndim
+        and first.size
+        and dtype in tensors.TORCH_TYPES
+        and first.nbytes < LARGE_BYTES
     )
     if (is_small or is_for_slab) and all(
         type(sample) is np.ndarray and sample.dtype is dtype and sample.shape == shape for sample in samples

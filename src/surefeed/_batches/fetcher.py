@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from surefeed._base import integrations, torch_internals
+from surefeed._base import integrations, system, torch_internals
 from surefeed._base.errors import add_note
 from surefeed._batches import collate, forms, generators, seeds
 from surefeed._batches.placing import Placer, is_worth_placing
@@ -44,6 +44,7 @@ class Fetcher(abc.ABC):
         self._event_loop_lock = threading.Lock()
         self._default_collate = spec.collate_fn in (collate.default_collate, torch_internals.stock_collate())
         self._placing: bool | None = None if self._default_collate and spec.batched else False
+        self._is_slow = True  # the last batch took long enough for a look at its CPU time to cost nothing
         self._awaits: bool | None = None
         self._held: list[tuple[str, Any]] | None = None  # the dataset's own generators, if `seed` is to reach them
         self._libraries: list[integrations.Integration] = []
@@ -121,7 +122,8 @@ class Fetcher(abc.ABC):
         config = self.config
         if config.options.seed is not None:
             identity = self._identity(key)
-            seeds.seed_batch(config.options.seed, config.epoch, position, identity)
+            seeds.seed_batch(config.options.seed, config.epoch, position, identity, config.rank_seeds)
+            identity += repr(config.rank_seeds[0]).encode() if config.rank_seeds else b""
             if self._held:
                 seeds.seed_held(self._held, config.options.seed, config.epoch, position, identity)
             if self._libraries:
@@ -148,11 +150,21 @@ class Fetcher(abc.ABC):
         result.started = cells[SINCE] = perf_counter()
         cells[TASK] = result.number = request.number
         cells[STAGE] = _FETCHING
+        before = system.usage_so_far() if self._is_slow else None
         try:
             self._fill(request, result)
         except Exception as error:  # it is raised in the training process, in the batch's turn
             result.error = error
+        self._is_slow = result.fetch_seconds > _WORTH_TIMING_SECONDS
+        if before and self._is_slow:
+            self._note_blocked(result, before, system.usage_so_far())
         return result
+
+    def _note_blocked(self, result: BatchResult, before: tuple[float, int], after: tuple[float, int]) -> None:
+        """A process that never gave up its core has not waited, however long others have kept it from running."""
+        if after[1] > before[1]:
+            idle = perf_counter() - result.started - (after[0] - before[0])
+            result.blocked_seconds = max(0.0, min(idle, result.fetch_seconds))
 
     def _finisher(self, count: int) -> Callable[[Any], Any] | None:
         """What to do to each sample as it is made, if anything. The first sample decides."""

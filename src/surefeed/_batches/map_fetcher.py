@@ -7,10 +7,12 @@ from typing import Any
 
 from torch.utils.data import Subset
 
+from surefeed._base import worker_context
 from surefeed._base.errors import add_note
 from surefeed._batches import forms, naming, seeds, states
 from surefeed._batches.fetcher import Fetcher, Samples
 from surefeed._batches.generators import held_generators
+from surefeed._batches.planned import Planned
 from surefeed._batches.retries import Retrier, may_pass
 from surefeed._batches.sample_runner import Raised
 from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Key, Located, name_index
@@ -35,10 +37,17 @@ class _Retried:
 
 
 class MapFetcher(Fetcher):
+    _planned: Planned | None = None
+
     def begin(self, config: EpochConfig) -> None:
         super().begin(config)
         dataset = self.spec.dataset
         self.read_batch = _batch_reader(dataset) if self.spec.batched else None
+        if config.options.optimize and not worker_context.is_checking.get():
+            self._planned = self._planned or Planned(self.spec, self.status)
+            self._planned.begin(config)
+        else:
+            self._planned = None
         self._stateful = states.is_stateful(dataset)
         self.retrier = (
             Retrier(config.options.max_retries, self.status, self._rewinder) if config.options.max_retries else None
@@ -115,18 +124,36 @@ class MapFetcher(Fetcher):
         try:
             self.seed(request.position, request.key)
             indices = request.key if self.spec.batched else [request.key]
+            if self._planned and not (request.omit or request.alone) and self._fill_by_plan(indices, result):
+                return
             if self.read_batch:
                 samples, indices = self.read_whole(request, result)
             else:
                 if type(indices) is not list:
                     indices = list(indices)
-                samples, failed = self._read_each(indices, request.omit)
+                if self._planned and self._planned.fusion.is_possible:
+                    with self._planned.fusion.in_place():
+                        samples, failed = self._read_each(indices, request.omit)
+                else:
+                    samples, failed = self._read_each(indices, request.omit)
                 self.note_slow(result, self._durations(result, len(indices)), indices)
                 if request.omit or failed:
                     samples, indices = self.mend(result, samples, indices, request.omit)
             self.collate(result, samples, indices)
         finally:
             self.note_state(result)
+            if self._planned:
+                result.plan = self._planned.news()
+
+    def _fill_by_plan(self, indices: Key, result: BatchResult) -> bool:
+        assert self._planned
+        result.batch = self._planned.make(indices)
+        if result.batch is None:
+            return False
+        result.count, result.fetch_seconds = len(indices), perf_counter() - result.started
+        if self._planned.reads_files:
+            self.note_slow(result, self._durations(result, len(indices)), indices)
+        return True
 
     def _read_each(self, indices: list[Key], omit: tuple[int, ...]) -> tuple[list[Any], bool]:
         """The samples, and whether a `Raised` is among them."""

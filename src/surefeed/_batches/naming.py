@@ -22,8 +22,6 @@ from surefeed._pickling.pickler import dumps
 
 PATHS = (str, PosixPath, WindowsPath, os.DirEntry)  # not every os.PathLike: one of a bucket may download its file
 _LOOKS_LIKE_A_FILE = re.compile(r"[^\n]{1,1000}\.[A-Za-z][A-Za-z0-9]{1,4}")
-
-
 _PATH_IN_TEXT = re.compile(r"""'[^'\n]+'|"[^"\n]+"|/[^\s:,)]+""")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 

@@ -99,7 +99,7 @@ def wait_before(retry: int) -> float:
 class Retrier:
     """`rewinder()` gives a function that puts the random generators back as they are now."""
 
-    def __init__(self, limit: int, status: WorkerStatus, rewinder: Callable[[], Callable[[], object]]) -> None:
+    def __init__(self, limit: int, status: WorkerStatus | None, rewinder: Callable[[], Callable[[], object]]) -> None:
         self._limit, self._status, self._rewinder = limit, status, rewinder
         self._done: collections.deque[None] = collections.deque()  # any thread adds to it
 
@@ -114,7 +114,8 @@ class Retrier:
             raise error
         self._done.append(None)
         seconds = wait_before(retry)
-        self._status.cells[TRIED] = perf_counter() + seconds
+        if self._status:
+            self._status.cells[TRIED] = perf_counter() + seconds
         return seconds
 
     def call(self, load: Callable[[Key], Any], key: Key) -> Any:

@@ -11,7 +11,7 @@ import sys
 import threading
 import zlib
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -59,8 +59,12 @@ def key_bytes(key: Any) -> bytes:
     return (type(key).__name__ if " at 0x" in text else text).encode(errors="replace") + b"\0"
 
 
-def seed_batch(seed: int, epoch: int, position: int, identity: bytes) -> None:
+def seed_batch(seed: int, epoch: int, position: int, identity: bytes, rank_seeds: Sequence[int] | None = None) -> None:
+    """With `rank_seeds`, each generator draws alike on the ranks where the program has seeded it alike."""
     for_torch, for_numpy, for_random = _THREE_SEEDS.unpack(_digest(b"batch", seed, epoch, position, identity))
+    if rank_seeds:
+        for_torch, for_numpy, for_random = map(derive, [b"rank"] * 3, (for_torch, for_numpy, for_random), rank_seeds)
+        for_numpy &= 0xFFFFFFFF
     torch.default_generator.manual_seed(for_torch >> 1)  # torch.manual_seed would seed CUDA's too
     np.random.seed(for_numpy)
     random.seed(for_random)

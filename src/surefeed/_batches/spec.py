@@ -1,6 +1,7 @@
 """What a batch is made from, and what comes of making it."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Union
@@ -42,6 +43,14 @@ class DatasetSpec:
         from surefeed._introspection.reach import Reached  # Ray's actors import this module, and must not import torch
 
         return Reached(self.roots())
+
+    def shard_streams(self) -> dict[str, Any]:
+        """Return each `ShardStream` that the dataset is or holds, by its path."""
+        if self.kind != "stream" or "surefeed._data.shards.stream" not in sys.modules:
+            return {}
+        if hasattr(type(self.dataset), "__surefeed_shards__"):
+            return {"dataset": self.dataset}
+        return {path: thing for path, thing in self.reached.objects if hasattr(type(thing), "__surefeed_shards__")}
 
     def look_again(self) -> None:
         vars(self).pop("reached", None)
@@ -103,6 +112,7 @@ class EpochConfig(NamedTuple):
     may_be_spent: bool = False  # a loaded state may have left the stream at its end
     patches: tuple[tuple[int, bytes], ...] = ()  # numbered changes to the dataset since the workers' copy was made
     own_errors: frozenset[str] | None = None  # under the guard: the kinds that are known not to be the fork's
+    gpu: int | None = None  # the CUDA device for which the training process pins the batches
     worker_id: int = 0
     cursor: Cursor | None = None  # where to go on from
     fresh_seed: int | None = None  # for a worker that must not replay an earlier one's draws
@@ -112,6 +122,8 @@ class EpochConfig(NamedTuple):
     sharing: Sharing | None = None
     common_generators: bytes | None = None  # worker 0's at the epoch's start, by which all workers shuffle
     sends_tails: bool = False
+    rank_seeds: tuple[int, int, int] | None = None  # with `seed`, what its draws follow from in place of the rank
+    shard_plans: tuple[tuple[str, dict[str, Any]], ...] = ()
 
     @property
     def may_skip(self) -> bool:
@@ -176,10 +188,12 @@ class BatchResult:
     digest: bytes | None = None  # of one of a stream's first batches
     tail: Tail | None = None
     carried: dict[str, Any] | None = None  # the stream's counters and generators that go on in the next epoch
+    plan: str | None = None  # what the fast path does, if that has changed
     retries = 0
     private_bytes = 0  # the worker's, if it has been measured anew
     is_last = False  # the worker has passed max_worker_bytes, and waits to be replaced
     started = fetch_seconds = collate_seconds = send_seconds = 0.0
+    blocked_seconds = 0.0  # in which it waited and used no core, if that was measured
 
 
 def name_index(index: Key) -> str:

@@ -5,12 +5,13 @@ import functools
 import itertools
 import pickle
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from surefeed._base.errors import add_note
 from surefeed._batches import generators, naming, seeds, states
 from surefeed._batches.fetcher import Fetcher, Samples
+from surefeed._batches.retries import Retrier
 from surefeed._batches.sample_runner import Raised
 from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, JoinedTails, Key, Located, Tail
 from surefeed._batches.stream import Stream, is_awaitable
@@ -24,6 +25,10 @@ class _RaisedLater(Raised):
 def _discard(item: Any) -> None:
     if is_awaitable(item):
         getattr(item, "close", int)()
+
+
+def _identity_of(config: EpochConfig, worker: int) -> bytes:
+    return struct.pack("<qq", 0 if config.rank_seeds else config.rank, worker)
 
 
 class Observer(Protocol):
@@ -42,6 +47,8 @@ class Observer(Protocol):
 class StreamFetcher(Fetcher):
     stream: Stream
     observer: Observer | None = None
+    _retrier: Retrier | None = None
+    _served: Sequence[Any] = ()  # the dataset's `ShardStream`s
     _loaded: Cursor | None = None  # the last whose state this copy of the dataset was given
 
     def begin(self, config: EpochConfig) -> None:
@@ -49,8 +56,14 @@ class StreamFetcher(Fetcher):
             self._use_up_state(self._loaded)
             config = config._replace(may_be_spent=True)
         self._drop_stream()
-        self._own_identity = struct.pack("<qq", config.rank, config.worker_id)
+        self._own_identity = _identity_of(config, config.worker_id)
         super().begin(config)
+        retries, streams = config.options.max_retries, self.spec.shard_streams() if config.shard_plans else {}
+        self._retrier = Retrier(retries, self.status, lambda: int) if retries and streams else None
+        self._served = [streams[path] for path, _ in config.shard_plans if path in streams]
+        for path, plan in config.shard_plans:
+            if path in streams:
+                streams[path]._serve(plan, self._retrier and self._retrier.call)
         self.seed(-1, None)
         self.stream = Stream(self.spec.dataset, config, self.wait_for)
         self.stream.on_sample = self.observer.after_sample if self.observer else None
@@ -64,7 +77,9 @@ class StreamFetcher(Fetcher):
         if config.options.seed is None or not self.observer or not self.observer.is_before_first_sample:
             super().seed(position, key)
             return
-        seeds.seed_batch(config.options.seed, config.epoch, min(position, 0), struct.pack("<qq", config.rank, 0))
+        seeds.seed_batch(
+            config.options.seed, config.epoch, min(position, 0), _identity_of(config, 0), config.rank_seeds
+        )
         common = seeds.global_state()
         super().seed(position, key)
         self.observer.shuffle_by(common)
@@ -177,6 +192,7 @@ class StreamFetcher(Fetcher):
         )
         stream.batches -= bool(items and result.cursor)  # they belong to a batch that has been counted
         result.cursor = stream.cursor()
+        result.retries += self._retrier.take_count() if self._retrier else 0
         for place, item in enumerate(items) if config.may_skip else ():
             if type(item) is Raised and stream.died_of(item.error):
                 add_note(item.error, "It can't be skipped, as the stream ended with it: catch it in __iter__.")
@@ -204,4 +220,6 @@ class StreamFetcher(Fetcher):
 
     def close(self) -> None:
         self._drop_stream()
+        for stream in self._served:
+            stream._serve(None)
         super().close()

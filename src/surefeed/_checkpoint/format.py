@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+import re
 from typing import Any
 
 from surefeed._base import integrations
 from surefeed._batches.spec import Cursor, Sharing, State
 from surefeed._checkpoint.position import Position, Progress
 from surefeed._config import LoaderConfig
+from surefeed._introspection import sketch
 from surefeed._order import resharding
 from surefeed._order.by_kind import order_type
 from surefeed._order.order import END, Origin, SavedOrder
@@ -19,6 +21,8 @@ from surefeed._pickling.failures import Failure
 from surefeed._pickling.pickler import dumps
 
 FORMAT = 3
+_ASKS_FOR_RANK = frozenset(("get_rank", "global_rank", "process_index", "environ", "getenv"))
+_RANK = re.compile(r"(rank|shard_id|shard_index|process_index)$", re.IGNORECASE)
 
 
 def shape(config: LoaderConfig) -> dict[str, Any]:
@@ -35,6 +39,16 @@ def shape(config: LoaderConfig) -> dict[str, Any]:
     }
 
 
+def stream_ranks(config: LoaderConfig) -> dict[str, str] | None:
+    """Return the attributes by which a stream knows its rank, or None if it asks for that itself."""
+    if config.spec.kind != "stream" or config.world_size == 1:
+        return {}
+    if not _ASKS_FOR_RANK.isdisjoint(config.spec.reached.loading_names):
+        return None
+    found = sketch.take(config.spec.roots()).items()
+    return {path: text for path, text in found if _RANK.search(path) and text.isdigit() and "environ" not in path}
+
+
 def upgraded(state: dict[str, Any]) -> dict[str, Any]:
     """A state of any released format in today's. What is damaged in it stays so."""
     if state["format"] == 1:
@@ -45,6 +59,9 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
             "format": 3,
             "draws": {},
             "carried": {},
+            "shards": {},
+            "stream_ranks": None,
+            "draws_by_rank": bool(has_begun),
             "sharing": list(Sharing("as saved")) if has_begun else None,
         }
         if isinstance(workers, list):
@@ -90,6 +107,7 @@ def save(
         progress = Progress(next_epoch, order, Position(cursors=cursors), carried_at_start=carried)
     origin = progress.order.origin or progress.order.capture(with_global=not between)
     position = progress.last_trained_on()
+    streams = config.spec.shard_streams() if between else progress.shard_streams
     return {
         "format": FORMAT,
         **shape(config),
@@ -121,6 +139,9 @@ def save(
         "draws": {name: list(checks) for name, checks in draws.items()},
         "sharing": progress.sharing and list(progress.sharing),
         "carried": copy.deepcopy(progress.carried_at_start) if progress.carried_at_start else {},
+        "shards": {path: each._saved(progress.shard_plans.get(path)) for path, each in streams.items()},
+        "stream_ranks": progress.stream_ranks,
+        "draws_by_rank": progress.draws_by_rank,
         "workers": [cursor and _saved_cursor(cursor) for cursor in position.cursors],
         "next_worker": position.next_worker,
     }

@@ -1,8 +1,8 @@
 """States and several ranks: adapt one to another number of them, and gather those of a stream."""
 
-import datetime
 import itertools
 import pickle
+import time
 from typing import Any
 
 from surefeed._base import torch_internals
@@ -13,7 +13,8 @@ from surefeed._order.by_kind import order_type
 from surefeed._pickling.pickler import dumps
 
 _GATHER_SECONDS = 60
-_gatherings = itertools.count()
+_SECONDS_IF_OPTIONAL = 5  # where a program may well save on its main process alone
+_loaders = itertools.count()
 
 
 def _saved_replicas(state: dict[str, Any], now: dict[str, Any]) -> int:
@@ -72,23 +73,42 @@ def adapted(config: LoaderConfig, state: dict[str, Any]) -> tuple[dict[str, Any]
     }, ""
 
 
-def gathered(state: dict[str, Any], *, on_every_rank: bool) -> dict[str, Any]:
-    """Rank 0's state with every rank's under "ranks", for a framework that writes only one. All ranks call it.
+class Gathering:
+    """What one loader remembers of the saves at which the ranks have exchanged its state."""
 
-    It goes through the process group's store, so a rank that does not come costs a wait and no hang.
+    def __init__(self) -> None:
+        self.number: int | None = None  # which of the loaders that do so it is
+        self.saves = 0
+        self.seen: dict[int, int] = {}  # for each rank, its count of saves when its state was last taken
+
+
+def gathered(state: dict[str, Any], gathering: Gathering, *, on_every_rank: bool) -> dict[str, Any]:
+    """Return rank 0's state with every rank's under "ranks", for a framework that writes only one.
+
+    Each rank keeps its latest state in the process group's store. One that does not save costs a wait, and no later
+    save is the worse for it.
     """
     (rank, world), store = torch_internals.rank_and_world(), torch_internals.default_store()
-    number = next(_gatherings)
-    keys = [f"surefeed/state/{number}/{each}" for each in range(world)]
-    store.set(keys[rank], dumps(state))
+    gathering.number = next(_loaders) if gathering.number is None else gathering.number
+    gathering.saves += 1
+    keys = [f"surefeed/state/{gathering.number}/{each}" for each in range(world)]
+    store.set(keys[rank], dumps((gathering.saves, state)))
     if rank and not on_every_rank:
         return state
-    try:
-        store.wait(keys, datetime.timedelta(seconds=_GATHER_SECONDS))
-    except RuntimeError:
-        warn(f"Not every rank has saved within {_GATHER_SECONDS} s, so this stream's state serves rank {rank} only.")
-        return state
-    ranks = [pickle.loads(store.get(key)) for key in keys]
-    for each in range(world) if not rank and number else ():  # all have read the last ones by now
-        store.delete_key(f"surefeed/state/{number - 1}/{each}")
+    seconds = _SECONDS_IF_OPTIONAL if on_every_rank else _GATHER_SECONDS
+    ranks: list[dict[str, Any]] = []
+    deadline = time.monotonic() + seconds
+    while len(ranks) < world:
+        other = len(ranks)
+        stored: Any = pickle.loads(store.get(keys[other])) if store.check([keys[other]]) else (0, {})
+        saves, theirs = stored
+        is_same_step = all(theirs.get(name) == state[name] for name in ("epoch", "started", "batches"))
+        if is_same_step or (not on_every_rank and saves > gathering.seen.get(other, 0)):
+            gathering.seen[other] = saves
+            ranks.append(theirs)
+        elif time.monotonic() > deadline:
+            warn(f"Rank {other} has not saved within {seconds} s, so this stream's state serves rank {rank} only.")
+            return state
+        else:
+            time.sleep(0.005)
     return dict(ranks[0], ranks=ranks)

@@ -50,6 +50,10 @@ class Progress:
     dataset_epoch: int | None = None
     sharing: Sharing | None = None
     carried_at_start: dict[str, Any] = field(default_factory=dict)
+    shard_streams: dict[str, Any] = field(default_factory=dict)  # each `ShardStream` in the dataset, by its path
+    shard_plans: dict[str, dict[str, Any]] = field(default_factory=dict)
+    stream_ranks: dict[str, str] | None = None
+    draws_by_rank: bool = False  # as in formats 1 and 2, a stream's draws follow from the rank and not from its seeds
     finished: bool = False
     previous: Position | None = None
     holds_one_back: Callable[[], bool] | None = None  # whether the caller has a batch that its loop has not seen

@@ -3,8 +3,8 @@
 import copy
 from typing import Any
 
-from surefeed._checkpoint import other_ranks
-from surefeed._checkpoint.format import FORMAT, Resume, shape, upgraded
+from surefeed._checkpoint import other_ranks, shards
+from surefeed._checkpoint.format import FORMAT, Resume, shape, stream_ranks, upgraded
 from surefeed._config import LoaderConfig
 from surefeed._order.by_kind import order_type
 from surefeed._order.samplers import innermost
@@ -18,7 +18,7 @@ _FIELDS: dict[str, Any] = {
     **{"kind": str, "sampler": str, "drop_last": bool, "started": bool, "base_seed": int},
     **{"ahead": list, "order": dict, "workers": list, "skipped_samples": list, "earlier": list},
     **{"rank_seeds": (list, _NONE), "sharding": (dict, _NONE), "sharing": (list, _NONE)},
-    **{"draws": dict, "carried": dict},
+    **{"draws": dict, "carried": dict, "shards": dict, "draws_by_rank": bool, "stream_ranks": (dict, _NONE)},
 }
 
 
@@ -29,6 +29,9 @@ _ORIGIN_FIELDS = {"epochs": list, "states": list, "generators": dict}
 
 
 _WORKER_FIELDS = {"batches": int, "samples": int, "ended": bool, "state": (list, _NONE), "check": (list, _NONE)}
+
+
+_PLAN_FIELDS = {"epoch": int, "rank": int, "replicas": int, "rest": (list, _NONE), "shards": str, "settings": list}
 
 
 def _check_fields(found: Any, fields: dict[str, Any], where: str = "") -> None:
@@ -85,8 +88,11 @@ def _check_whole(state: dict[str, Any]) -> None:
         _check_fields(state["sharding"], {"replicas": int, "sampler": dict}, "sharding.")
 
 
-def fitted(config: LoaderConfig, state: Any) -> dict[str, Any]:
-    """A copy that this loader can resume from, on this rank. Raises if there is none."""
+class DoesNotFit(ValueError):
+    """The state is whole, but of a loader with other arguments."""
+
+
+def _whole(state: Any) -> dict[str, Any]:
     if not isinstance(state, dict):
         raise TypeError(f"load_state_dict needs the dict from state_dict(), not {type(state).__name__}")
     version = state.get("format")
@@ -94,10 +100,56 @@ def fitted(config: LoaderConfig, state: Any) -> dict[str, Any]:
         raise ValueError(f"This is not a state of surefeed's loader, or it is damaged: 'format' is {version!r}.")
     if version > FORMAT:
         raise ValueError(f"The state has format {version}, and this surefeed reads up to {FORMAT}. Upgrade surefeed.")
-    if isinstance(ranks := state.get("ranks"), list) and len(ranks) == config.world_size:
-        return fitted(config, ranks[config.rank])
-    state = copy.deepcopy(upgraded(state))
+    state = copy.deepcopy(upgraded({name: value for name, value in state.items() if name != "ranks"}))
     _check_whole(state)
+    for plan in state["shards"].values():
+        _check_fields(plan, _PLAN_FIELDS, "shards.")
+    return state  # type: ignore[no-any-return]
+
+
+def _of_this_rank(config: LoaderConfig, given: Any) -> dict[str, Any]:
+    """`given` is one state, a list of each rank's, or a state that has such a list under "ranks"."""
+    ranks = given if isinstance(given, list) and given else given.get("ranks") if isinstance(given, dict) else None
+    ranks = ranks if isinstance(ranks, list) and ranks else [given]
+    if hasattr(type(config.spec.dataset), "__surefeed_shards__"):
+        states = [*map(_whole, ranks)]
+        if all("dataset" in state["shards"] for state in states):
+            return shards.fitted(config, states)
+    state = _whole(ranks[config.rank if len(ranks) == config.world_size else 0])
+    for path, stream in config.spec.shard_streams().items() if state["started"] else ():
+        if path in state["shards"]:
+            stream._check(state["shards"][path])
+    return state
+
+
+def _is_of_a_peer(config: LoaderConfig, state: dict[str, Any]) -> bool:
+    """Say whether another rank's stream is this one's too, as in a tensor-parallel group, and has its own state."""
+    has_own_state = all(worker["state"] for worker in state["workers"] if worker)
+    here = stream_ranks(config)
+    return has_own_state and here is not None and here == (state["stream_ranks"] or {}) and not state["shards"]
+
+
+def nearest(config: LoaderConfig, state: dict[str, Any]) -> tuple[dict[str, Any] | None, int]:
+    """Return a state that fits this loader's batch size, if one can be made, and the samples that come again."""
+    state = _whole(state)
+    seen, size = state["batches"] * (state["batch_size"] or 1), config.batch_size or 1
+    is_exact = state["kind"] == "stream" and all(worker["state"] for worker in state["workers"] if worker)
+    changed = state | {"batch_size": config.batch_size, "drop_last": bool(config.spec.drop_last)}
+    if not is_exact:
+        changed |= {"batches": seen // size, "order": state["order"] | {"check": None}}
+    if not is_exact and (state["ahead"] or any(state["workers"]) or state["order"]["state"]):
+        return None, seen
+    try:
+        return fitted(config, changed), 0 if is_exact else seen % size
+    except DoesNotFit:
+        return None, seen
+
+
+def fitted(config: LoaderConfig, given: Any, is_same_on_all_ranks: bool = False) -> dict[str, Any]:
+    """Return a copy that this loader can resume from, on this rank. Raises if there is none."""
+    state = _of_this_rank(config, given)
+    if state["kind"] == "stream" and state["rank"] != config.rank and state["started"]:
+        state["rank"] = config.rank if is_same_on_all_ranks or _is_of_a_peer(config, state) else state["rank"]
     expected, order = shape(config), order_type(config)(config, state["epoch"])
     state, hindrance = other_ranks.adapted(config, state)
     if state["started"] and (not order.is_shared or any(state["workers"])):  # each worker has its own place
@@ -106,12 +158,12 @@ def fitted(config: LoaderConfig, state: Any) -> dict[str, Any]:
     for name, value in expected.items():
         if state[name] != value:
             advice = _OWN_RANK if name == "rank" else hindrance if name in ("world_size", "batch_size") else ""
-            raise ValueError(
+            raise DoesNotFit(
                 f"The state doesn't fit this loader: it was saved with {name}={state[name]!r} "
                 f"({_MEANINGS.get(name, 'the argument')}), and here {name}={value!r}. {advice or _ADVICE}"
             )
     if hindrance and other_ranks.replicas_differ(config, state):
-        raise ValueError(f"The state doesn't fit this loader: its sampler had another num_replicas. {hindrance}")
+        raise DoesNotFit(f"The state doesn't fit this loader: its sampler had another num_replicas. {hindrance}")
     has_length = type(innermost(config.index_sampler)).__name__ in ("SequentialSampler", "RandomSampler", "Shuffle")
     if has_length and state["batches"] > (total := len(config.index_sampler)):
         raise _damaged("batches", f"is {state['batches']}, of {total}")

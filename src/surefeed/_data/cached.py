@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 
-from surefeed._base import integrations
+from surefeed._base import integrations, worker_context
 from surefeed._base.arguments import byte_count
 from surefeed._batches import seeds
 from surefeed._data import sources
@@ -119,6 +119,8 @@ class _Cached:
         return key, None
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if worker_context.is_checking.get():
+            return self.__wrapped__(*arguments, **keywords)
         key = hashlib.blake2b(_key_bytes((arguments, sorted(keywords.items()))), digest_size=16).digest()
         key, found = self._look_up(key)
         if found is not None:

@@ -205,6 +205,7 @@ class Dispatcher:
 
     def _fill(self) -> None:
         schedule, order, drawn = self._schedule, self._order, []
+        began = perf_counter()
         while self._is_drawing and schedule.has_room():
             position, failure = self._position, None
             try:
@@ -226,6 +227,7 @@ class Dispatcher:
                 schedule.arrive(result)
             else:
                 drawn.append(batch)
+        self._state.counters.sampling += perf_counter() - began
         if drawn:
             self._submit(drawn)
 

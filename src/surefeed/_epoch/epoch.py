@@ -16,8 +16,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from surefeed._base import torch_internals
+from surefeed._base import cuda, torch_internals
 from surefeed._base.errors import warn
+from surefeed._base.options import Options
+from surefeed._batches import planned
 from surefeed._batches.carried import Carried
 from surefeed._batches.spec import BatchResult, EpochConfig
 from surefeed._checkpoint.position import Position, PositionTracker
@@ -44,10 +46,12 @@ class Epoch:
     def __init__(self, config: LoaderConfig, state: LoaderState, kept: KeptWorkers | None = None) -> None:
         self._began = perf_counter()
         self.config, self._state, self._counters = config, state, state.counters
+        self._counters.begin_epoch()
         self._pid, self._lock = os.getpid(), threading.Lock()
         self._keeps_workers = config.persistent
         self._over: str | None = None  # why no batch can follow; "" at the natural end
         self._is_between_steps, self._is_first = False, True
+        self._first_copy_seconds = 0.0
         self._last_good: PendingBatch | None = None
         self._same_samples = advice.SameSamples(config.num_workers, state.notices)
         self._delivery = delivery_for(config, state.gpu)
@@ -64,6 +68,7 @@ class Epoch:
         self._counted_until = perf_counter()
         self._counters.seconds += self._counted_until - self._began
         self._counters.waited += self._counted_until - self._began
+        self._opening_seconds: float | None = self._counted_until - self._began  # until the first batch is handed out
 
     # The start.
 
@@ -73,14 +78,16 @@ class Epoch:
             earlier.note_if_all_handed_out()
         if not kept:
             state.carry_over()
-        progress, epoch_config = open_epoch(config, state, kept and kept.config)
+        progress, epoch_config = open_epoch(config, state, kept.config if kept else state.workerless)
         self.progress, self._order = progress, progress.order
         if resume and resume.started:
             self._order.resume(resume.order(config), resume.batches, resume.saved_cursors())
         if resume and resume.had_no_workers(config):
             state.start.learn(StartMethod("none", "the checkpoint was saved by a loader that could use no workers"))
         if config.num_workers and not samplers.is_stock(config.index_sampler):
+            asked = perf_counter()
             self._order.peek()  # a sampler may tell the dataset the epoch as it starts, which workers must hear
+            self._counters.sampling += perf_counter() - asked
         generators: dict[int, bytes | None] = {}
         patches = state.changes.patches(config.spec, kept.config.patches) if kept else ()
         if kept and patches is None:
@@ -88,8 +95,24 @@ class Epoch:
             kept.close()
             kept = None
         self._open_stream(needs_snapshot=config.persistent and not kept)
-        epoch_config = epoch_config._replace(patches=patches or (), sends_tails=self._tails is not None)
+        gpu = self._delivery.gpu if self._delivery else None
+        epoch_config = epoch_config._replace(patches=patches or (), sends_tails=self._tails is not None, gpu=gpu)
+        state.start.are_rows_planned = not kept and self._needs_no_workers(gpu)
+        state.workerless = epoch_config if state.start.are_rows_planned and config.persistent else None
         self._dispatcher: Dispatcher | None = self._start_workers(epoch_config, kept, generators, on_failure)
+
+    def _needs_no_workers(self, gpu: int | None) -> bool:
+        """Planned rows are gathered sooner than a worker could send them, and straight into pinned memory."""
+        config, options, spec = self.config, self.config.options, self.config.spec
+        is_free = (
+            config.num_workers and options.optimize and not (config.context or options.cluster or spec.worker_init_fn)
+        )
+        if not is_free or spec.kind != "map" or not samplers.is_stock(config.index_sampler):
+            return False
+        is_for_gpu = gpu is not None and options == Options(device=options.device)
+        if not is_for_gpu and cuda.runtime.chosen_device() is None:
+            return False
+        return planned.needs_no_workers(spec, self._order.peek(), is_for_gpu=is_for_gpu)
 
     def _open_stream(self, *, needs_snapshot: bool) -> None:
         """Give a stream the counters and generators that it should have by now, and note them for the checkpoint."""
@@ -147,6 +170,8 @@ class Epoch:
                     pending, result, batch = taken
                     now, progress = perf_counter(), self.progress
                     self._counters.count(pending.worker, result, self._counted_until, asked, now)
+                    if self._opening_seconds is not None:
+                        self._note_start(self._opening_seconds, now - asked, result)
                     self._counted_until = now
                     progress.previous, progress.position = progress.position, self._tracker.position()
                     return batch
@@ -157,6 +182,12 @@ class Epoch:
                     self._end(f"it failed with {failures.summarize(error):.200}")
                 raise
             self._finish(dispatcher)
+
+    def _note_start(self, opening: float, waited: float, first: BatchResult) -> None:
+        """What the loop has waited beyond the making of the first batch, it has waited for the start."""
+        making = first.fetch_seconds + first.collate_seconds + first.send_seconds + self._first_copy_seconds
+        self._counters.note_start(opening + max(0.0, waited - making))
+        self._opening_seconds = None
 
     def _take(self, dispatcher: Dispatcher, asked: float) -> tuple[PendingBatch, BatchResult, Any] | None:
         """Return the next batch, after its pending batch and its result, or None at the end."""
@@ -205,6 +236,9 @@ class Epoch:
     def _look_into(self, batch: PendingBatch, result: BatchResult) -> BaseException | None:
         """Take note of all that came with a batch. Returns the error to raise in its place."""
         self._counters.retries += result.retries
+        self._counters.blocked += result.blocked_seconds
+        if result.plan:
+            self._counters.plan = result.plan
         if result.slow:
             self._counters.note_slow(result.slow)
         if result.digest or result.end:
@@ -247,7 +281,14 @@ class Epoch:
             self._changes.look()
         if self.config.reported_length is not None:
             self._check_length(self.config.reported_length)
-        return self._deliver(dispatcher, self._delivery, batch, result) if self._delivery else open_batch(result)
+        if not self._delivery:
+            return open_batch(result)
+        began = perf_counter()
+        delivered = self._deliver(dispatcher, self._delivery, batch, result)
+        seconds = perf_counter() - began
+        self._counters.copying += seconds
+        self._first_copy_seconds = self._first_copy_seconds or seconds
+        return delivered
 
     def _deliver(self, dispatcher: Dispatcher, delivery: Delivery, batch: PendingBatch, result: BatchResult) -> Any:
         hand_out, batch.moving = batch.moving, None

@@ -137,7 +137,8 @@ def _died(fault: Fault, history: History, situation: Situation) -> Outcome:
     if situation.loses_shared:
         return Decision("raise", "shared"), history
     suspect, climb = _lone_suspect(fault), history.climb
-    on_forks = situation.is_guarded and situation.rung == Rung.FORK
+    # SIGKILL comes from outside, mostly for want of memory, and is never a fork's doing.
+    on_forks = situation.is_guarded and situation.rung == Rung.FORK and fault.detail != str(-signal.SIGKILL)
     if suspect is None:
         return _restart(
             fault, history, situation, is_silent=on_forks and bool(situation.owed) and _may_come_late(fault)

@@ -22,7 +22,8 @@ def start_iterator(loader: Any, read: Callable[[Any], LoaderConfig], state: Load
     if config.num_workers and not config.options.cluster:
         getattr(loader, "check_worker_number_rationality", int)()
         if not system.abilities().passes_descriptors:
-            needs_engine = config.options != Options(max_restarts=config.options.max_restarts) or state.resume
+            plain = Options(max_restarts=config.options.max_restarts, optimize=config.options.optimize)
+            needs_engine = config.options != plain or state.resume
             instead = "loads in the training process" if needs_engine else "uses torch's own workers"
             text = f"On Windows, descriptors can't be passed between processes, so surefeed {instead}."
             state.notices.warn_once("windows", text, FallbackWarning)

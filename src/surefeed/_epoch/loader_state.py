@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from surefeed._base import cuda, integrations, system
 from surefeed._base.errors import Notices, warn
 from surefeed._batches.carried import Carried
-from surefeed._batches.spec import DatasetSpec, Sharing
+from surefeed._batches.spec import EpochConfig, Sharing
 from surefeed._checkpoint import other_ranks, validation
 from surefeed._checkpoint.format import Resume, save
 from surefeed._checkpoint.position import Progress
@@ -16,6 +16,7 @@ from surefeed._epoch.agreement import Agreement
 from surefeed._epoch.changes import DatasetChanges
 from surefeed._epoch.prefetch import Prefetch
 from surefeed._epoch.stats import Counters, Stats
+from surefeed._epoch.verdict import Setup
 from surefeed._executors.start_method import StartState
 from surefeed._executors.worker_count import WorkerCount
 from surefeed._introspection import reach
@@ -50,6 +51,9 @@ class LoaderState:
         self.changes = DatasetChanges()
         self.sharing: Sharing | None = None  # how the workers shared the stream in an earlier epoch
         self.carried: Carried | None = None  # of the latest epoch, until what it has moved on is put in the stream
+        self.workerless: EpochConfig | None = None  # stands for persistent workers that planned rows made needless
+        self.gathering = other_ranks.Gathering()
+        self.is_same_on_all_ranks = False  # a framework shares out this loader's stream, which all ranks read whole
         self.notices = Notices()
         self.start = StartState(self.notices)
         self.gpu = cuda.runtime.chosen_device()
@@ -76,6 +80,8 @@ class LoaderState:
         self.note_seeds(config)
         if config.options.seed is None or self._unnamed_seeds is None:
             return None
+        if self.is_same_on_all_ranks:
+            return 0, 0, 0
         self._rank_seeds = self._rank_seeds or (sampler_draws.torch_seed(config.world_size), *self._unnamed_seeds)
         return self._rank_seeds
 
@@ -96,7 +102,7 @@ class LoaderState:
         state = self._own_state(config)
         is_own_rank = config.world_size > 1 and not order_type(config).is_shared
         if is_own_rank and any(framework.saves_one_rank() for framework in integrations.loaded()):
-            return other_ranks.gathered(state, on_every_rank=False)
+            return other_ranks.gathered(state, self.gathering, on_every_rank=False)
         return state
 
     def _own_state(self, config: LoaderConfig) -> dict[str, Any]:
@@ -106,8 +112,27 @@ class LoaderState:
             self.notices.warn_once("position", "With torch's workers, a state holds no position within the epoch.")
         return save(config, self.progress, self.clock.next, self.rank_seeds(config), self.draws.checks)
 
-    def load(self, config: LoaderConfig, state: dict[str, Any]) -> None:
-        resume = None if isinstance(state, dict) and not state else Resume(validation.fitted(config, state))
+    def load_nearest(self, config: LoaderConfig, state: Any) -> None:
+        """Load a state that a framework has saved unasked. If it does not fit, go on as exactly as can be done."""
+        try:
+            self.load(config, state)
+            return
+        except validation.DoesNotFit as refusal:
+            reason = str(refusal).partition(". ")[0]
+        state = state["ranks"][0] if "ranks" in state else state
+        nearest, again = validation.nearest(config, state)
+        self.load(config, nearest or {})
+        if not nearest:
+            self.clock.next = state["epoch"]
+        if again:
+            how = "goes on at the nearest batch" if nearest else "starts again"
+            self.notices.warn_once("nearest", f"{reason}. So its epoch {how}, and {again} samples are seen again.")
+
+    def load(self, config: LoaderConfig, state: Any) -> None:
+        is_empty = isinstance(state, dict) and not state
+        resume = None if is_empty else Resume(validation.fitted(config, state, self.is_same_on_all_ranks))
+        for path, stream in config.spec.shard_streams().items():
+            stream.set_epoch(resume.state["shards"].get(path, {}).get("epoch", 0) if resume else 0)
         if resume is None or not resume.started:
             order_type(config)(config, 0).rewind(resume.order(config) if resume else None)
         self.resume, self.progress, self.carried, self.keeps_workers = resume, None, None, False
@@ -135,9 +160,17 @@ class LoaderState:
         if self.resume and self.resume.started:
             self.clock.next, self.resume = self.resume.epoch + 1, None
 
-    def stats(self, spec: DatasetSpec) -> Stats:
-        caches = [thing.usage() for _, thing in reach.near(spec.roots()) if hasattr(type(thing), "__surefeed_cache__")]
-        return self.counters.freeze(sum(epoch.shared_bytes() for epoch in list(self.epochs)), self.start.method, caches)
+    def setup(self, config: LoaderConfig) -> Setup:
+        cores, counters = max(1, int(system.core_share())), self.counters
+        return Setup(
+            counters.num_workers, cores, config.options.concurrency, config.persistent, counters.has_one_reader
+        )
+
+    def stats(self, config: LoaderConfig) -> Stats:
+        things = (thing for _, thing in reach.near(config.spec.roots()))
+        caches = [thing.usage() for thing in things if hasattr(type(thing), "__surefeed_cache__")]
+        shared = sum(epoch.shared_bytes() for epoch in list(self.epochs))
+        return self.counters.freeze(shared, self.start.method, caches, self.setup(config))
 
     def close(self) -> None:
         for epoch in list(self.epochs):

@@ -8,7 +8,7 @@ from surefeed._base import integrations, torch_internals
 from surefeed._batches import seeds
 from surefeed._batches.seeds import workers_seed
 from surefeed._batches.spec import EpochConfig
-from surefeed._checkpoint.format import Resume
+from surefeed._checkpoint.format import Resume, stream_ranks
 from surefeed._checkpoint.position import Position, Progress
 from surefeed._config import LoaderConfig
 from surefeed._epoch.loader_state import LoaderState
@@ -18,6 +18,7 @@ from surefeed._order.order import Order
 from surefeed._order.samplers import epoch_of
 
 _USUAL_BATCH_SIZE = 8
+_CYCLE = 1 << 20
 
 
 class Opening(NamedTuple):
@@ -30,13 +31,17 @@ def open_epoch(config: LoaderConfig, state: LoaderState, kept: EpochConfig | Non
     resume, dataset, options = state.resume, config.spec.dataset, config.options
     within = resume if resume and resume.started else None
     number = within.epoch if within else state.clock.next
+    if not within and state.progress and any(framework.is_cycling() for framework in integrations.loaded()):
+        number = state.progress.epoch + _CYCLE  # the following numbers belong to the framework's later epochs
     if not within:
         samplers.begin_pass(config.index_sampler, None if options.seed is None else number)
     if options.seed is not None and config.spec.kind == "stream":
         for library in integrations.loaded():
             library.follow_epoch(dataset, number)
     told = own = None
-    if hasattr(type(dataset), "set_epoch"):
+    streams = config.spec.shard_streams()
+    plans = {path: each._begin(within.state["shards"].get(path) if within else None) for path, each in streams.items()}
+    if hasattr(type(dataset), "set_epoch") and "dataset" not in streams:
         told = state.told_epoch
         if within and within.dataset_epoch is not None and within.dataset_epoch != epoch_of(dataset):
             dataset.set_epoch(told := within.dataset_epoch)
@@ -48,7 +53,14 @@ def open_epoch(config: LoaderConfig, state: LoaderState, kept: EpochConfig | Non
     if options.seed is None:
         state.draws.begin_epoch(config.generator, may_move=not is_replay)
     pipe_seed, base_seed = _draw_seeds(config, order, number, within, kept)
+    draws_by_rank = bool(within and within.state["draws_by_rank"])
+    follows_seeds = config.spec.kind == "stream" and config.world_size > 1 and not draws_by_rank
+    rank_seeds = state.rank_seeds(config) if follows_seeds else None
+    if rank_seeds and options.seed is not None:
+        base_seed = workers_seed(options.seed, number, rank_seeds[0])
     epoch_config = EpochConfig(
+        rank_seeds=rank_seeds,
+        shard_plans=tuple(plans.items()),
         epoch=number,
         options=options.for_workers(),
         base_seed=base_seed,
@@ -65,6 +77,8 @@ def open_epoch(config: LoaderConfig, state: LoaderState, kept: EpochConfig | Non
         fresh_seed=_seed_for_rest_of_stream(config, within) if within and not is_replay else None,
     )
     progress = Progress(number, order, Position(), base_seed=base_seed, pipe_seed=pipe_seed, dataset_epoch=own)
+    progress.shard_streams, progress.shard_plans = streams, plans
+    progress.stream_ranks, progress.draws_by_rank = stream_ranks(config), draws_by_rank
     return Opening(progress, epoch_config)
 
 

@@ -181,9 +181,8 @@ def _read_for_answers(spec: DatasetSpec) -> dict[int, str]:
 def _channels(reached: Reached) -> Iterator[tuple[str, int]]:
     uses_numbers = any(facts_of(function.__code__).descriptor_names for function in reached.loading_functions)
     for path, thing in reached.objects:
-        if (_is(thing, ("multiprocessing.connection", "Connection")) and not thing.closed) or (
-            _is(thing, ("socket", "socket")) and thing.fileno() >= 0
-        ):
+        is_open_pipe = _is(thing, ("multiprocessing.connection", "Connection")) and not thing.closed
+        if is_open_pipe or (_is(thing, ("socket", "socket")) and thing.fileno() >= 0):
             yield path, thing.fileno()
         elif uses_numbers:
             numbers = {f"{path}.{name}": value for name, value in attributes_of(thing).items()}

@@ -83,6 +83,9 @@ class Ladder:
     def first(self, one_key: OneKey) -> Executor:
         """Return the executor with which an epoch starts."""
         options, state = self._options, self._state
+        if state.are_rows_planned:
+            state.method = StartMethod("none", "the rows are planned, and go straight to the GPU or lie there")
+            return self.open(Rung.HERE, 0, one_key)
         if options.num_workers:
             self._found = evidence.gather(self._spec, options.num_workers)
             self._spec.log_handlers = self._own_handlers()

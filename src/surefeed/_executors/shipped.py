@@ -1,5 +1,6 @@
 """What launchers have in common whose workers are sent a copy of the dataset."""
 
+import contextlib
 from typing import Any, NamedTuple, Protocol
 
 from surefeed._base.errors import Notices
@@ -86,6 +87,7 @@ class ShippingLauncher:
     def __init__(self, shipment: Shipment, notices: Notices) -> None:
         self.shipment, self._notices = shipment, notices
         self.dataset_bytes = shipment.summary.size
+        self._late_libraries: list[str] = []  # those that only the workers have imported
 
     def give_cautions(self, cautions: list[str]) -> None:
         for text in cautions:
@@ -98,7 +100,7 @@ class ShippingLauncher:
         extra = self.shipment.supplement(need)
         self.give_cautions(extra.cautions)
         if need.kind == "libraries":
-            server.prepare(list(need.subject)[:1])  # the next workers are born with it
+            self._late_libraries += list(need.subject)[:1]
         return extra
 
     def explain(self, unpacked: Unpacked) -> Exception:
@@ -106,3 +108,6 @@ class ShippingLauncher:
 
     def close(self) -> None:
         self.shipment.close()
+        if self._late_libraries:
+            with contextlib.suppress(OSError):  # this only saves time: the next workers are born with them
+                server.prepare(self._late_libraries)

@@ -30,6 +30,7 @@ class StartState:
         self.method = StartMethod("none", "no epoch has started")
         self.learnt: StartMethod | None = None  # once found necessary, it holds for every epoch
         self.unshippable: CannotShip | None = None
+        self.are_rows_planned = False  # in this epoch, so that it needs no workers
         self.is_checked = False  # fresh workers have been compared with the training process
         self.own_errors: set[str] = set()  # kinds that are known not to be the fork's doing
         self.stall_factor = 1  # it grows with each stall that proves to be the sample's own

@@ -12,9 +12,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from surefeed._base import torch_internals
 from surefeed._base.callers import frames_in
 from surefeed._base.integrations import Integration, is_instance
 from surefeed._checkpoint import other_ranks
+from surefeed._introspection import reach
 from surefeed._loader import DataLoader
 
 _MODULE = "accelerate.data_loader"
@@ -58,10 +60,16 @@ def _wrap(name: str) -> Callable[[Any], None]:
     return put
 
 
+def _dispatches(adapter: Any) -> bool:
+    return type(adapter).__name__ == "DataLoaderDispatcher"
+
+
 def _update_state(stock: Any, adapter: Any) -> None:
     """A dispatcher reads a batch for each process in turn, and asks before each. Only the first answer counts."""
     loader, turns = adapter.base_dataloader, 1
-    if type(adapter).__name__ == "DataLoaderDispatcher" and not adapter.split_batches and not adapter.end_of_dataloader:
+    if _dispatches(adapter) and not (
+        adapter.split_batches or adapter.end_of_dataloader or vars(adapter).get("submesh_tp")
+    ):
         turns = adapter.state.num_processes
     if not loader.states_asked % turns:
         adapter.dl_state_dict = loader.state_dict()
@@ -69,14 +77,20 @@ def _update_state(stock: Any, adapter: Any) -> None:
 
 
 def _state_dict(stock: Any, adapter: Any) -> Any:
-    """Every process writes it to the same file, so a stream's must hold them all."""
-    state = adapter.dl_state_dict
-    is_own_rank = state["kind"] == "stream" and state["world_size"] > 1
-    return other_ranks.gathered(state, on_every_rank=True) if is_own_rank else state
+    """Every process writes it to the same file, so it must hold them all if each has a stream of its own."""
+    state, loader = adapter.dl_state_dict, adapter.base_dataloader
+    is_own_rank = (
+        state["kind"] == "stream" and state["world_size"] > 1 and not loader._loader_state.is_same_on_all_ranks
+    )
+    return other_ranks.gathered(state, loader._loader_state.gathering, on_every_rank=True) if is_own_rank else state
 
 
 def _load_state_dict(stock: Any, adapter: Any, state_dict: dict[str, Any]) -> None:
-    stock(adapter, state_dict)
+    loader = adapter.base_dataloader
+    if any(frames_in("accelerate.checkpointing")):
+        loader._load(state_dict, is_unasked=True)
+    else:
+        stock(adapter, state_dict)
     adapter.dl_state_dict = adapter.base_dataloader.state_dict()
     adapter.iteration = adapter.dl_state_dict["epoch"]
 
@@ -93,6 +107,9 @@ class Support(Integration):
 
     def on_install(self, installed: Any) -> None:
         self._installed = installed
+        self._wrap_adapter()
+
+    def on_stream_built(self) -> None:
         self._wrap_adapter()
 
     def _wrap_adapter(self) -> None:
@@ -112,6 +129,10 @@ class Support(Integration):
         batch_sampler: Any = None,
         **given: Any,
     ) -> None:
+        is_shared_out = _dispatches(adapter) or is_instance(dataset, _MODULE, "IterableDatasetShard")
+        for _, thing in reach.near({"dataset": dataset}) if is_shared_out else ():
+            if hasattr(type(thing), "__surefeed_shards__"):
+                thing._place.leave_to_framework()
         source = vars(self._read).pop("loader", type(None))()
         is_source = source is not None and source.collate_fn == given.get("collate_fn")
         if is_source and any(source.dataset is each for each in (dataset, getattr(dataset, "dataset", None))):
@@ -124,10 +145,12 @@ class Support(Integration):
                 adapter, dataset, use_stateful_dataloader=use_stateful_dataloader, batch_sampler=batch_sampler, **given
             )
             return
-        adapter.use_stateful_dataloader = True
+        # Under a dispatcher only the main process reads, so no other may write its state over that one's.
+        adapter.use_stateful_dataloader = not _dispatches(adapter) or torch_internals.rank_and_world()[0] == 0
         adapter.base_dataloader = loader = _Prepared(dataset, batch_sampler=batch_sampler, **given | arguments)
         loader.adapter, loader._chose_prefetch = weakref.ref(adapter), given.get("prefetch_factor") not in (None, 2)
         loader.whole = getattr(source, "adapter", None)
+        loader._loader_state.is_same_on_all_ranks = is_shared_out and torch_internals.kind_of(loader) == "stream"
         adapter.dl_state_dict = loader.state_dict()
 
     def batches_left_out(self, sampler: Any) -> int:

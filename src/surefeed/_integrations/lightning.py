@@ -50,6 +50,24 @@ class Support(Integration):
     def saves_one_rank(self) -> bool:
         return any(True for _ in frames_in(*(f"{package}.utilities.combined_loader" for package in _PACKAGES)))
 
+    def _in_combined_loader(self, method: str) -> bool:
+        frames = frames_in(*(f"{package}.utilities.combined_loader" for package in _PACKAGES))
+        return any(frame.f_code.co_name == method for frame in frames)
+
+    def is_cycling(self) -> bool:
+        return self._in_combined_loader("__next__")
+
+    def is_restoring(self) -> bool:
+        return self._in_combined_loader("_load_state_dicts")
+
+    def data_parallel_place(self) -> tuple[int, int] | None:
+        for frame in frames_in(*(f"{package}.trainer.trainer" for package in _PACKAGES)):
+            strategy = getattr(frame.f_locals.get("self"), "strategy", None)
+            if getattr(strategy, "_device_mesh", None) is not None:
+                place = strategy.distributed_sampler_kwargs  # type: ignore[union-attr]
+                return place["rank"], place["num_replicas"]
+        return None
+
     def read_ahead(self) -> Callable[[], bool] | None:
         """Its fetcher runs a batch ahead of a stream."""
         frame = next(frames_in(*(f"{package}.loops.fetchers" for package in _PACKAGES)), None)

@@ -1,5 +1,6 @@
-"""Pillow: registered formats, and pictures whose copy would lose frames."""
+"""Pillow: registered formats, pictures whose copy would lose frames, and what the fast path knows."""
 
+import functools
 import importlib
 import pickle
 import sys
@@ -7,12 +8,28 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from surefeed._base.integrations import Integration, is_instance
+from surefeed._fastpath import functions, pictures
+from surefeed._fastpath.symbols import Method
 from surefeed._pickling import direct
 from surefeed._shipping.steps import Unshippable
 
 
 class Support(Integration):
     whole_tables = tuple(f"PIL.Image:{name}" for name in ("OPEN", "SAVE", "SAVE_ALL", "DECODERS", "ENCODERS"))
+
+    def symbol_for(self, trace: Any, thing: Any) -> Any:
+        pillow = vars(sys.modules.get("PIL.Image", Support))
+        if thing is not pillow.get("open", ...) and thing is not pillow.get("fromarray", ...):
+            return None
+        if not all(map(trace.guards.is_unpatched, (sys.modules["PIL.Image"], pillow["Image"]))):
+            return None
+        if thing is pillow["open"]:
+            return pictures.Reader(trace, thing)
+
+        def from_array(array: Any, mode: str | None = None) -> Any:
+            return pictures.from_array(functools.partial(thing, mode=functions.plain(mode)), array)
+
+        return Method(trace, from_array)
 
     def reduce_for_cache(self, thing: Any) -> Any:
         if not is_instance(thing, "PIL.Image", "Image"):

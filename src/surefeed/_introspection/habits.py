@@ -14,9 +14,8 @@ from surefeed._introspection.bytecode import functions_in, nested_code, steps_of
 _MEMBERS = ("LOAD_ATTR", "LOAD_METHOD")
 _WRITERS = frozenset("save imwrite savez savetxt to_csv write_videofile export copyfile".split())
 _LOOKS_FIRST = frozenset("exists isfile is_file flock lockf FileLock replace rename".split())
+_SAME_INDEX = ("tolist", "item", "int")  # `index = int(index)` stands for the same sample
 _KNOWS_ITS_WORKER = frozenset(("get_worker_info", "num_workers"))
-
-
 _NO_SHARE = re.compile(r"seed|affinity|\b(print|debug|default_rng|RandomState|Random)\b", re.I)
 
 
@@ -76,8 +75,10 @@ def tables_read_by_index(function: types.FunctionType) -> set[str]:
         return set()
     index, steps = code.co_varnames[1], steps_of(code)
     found: set[str] = set()
-    if any(step.opname.startswith("STORE_") and step.argval == index for step in steps):
-        return found
+    for at, step in enumerate(steps):
+        is_conversion = any(earlier.argval in _SAME_INDEX for earlier in steps[max(0, at - 4) : at])
+        if step.opname.startswith("STORE_") and step.argval == index and not is_conversion:
+            return found
     for at in range(2, len(steps) - 1):
         is_subscript = steps[at + 1].opname == "BINARY_SUBSCR" or steps[at + 1].argrepr == "[]"
         is_cell = steps[at - 1].argval == "iloc"  # the column comes after the row
@@ -115,7 +116,7 @@ def uses_id_beyond_seeding(function: Any) -> bool:
 
 
 def counters_of(kind: type, names: frozenset[str]) -> set[str]:
-    """Return those of these attributes that the class both reads and sets, outside `for` loops and `__next__`."""
+    """Return those of these attributes that a method reads, adds to and sets, outside `for` loops and `__next__`."""
     counted: set[str] = set()
     positions: set[str] = set()
     for function in (each for base in kind.__mro__ for member in vars(base).values() for each in functions_in(member)):
@@ -123,7 +124,8 @@ def counters_of(kind: type, names: frozenset[str]) -> set[str]:
         if function.__name__ == "__init__" or names.isdisjoint(code.co_names):
             continue
         read = {step.argval for step in steps_of(code) if step.opname == "LOAD_ATTR"}
-        for step in steps_of(code):
+        adds = any("ADD" in step.opname or step.argrepr in ("+", "+=") for step in steps_of(code))
+        for step in steps_of(code) if adds else ():
             if step.opname == "STORE_ATTR" and step.argval in names & read:
                 in_loop = any(first < step.offset < last for first, last in flow.for_loops(code))
                 (positions if in_loop or function.__name__ == "__next__" else counted).add(step.argval)

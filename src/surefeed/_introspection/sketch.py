@@ -19,6 +19,14 @@ from surefeed._introspection.records import GENERATORS
 
 OPAQUE = "<opaque"  # begins the summary of an object whose contents can't be compared
 _ENDS = 8
+_FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper, io.BytesIO, io.StringIO)
+
+
+def _offset(file: Any) -> int:
+    try:
+        return int(file.tell())
+    except OSError:  # a text file tells nothing while it is iterated
+        return int(file.buffer.tell())
 
 
 def _summary(value: Any, depth: int = 3) -> str:
@@ -34,8 +42,10 @@ def _summary(value: Any, depth: int = 3) -> str:
     if kind is np.ndarray or (kind is torch.Tensor and value.is_cpu and value.layout == torch.strided):
         corners = [value[(end,) * value.ndim] for end in (0, -1) if 0 not in value.shape]
         return f"{tuple(value.shape)} {[_summary(c.item() if kind is torch.Tensor else c, 0) for c in corners]}"
-    if issubclass(kind, (io.FileIO, io.BufferedReader, io.TextIOWrapper)) and not value.closed and value.seekable():
-        return f"{getattr(value, 'name', '')} {getattr(value, 'buffer', value).tell()}"
+    if issubclass(kind, _FILES) and not value.closed and value.seekable():
+        return f"{getattr(value, 'name', '')} {_offset(value)}"
+    if kind is types.BuiltinMethodType and issubclass(type(value.__self__), _FILES):
+        return _summary(value.__self__)
     if attributes_of(value) or issubclass(kind, (type, types.FunctionType, types.ModuleType)):
         return kind.__name__  # the walk goes on into it
     return f"{OPAQUE} {kind.__name__} {id(value)}>"

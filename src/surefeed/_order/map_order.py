@@ -23,7 +23,7 @@ from surefeed._batches import naming, seeds, states
 from surefeed._batches.spec import Cursor, Key, name_index
 from surefeed._batches.status import WHOLE_BATCH
 from surefeed._config import LoaderConfig
-from surefeed._order import resharding, stock_shuffle
+from surefeed._order import resharding, sampler_draws, stock_shuffle
 from surefeed._order.order import END, Order, Origin, SavedOrder
 from surefeed._order.sampler_draws import RankSeeds, SamplerDraws
 from surefeed._order.samplers import begin_pass, check_of, counts_its_passes, epoch_of, nested, put_epoch
@@ -102,7 +102,9 @@ class MapOrder(Order):
             self._open()
 
     def seed_on_resume(self, base_seed: int, batches: int) -> int:
-        return seeds.derive(b"resume", base_seed, batches, self._config.rank)  # so that no draw is repeated
+        """No draw is repeated, and ranks draw alike if the program has seeded them alike."""
+        world = self._config.world_size
+        return seeds.derive(b"resume", base_seed, batches, sampler_draws.torch_seed(world) if world > 1 else 0)
 
     def name(self, key: Key, place: int, worker: int, taken: Callable[[], int]) -> str:
         if not self._config.spec.batched:

@@ -249,7 +249,9 @@ def _cure(roots: dict[str, Any], path: str) -> str:
         on_the_way = path == where or path.startswith((f"{where}.", f"{where}["))
         if on_the_way and package not in (*sys.stdlib_module_names, "torch") and origins.is_importable(kind):
             home = package if origins.lookup(package, kind.__name__) is kind else kind.__module__
-            return f"to have workers, set {where} to surefeed.PerWorker({home}.{kind.__name__}, path)"
+            is_connection = "connect" in kind.__name__.lower() and callable(origins.lookup(package, "connect"))
+            maker = f"{package}.connect" if is_connection else f"{home}.{kind.__name__}"
+            return f"to have workers, set {where} to surefeed.PerWorker({maker}, ...), with the arguments that made it"
     return "create it with surefeed.PerWorker, on first use, or in worker_init_fn"
 
 

@@ -70,6 +70,8 @@ def _parser() -> argparse.ArgumentParser:
         spellings = dict.fromkeys((f"--{name.replace('_', '-')}", f"--{name}"))
         how: dict[str, Any] = {"type": convert, "metavar": "N"} if convert else {"action": "store_true"}
         run.add_argument(*spellings, default=argparse.SUPPRESS, help=text, **how)
+    text = "with --no-optimize, the dataset's own code runs for every sample"
+    run.add_argument("--optimize", action=argparse.BooleanOptionalAction, default=argparse.SUPPRESS, help=text)
     doctor = commands.add_parser("doctor", help="try a script's training loader, and say what to change")
     doctor.add_argument("--loader", type=_at_least(1), metavar="N", help="try the Nth loader that the script builds")
     doctor.add_argument("--scan", action="store_true", help="load every sample, and list the bad ones in a CSV file")
@@ -105,7 +107,9 @@ def main() -> NoReturn:
         from surefeed._tools.doctor.script import Request, examine_script
 
         sys.exit(examine_script(words, given.module is not None, Request(given.loader, *files)))
-    environment = with_flags({name: getattr(given, name) for name, *_ in _FLAGS if name in given})
+    environment = with_flags(
+        {name: getattr(given, name) for name in ("optimize", *(flag[0] for flag in _FLAGS)) if name in given}
+    )
     line = [sys.executable, *_interpreter_flags(), *(["-m"] if given.module else []), *words]
     if sys.platform == "win32":
         sys.exit(subprocess.call(line, env=environment))

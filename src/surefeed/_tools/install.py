@@ -65,7 +65,8 @@ class Installation:
         config = self.read(loader)
         if config.auto and config.auto.seed is not None and isinstance(state_dict.get("seed"), int):
             config.auto.seed = DrawnSeed(state_dict["seed"])
-        self._state_of(loader).load(self.read(loader), state_dict)
+        state, is_unasked = self._state_of(loader), any(each.is_restoring() for each in integrations.loaded())
+        (state.load_nearest if is_unasked else state.load)(self.read(loader), state_dict)
 
     def activate(self) -> None:
         base: Any = torch.utils.data.DataLoader
@@ -136,6 +137,7 @@ def install(
     refill_skipped: bool = Options.refill_skipped,
     max_retries: int = Options.max_retries,
     sample_timeout_seconds: float | None = Options.sample_timeout_seconds,
+    optimize: bool = Options.optimize,
 ) -> None:
     """Make every torch `DataLoader` run on surefeed, subclasses and existing loaders included.
 

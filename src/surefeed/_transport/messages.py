@@ -144,6 +144,8 @@ class Extras(TypedDict, total=False):
     carried: dict[str, Any]
     digest: bytes
     retries: int
+    plan: str
+    blocked_seconds: float
     slow: tuple[tuple[float, str], ...]
     private_bytes: int
     is_last: bool

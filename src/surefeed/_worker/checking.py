@@ -1,15 +1,17 @@
 """Load one sample under fixed seeds, so that a fresh worker's copy of the dataset can be compared with the original."""
 
+import contextlib
+import logging
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from surefeed._base import torch_internals
+from surefeed._base import torch_internals, worker_context
 from surefeed._base.options import Options
 from surefeed._batches import samples
 from surefeed._batches.kinds import fetcher_for
@@ -33,12 +35,24 @@ def _comparable(part: Any) -> Any:
     return part if is_atom(part) else type(part).__name__
 
 
+@contextlib.contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """The sample belongs to no epoch, so it is neither logged nor cached."""
+    level, token = logging.root.manager.disable, worker_context.is_checking.set(True)
+    logging.disable()
+    try:
+        yield
+    finally:
+        logging.disable(level)
+        worker_context.is_checking.reset(token)
+
+
 def load_parts(spec: DatasetSpec, key: Key) -> Parts:
     """Return the parts of the batch that has only this key's sample, or the class of its error."""
     fetcher, config = fetcher_for(spec, WorkerStatus()), EpochConfig(0, Options(seed=0))
     fetcher.configure(config)
     try:
-        with fetcher.keeping_generators():
+        with _leaving_no_trace(), fetcher.keeping_generators():
             fetcher.begin(config)
             result = fetcher.make(BatchRequest(0, 0, key))
     except Exception as error:  # the epoch itself will raise it
@@ -51,7 +65,7 @@ def load_parts(spec: DatasetSpec, key: Key) -> Parts:
     return {"error": None} | {samples.name_of(path): _comparable(part) for path, part in leaves}
 
 
-def answer(spec: DatasetSpec, check: Check, send: Callable[[Checked], None]) -> None:
+def answer(spec: DatasetSpec, check: Check, send: Callable[[Checked], None], *, has_open_logs: bool) -> None:
     """In a worker that serves no epoch. It gives up just before anything that another process could notice."""
 
     def give_up_before_effects(event: str, arguments: tuple[Any, ...]) -> None:
@@ -64,8 +78,10 @@ def answer(spec: DatasetSpec, check: Check, send: Callable[[Checked], None]) -> 
     if check.runs_init and spec.worker_init_fn:
         torch_internals.set_worker_info(0, 1, 0, spec.dataset)
         spec.worker_init_fn(0)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     before = sketch.take(spec.roots())
-    parts = load_parts(spec, pickle.loads(check.key))
+    parts = None if has_open_logs else load_parts(spec, pickle.loads(check.key))
     changed = sketch.changes(before, sketch.take(spec.roots()))
-    moves_on = spec.kind == "stream" and not all(sketch.is_unset(before.get(path)) for path in changed)
-    send(Checked(None if moves_on else pickle.dumps(parts)))
+    # A sample that moves the dataset on would do so in the training process too.
+    moves_on = not all(sketch.is_unset(before.get(path)) for path in changed)
+    send(Checked(None if moves_on or parts is None else pickle.dumps(parts)))

@@ -126,12 +126,13 @@ class _Loop:
                 self._slabs.release(message.released)
                 self._slabs.forget_lent()
                 self._resting = True
-                self._sender.rest()
+                self._sender.log_generators()
                 self._link.flush_files()
             elif type(message) is Alone:
                 torch_internals.set_number_of_workers(1)
             elif type(message) is Check:
-                checking.answer(self._spec, message, self._link.send)
+                has_open_logs = bool(self._link.received.open_for_writing)
+                checking.answer(self._spec, message, self._link.send, has_open_logs=has_open_logs)
             else:
                 return
 
@@ -223,8 +224,8 @@ class _Loop:
 
     def _open(self, config: EpochConfig) -> None:
         reader = self._reader
+        is_replay = reader is not None and not (config.cursor and states.is_exact(config.cursor.state))
         if config.options.seed is None:
-            is_replay = reader is not None and not (config.cursor and states.is_exact(config.cursor.state))
             self._seeding.seed_held(config, is_replay=is_replay)
         if reader:
             reader.open(config)
@@ -239,6 +240,8 @@ class _Loop:
             reader.change_own_generators(lambda: self._seeding.go_on(config))
         else:
             self._seeding.go_on(config)
+        if (config.generators or config.fresh_seed is not None) and not is_replay:
+            self._sender.log_generators()  # should this worker die at once, its successor goes on from the same states
 
     def _do(self, request: BatchRequest) -> None:
         try:

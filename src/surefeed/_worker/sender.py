@@ -56,8 +56,8 @@ class Sender:
         if self._logs_generators:
             self._generators.at_start()
 
-    def rest(self) -> None:
-        """The epoch is over. A successor in the next one goes on from here."""
+    def log_generators(self) -> None:
+        """Save the generators' states now, so that a successor goes on from here."""
         if self._logs_generators:
             self._generators.after_batch(perf_counter(), surely=True)
 
@@ -80,6 +80,10 @@ class Sender:
             extras["tail"] = result.tail
         if result.retries:
             extras["retries"] = result.retries
+        if result.blocked_seconds:
+            extras["blocked_seconds"] = result.blocked_seconds
+        if result.plan:
+            extras["plan"] = result.plan
         if result.slow:
             extras["slow"] = result.slow
         if self._reader:

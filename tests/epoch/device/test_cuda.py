@@ -9,7 +9,7 @@ import time
 import cuda_model
 import pytest
 import torch
-from support import Calling
+from support import Calling, assert_same
 
 from surefeed import DataLoader
 from surefeed._base import cuda
@@ -180,3 +180,35 @@ def test_epochs_share_one_stream_and_strand_no_memory():
         assert sum(1 for _ in loader) == 60
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] <= 2 * reserved[2]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_planned_rows_need_no_workers_and_no_second_copy(gpu, persistent):
+    rows = torch.utils.data.TensorDataset(torch.randn(600, 8), torch.arange(600))
+    options = {"batch_size": 50, "shuffle": True, "num_workers": 2, "persistent_workers": persistent}
+
+    def epochs(loader):
+        torch.manual_seed(0)
+        return [(batch, torch.rand(())) for _ in range(2) for batch in loader]
+
+    loader = DataLoader(rows, pin_memory=True, **options)
+    ours = epochs(loader)
+    assert_same(ours, epochs(torch.utils.data.DataLoader(rows, **options)))
+    assert all(gpu.is_pinned(part) for batch, _ in ours for part in batch)
+    assert loader.stats().start_method == "none" and not getattr(gpu, "pinned_by_copy", 0)
+
+
+def test_a_large_batch_is_pinned_by_several_threads(gpu):
+    loader = DataLoader(Calling(lambda i: torch.arange(3_000_001.0) + i, 4), 2, num_workers=1, pin_memory=True)
+    for step, batch in enumerate(loader):
+        assert gpu.is_pinned(batch)
+        assert torch.equal(batch, torch.arange(3_000_001.0) + torch.tensor([[2 * step], [2 * step + 1]]))
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("error::surefeed.LoaderWarning")
+def test_rows_on_the_gpu_are_gathered_there():
+    rows = torch.utils.data.TensorDataset(torch.arange(600, device="cuda"))
+    loader = DataLoader(rows, 50, num_workers=2)
+    assert torch.equal(torch.cat([batch for (batch,) in loader]), rows.tensors[0])
+    assert loader.stats().plan.startswith("a plan")

@@ -266,7 +266,9 @@ for dataset in (Labels({"cat", "dog"}), Calling(lambda _: hash("a"))):
 
 def test_string_hashes_and_the_order_of_a_set_get_a_warning_unless_the_secret_is_shared():
     order, hashed = run("-c", HASHING, env={"PYTHONHASHSEED": "random"})[0].splitlines()
-    assert re.match(r"1 .*the set dataset.function.*sorted\(\)", order) and re.match(r"1 .*calls hash\(\)", hashed)
+    assert re.match(r"1 .*(the set dataset.function|order of a set)", order) and re.match(
+        r"1 .*(calls hash|does not travel)", hashed
+    )
     assert run("-c", HASHING, env={"PYTHONHASHSEED": "7"})[0] == "1\n1\n"
 
 

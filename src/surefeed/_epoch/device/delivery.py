@@ -13,6 +13,8 @@ from surefeed._base import cuda
 from surefeed._base.errors import warn
 from surefeed._batches import collate, samples
 from surefeed._config import LoaderConfig
+from surefeed._epoch.device.pinning import Pinner
+from surefeed._fastpath.tables import Deferred
 
 
 class Step(Protocol):
@@ -27,26 +29,23 @@ def _map_movable(batch: Any, method: str, change: Callable[[Any], Any]) -> Any:
     """Return the batch with `change` applied to each tensor, and to each object that has this method of its own."""
 
     def visit(_: samples.Path, leaf: Any) -> Any:
-        changed = change(leaf) if callable(getattr(type(leaf), method, None)) else None
+        changed = change(leaf) if type(leaf) is Deferred or callable(getattr(type(leaf), method, None)) else None
         return leaf if changed is None else changed  # a method that works in place may return nothing
 
     return samples.map_leaves(batch, visit, method)
 
 
-def _pinned(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_quantized or not tensor.is_cpu:  # torch can pin neither
-        return tensor
-    is_expanded = tensor.layout == torch.strided and not tensor.is_nested and 0 in tensor.stride()
-    return cuda.runtime.pin(tensor.contiguous() if is_expanded else tensor)
-
-
 class _Pin:
-    def __init__(self, device: int | None) -> None:
-        self._device = device
+    def __init__(self, device: int | None, pinner: Pinner) -> None:
+        self._device, self._pinner = device, pinner
 
     def prepare(self, batch: Any) -> Any:
         def pin(leaf: Any) -> Any:
-            return _pinned(leaf) if isinstance(leaf, torch.Tensor) else leaf.pin_memory()
+            if type(leaf) is Deferred:
+                return self._pinner.looked_up(leaf)
+            if not isinstance(leaf, torch.Tensor):
+                return leaf.pin_memory()
+            return self._pinner.pinned(leaf)
 
         with contextlib.nullcontext() if self._device is None else cuda.runtime.using(self._device):
             return _map_movable(batch, "pin_memory", pin)
@@ -58,17 +57,23 @@ class _Pin:
 class _Copy:
     """Ordinary tensors go ahead on the side stream. Anything else moves itself, on the loop's own stream."""
 
-    def __init__(self, device: int) -> None:
-        self._device = device
+    def __init__(self, device: int, pinner: Pinner) -> None:
+        self._device, self._pinner = device, pinner
+
+    def _send(self, tensor: torch.Tensor) -> torch.Tensor:
+        return cuda.runtime.copy(self._pinner.pinned(tensor), self._device)
 
     def prepare(self, batch: Any) -> Any:
         copies: dict[int, torch.Tensor] = {}
 
         def copy(leaf: Any) -> Any:
-            if not collate.is_ordinary(leaf):
+            if type(leaf) is Deferred:
+                pixels, table = self._send(leaf.pixels), self._send(leaf.table.values)
+                copies[id(leaf)] = cuda.runtime.look_up(pixels, table, leaf.strides, self._device)
+            elif not collate.is_ordinary(leaf):
                 return leaf
-            if id(leaf) not in copies:
-                copies[id(leaf)] = cuda.runtime.copy(_pinned(leaf), self._device)
+            elif id(leaf) not in copies:
+                copies[id(leaf)] = self._send(leaf)
             return copies[id(leaf)]
 
         with cuda.runtime.using(self._device):
@@ -97,8 +102,9 @@ class _OnLoop:
 class Delivery:
     """Its thread starts with the first batch that is prepared ahead, and `close` joins it."""
 
-    def __init__(self, step: Step) -> None:
-        self._step = step
+    def __init__(self, step: Step, pinner: Pinner | None = None, gpu: int | None = None) -> None:
+        """`gpu` is the CUDA device for which batches are pinned. Pictures may then come as bytes and a table."""
+        self._step, self._pinner, self.gpu = step, pinner, gpu
         self._thread: ThreadPoolExecutor | None = None
 
     def ahead(self, open_batch: Callable[[], Any]) -> Callable[[], Any]:
@@ -112,15 +118,20 @@ class Delivery:
 
     def close(self) -> None:
         thread, self._thread = self._thread, None
-        if thread:  # the collector may drop an iterator on that very thread
-            thread.shutdown(not threading.current_thread().name.startswith("surefeed-delivery"), cancel_futures=True)
+        # The collector may drop an iterator on one of these very threads.
+        may_wait = not threading.current_thread().name.startswith("surefeed-delivery")
+        if thread:
+            thread.shutdown(may_wait, cancel_futures=True)
+        if self._pinner:
+            self._pinner.close(wait=may_wait)
 
 
 def delivery_for(config: LoaderConfig, home: int | None) -> Delivery | None:
     """`home` is the CUDA device that was current when the loader was built, if one had been chosen."""
     device = config.options.device
     if device is not None and device.type == "cuda":
-        return Delivery(_Copy(device.index if device.index is not None else _own_gpu(home)))
+        gpu, pinner = device.index if device.index is not None else _own_gpu(home), Pinner()
+        return Delivery(_Copy(gpu, pinner), pinner, gpu)
     if device is not None and device.type != "cpu":
         return Delivery(cast(Step, _OnLoop(lambda batch: _map_movable(batch, "to", lambda leaf: leaf.to(device)))))
     if not config.pin_memory:
@@ -133,7 +144,11 @@ def delivery_for(config: LoaderConfig, home: int | None) -> Delivery | None:
         reason = "not supported on MPS now" if kind else "no accelerator is found"
         warn(f"'pin_memory' argument is set as true but {reason}, so batches are not pinned.", UserWarning)
         return None
-    return Delivery(_Pin(_own_gpu(home)) if kind == "cuda" else cast(Step, _OnLoop(_Pin(None).prepare)))
+    pinner = Pinner()
+    if kind != "cuda":
+        return Delivery(cast(Step, _OnLoop(_Pin(None, pinner).prepare)), pinner)
+    gpu = _own_gpu(home)
+    return Delivery(_Pin(gpu, pinner), pinner, gpu)
 
 
 def _own_gpu(home: int | None) -> int:

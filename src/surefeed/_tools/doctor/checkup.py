@@ -8,7 +8,7 @@ import re
 import time
 import traceback
 import warnings
-from typing import Any
+from typing import Any, Literal
 
 from surefeed import _loader
 from surefeed._base import system
@@ -18,6 +18,7 @@ from surefeed._config import LoaderConfig
 from surefeed._introspection.objects import attributes_of
 from surefeed._shipping.packer import size_of
 from surefeed._tools import install
+from surefeed._tools.doctor import own_time, repeats
 from surefeed._tools.doctor.comparison import compare
 from surefeed._tools.doctor.report import Findings, ProgressBar
 from surefeed._tools.doctor.trials import Trials
@@ -34,6 +35,10 @@ _SAMPLE_ADVICE = (
 )
 
 
+# Whether other ranks are to be compared with this one, and if so whether a doctor runs on them too.
+Ranks = Literal["not compared", "with doctors", "without doctors"]
+
+
 def config_of(loader: Any) -> LoaderConfig:
     """As for a run by itself: no other rank takes part."""
     config = _loader.read(loader) if isinstance(loader, _loader.DataLoader) else install.installation.read(loader)
@@ -43,11 +48,11 @@ def config_of(loader: Any) -> LoaderConfig:
 
 
 class Checkup:
-    def __init__(self, config: LoaderConfig, report: Findings, progress: ProgressBar) -> None:
-        self._config = config
+    def __init__(self, config: LoaderConfig, report: Findings, progress: ProgressBar, ranks: Ranks) -> None:
+        self._config, self._ranks = config, ranks
         self._report, self._progress = report, progress
         self._cores = system.usable_cores()
-        self._busy_share = 1.0
+        self._busy_share, self._had_workers = 1.0, False
         self._baseline: list[Any] | None = None
         self._unsteady: set[str] = set()
         self._skipped: dict[Located, str] = {}
@@ -59,7 +64,9 @@ class Checkup:
             try:
                 self._trials = Trials(config, self._skipped)
                 self._weigh()
+                caches = repeats.sizes_of_caches(config)
                 self._compare()
+                self._look_for_repeats(caches)
                 if config.options.seed is None:
                     self._trials.start_unseeded()
                 self._profile()
@@ -97,8 +104,11 @@ class Checkup:
         trials, rows, is_stream = self._trials, self._report.rows, not self._trials.has_keys
         theirs = trials.first_batches(2, _COMPARED_BATCHES + 2 * is_stream)
         rows.append(("workers", ": ".join(trials.state.start.method)))
+        if trials.state.counters.plan:
+            rows.append(("fast path", trials.state.counters.plan))
         if is_stream:  # one worker has the whole stream, as the training process does
             theirs = trials.first_batches(1, _COMPARED_BATCHES)
+        self._had_workers = trials.state.start.method.name != "none"
         try:
             ours, again = (trials.first_batches(0, _COMPARED_BATCHES) for _ in range(2))
         except Exception as error:  # passed on, or reported
@@ -126,12 +136,27 @@ class Checkup:
                 "that the dataset keeps between samples, or for a use of the process's id or of worker_init_fn."
             )
             return
-        text = f"the same with workers as with num_workers=0, in {len(ours)} batches under one seed"
+        workers = "one worker" if is_stream else "workers"
+        text = f"the same with {workers} as with num_workers=0, in {len(ours)} batches under one seed"
+        if not self._had_workers:
+            text = "not compared, as the training process did the loading"
         if not {field for field, _ in fields} - self._unsteady:
             text = "no field could be compared"
         if self._unsteady:
             text += f"; not compared, as no seed fixes them: {', '.join(sorted(self._unsteady)[:4])}"
         rows.append(("data", text))
+
+    def _look_for_repeats(self, caches: dict[str, int]) -> None:
+        config, trials = self._config, self._trials
+        if cache := repeats.lost_cache(config, caches):
+            self._report.rows.append(("note", cache))
+        faults = [repeats.repeated_order(config, trials) if trials.has_keys else None]
+        if self._baseline is not None and config.options.seed is None and not self._report.faults:
+            faults.append(repeats.repeated_draws(trials))
+        if self._ranks != "not compared":
+            faults.append(repeats.shared_with_other_rank(config, trials, has_peer_doctor=self._ranks == "with doctors"))
+        for fault in filter(None, faults):
+            self._report.fault(fault)
 
     def _first_difference(self, batches: list[Any]) -> str | None:
         assert self._baseline is not None
@@ -143,7 +168,7 @@ class Checkup:
 
     def _calls(self) -> Any:
         profile = cProfile.Profile()
-        profile.runcall(self._trials.first_batches, 0, _COMPARED_BATCHES)
+        profile.runcall(self._trials.first_batches, 0, _COMPARED_BATCHES, optimize=False)
         return pstats.Stats(profile).stats  # type: ignore[attr-defined]
 
     def _profile(self) -> None:
@@ -153,14 +178,14 @@ class Checkup:
         wall, busy = time.perf_counter(), time.process_time()
         calls = self._calls()
         self._busy_share = min(1.0, (time.process_time() - busy) / (time.perf_counter() - wall))
-        stats = self._trials.state.stats(self._config.spec)
+        stats = self._trials.state.stats(self._config)
 
         total = sum(entry[2] for entry in calls.values())
         theirs = [(entry[2], where) for where, entry in calls.items() if not where[0].startswith(PACKAGE)]
         fetch, collate = (1000 * seconds / stats.samples for seconds in (stats.fetch_seconds, stats.collate_seconds))
         lines = [f"{fetch:.3g} ms to fetch a sample, {collate:.3g} ms to collate it; {self._busy_share:.0%} on a core"]
-        for seconds, (path, line, name) in sorted(theirs, reverse=True)[:3]:
-            lines.append(f"{seconds / total:.0%} {name}" + (f" ({os.path.basename(path)}:{line})" if line else ""))
+        shares = own_time.shares(lambda: self._trials.first_batches(0, _COMPARED_BATCHES, optimize=False))
+        lines += [f"{share:.0%} {label}" for label, share in shares[:4] if share >= 0.01]
         self._report.rows.append(("time", "\n".join(lines)))
         decoding = sum(seconds for seconds, (_, _, name) in theirs if _DECODING.search(name))
         if decoding > total / 2:

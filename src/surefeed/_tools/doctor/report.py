@@ -10,7 +10,7 @@ class Findings:
     def __init__(self) -> None:
         self.rows: list[tuple[str, str]] = []
         self.faults: list[str] = []
-        self.paste = ""
+        self.paste = self.verdict = ""
 
     def fault(self, text: str) -> None:
         if text not in self.faults:
@@ -18,7 +18,8 @@ class Findings:
 
     def __str__(self) -> str:
         rows = [*self.rows, *(("FAULT", text) for text in self.faults)]
-        rows += [("verdict", "no fault found")] * (not self.faults)
+        rows += [("faults", "no fault found")] * (not self.faults)
+        rows += [("verdict", self.verdict)] * bool(self.verdict)
         lines = []
         for title, text in rows:
             parts = [textwrap.wrap(line, _SCREEN_COLUMNS - 10) for line in text.splitlines()]

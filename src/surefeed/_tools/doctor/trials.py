@@ -16,7 +16,7 @@ from surefeed._epoch.loader_state import LoaderState
 from surefeed._order.by_kind import order_type
 from surefeed._order.order import END
 
-_KEYS_DRAWN = 2000
+_KEYS_DRAWN, _FEWEST_KEYS = 2000, 8
 _TIMEOUT_SECONDS = 30.0
 _TRIAL_SECONDS = 1.0
 
@@ -35,20 +35,30 @@ class Trials:
     def __init__(self, config: LoaderConfig, skipped: dict[Located, str]) -> None:
         """`skipped` gathers the bad samples of all runs."""
         self._config, self._skipped = config, skipped
-        self._keys: list[Any] = []
-        order = order_type(config)(config, 0)
-        self.has_keys = order.is_shared
-        if self.has_keys:
-            while len(self._keys) < _KEYS_DRAWN and (key := order.draw()) is not END:
-                self._keys.append(key)
+        self.has_keys = order_type(config)(config, 0).is_shared
+        self.keys = self.draw_keys() if self.has_keys else []
         self.state = LoaderState()
 
+    def draw_keys(self) -> list[Any]:
+        """Return the first keys of a pass, or as many as a slow sampler gives in a moment."""
+        order, deadline = order_type(self._config)(self._config, 0), time.perf_counter() + _TRIAL_SECONDS
+        keys: list[Any] = []
+        wanted = len(vars(self).get("keys", ())) or _KEYS_DRAWN
+        while len(keys) < wanted and (key := order.draw()) is not END:
+            keys.append(key)
+            if wanted == _KEYS_DRAWN and len(keys) >= _FEWEST_KEYS and time.perf_counter() > deadline:
+                break
+        return keys
+
     @contextlib.contextmanager
-    def _running(self, workers: int, concurrency: int, *, timed: bool) -> Iterator[Iterator[Any]]:
+    def _running(
+        self, workers: int, concurrency: int, *, timed: bool, seeded: bool = True, optimize: bool = True
+    ) -> Iterator[Iterator[Any]]:
         config = copy.copy(self._config)
         config.options = dataclasses.replace(
             config.options,
-            seed=None if timed else 0,
+            seed=0 if seeded and not timed else None,
+            optimize=optimize and config.options.optimize,
             concurrency=concurrency,
             device=None,
             cluster=None,
@@ -59,7 +69,7 @@ class Trials:
         config.generator, config.reported_length, config.in_order = None, None, True
         if self.has_keys:
             size = getattr(config.index_sampler, "batch_size", None)
-            config.index_sampler = _Endless(self._keys, size) if timed else self._keys
+            config.index_sampler = _Endless(self.keys, size) if timed else self.keys
         self.state = LoaderState()
         self.state.counters.trace = []
         epoch = Epoch(config, self.state)
@@ -75,8 +85,8 @@ class Trials:
             epoch.close()
             self._skipped |= self.state.counters.errors
 
-    def first_batches(self, workers: int, count: int) -> list[Any]:
-        with self._running(workers, 1, timed=False) as batches:
+    def first_batches(self, workers: int, count: int, *, seeded: bool = True, optimize: bool = True) -> list[Any]:
+        with self._running(workers, 1, timed=False, seeded=seeded, optimize=optimize) as batches:
             return list(itertools.islice(batches, count))
 
     def start_unseeded(self) -> None:

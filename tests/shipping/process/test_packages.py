@@ -1,14 +1,14 @@
-"""Every difference in a package that surefeed does not know is carried, harmless, or named."""
+"""What the script has set up in a package travels to fresh workers, or is found to be missing there."""
 
 import importlib
 import json
+import os
 import sys
 
-import numpy as np
 import pytest
-from support import in_worker, run, write
+from support import Calling, flat, fresh_loader, in_worker, run, write
 
-from surefeed import LoaderWarning
+from surefeed import FallbackWarning
 
 PACKAGE = """
 import numpy as np
@@ -45,25 +45,44 @@ def install(tmp_path, monkeypatch, request):
     del sys.modules[name]
 
 
-def test_data_of_every_form_is_carried(install):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda kit: kit.init(3, (line for line in "ab")),
+        lambda kit: kit.MEAN.fill(0.5),
+        lambda kit: kit.state.inner.update(size=2),
+    ],
+)
+def test_fresh_workers_that_lack_a_setting_are_not_used(install, change):
     kit = install(PACKAGE)
-    kit.frame_count, kit.use_cache, kit.MEAN[7], kit.state.inner["size"] = 16, False, 0.5, 2
-    kit.WORDS.update({f"w{i}": i for i in range(20_000)}), kit._State.depth["a"].append(np.int8(2)), kit.init(3)
-    assert in_worker(lambda: kit.look()) == (16, False, 0.5, 20_000, 3, True, {"size": 2}, {"a": [1, 2]})
+    change(kit)
+    with pytest.warns(FallbackWarning, match=r"in a fresh process its first sample has another value.*worker_init_fn"):
+        assert in_worker(lambda: kit.look()) == kit.look()
 
 
-def test_what_cannot_be_carried_is_named(install):
+def test_a_setting_that_worker_init_fn_makes_is_not_missed(install):
     kit = install(PACKAGE)
-    kit.init(3, (line for line in "ab"))
-    with pytest.warns(LoaderWarning, match=rf"{kit.__name__}\._reader has been set.*worker_init_fn"):
-        assert in_worker(lambda: kit.look()[4]) == 3
+    kit.MEAN.fill(0.5)
+    loader = fresh_loader(Calling(lambda _: kit.look()[2]), num_workers=1, worker_init_fn=lambda _: kit.MEAN.fill(0.5))
+    assert flat(loader) == [150] * 8 and loader.stats().start_method == "fresh"
 
 
-def test_a_flag_for_compiled_state_stays_behind_and_is_named(install):
-    kit = install(f"import ctypes\n{PACKAGE}")
-    kit.init(3)
-    with pytest.warns(LoaderWarning, match=r"\._ready has been set"):
-        assert in_worker(lambda: kit.look()[4:6]) == (3, False)
+def test_the_check_shows_neither_in_files_nor_in_the_dataset(tmp_path):
+    def logged(index):
+        with open(tmp_path / "log", "a") as file:
+            return file.write(f"{index}\n")
+
+    class Lazy(Calling):
+        handle = None
+
+        def __getitem__(self, index):
+            self.handle = self.handle or (line for line in "ab")
+            return os.getpid()
+
+    list(fresh_loader(Calling(logged, 3), num_workers=1))
+    assert (tmp_path / "log").read_text() == "0\n1\n2\n"
+    loader = fresh_loader(Lazy(None), num_workers=1)
+    assert os.getpid() not in flat(loader) + flat(loader) and loader.stats().start_method == "fresh"
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ import time
 import pytest
 import torch
 from support import Calling, Sharded, Stateful, first_time, flat, noise, segfault, write
-from surefeed._executors.guard import guard
 
 from surefeed import DataLoader, FallbackWarning, LoaderWarning, WorkerDiedError
 
@@ -142,11 +141,15 @@ def test_a_stream_that_is_read_on_a_thread(failing, kind, fault, start):
     assert flat(loader) == list(range(30)) and FAULTS[fault] in loader.stats().start_reason
 
 
-def test_the_time_that_one_cure_takes_does_not_forbid_the_next(failing, monkeypatch):
-    monkeypatch.setattr(guard, "_LONG_REPLAY_SECONDS", 2)
-    raising = failing("error", 12, int)
-    dataset = Sharded(lambda index: raising(index) if index != 12 else time.sleep(raising(index) / 4) or index)
-    assert flat(DataLoader(dataset, num_workers=2)) == list(range(20))
+def test_the_time_of_a_cure_does_not_count_against_the_timeout(failing):
+    class SlowToShip(Calling):
+        def __reduce__(self):
+            return time.sleep(3) or (Calling, (self.function, self.length))
+
+    dataset = SlowToShip(failing("deadlock", 2, int), 6)
+    dataset.lock = threading.Lock().acquire  # so that it can't be copied without its own method
+    loader = DataLoader(dataset, num_workers=2, timeout=1)
+    assert flat(loader) == list(range(6)) and loader.stats().start_method == "fresh"
 
 
 def test_a_signal_that_is_obeyed_only_after_its_sample_has_returned(failing):
@@ -161,7 +164,7 @@ def test_a_stream_that_does_not_repeat_itself_is_never_replayed_in_silence(faili
     import os
 
     loader = DataLoader(Sharded(failing("error", function=lambda _: os.urandom(4))), 2, num_workers=2)
-    with pytest.raises(RuntimeError, match="not fork-safe"):
+    with pytest.raises(ValueError, match="other samples when it is read again"):
         list(loader)
 
 
@@ -197,7 +200,7 @@ def test_the_training_process_loads_what_neither_can(failing, kind, fault):
 def test_a_sample_that_crashes_by_itself_is_never_loaded_here():
     dataset = Calling(lambda i: segfault() if i == 0 else i)
     dataset.reader = (line for line in "ab")
-    with pytest.warns(LoaderWarning), pytest.raises(WorkerDiedError, match="sample 0, twice"):
+    with pytest.raises(WorkerDiedError, match="sample 0, twice"):
         list(DataLoader(dataset, 2, num_workers=1))
 
 
@@ -208,7 +211,7 @@ def test_fork_means_a_fork_and_no_move(failing):
 
 
 @pytest.mark.filterwarnings("ignore:Skipped sample")
-def test_a_samples_own_error_is_checked_once_and_one_that_passes_is_an_ordinary_error(tmp_path):
+def test_a_sample_that_raises_is_loaded_once(tmp_path):
     def sample(index):
         with open(tmp_path / "tries", "a") as file:
             file.write(f"{index}\n")
@@ -216,7 +219,7 @@ def test_a_samples_own_error_is_checked_once_and_one_that_passes_is_an_ordinary_
 
     loader = DataLoader(Calling(sample, 12), num_workers=1, max_skipped_samples=3)
     assert len(list(loader)) == len(list(loader)) == 9 and loader.stats().start_method == "fork"
-    assert [(tmp_path / "tries").read_text().split().count(index) for index in "048"] == [4, 2, 2]
+    assert [(tmp_path / "tries").read_text().split().count(index) for index in "048"] == [2, 2, 2]
     once = DataLoader(Calling(lambda i: 1 // (not first_time(tmp_path / "once"))), num_workers=1)
     with pytest.raises(ZeroDivisionError):
         list(once)
@@ -224,9 +227,11 @@ def test_a_samples_own_error_is_checked_once_and_one_that_passes_is_an_ordinary_
 
 
 def test_the_datasets_own_deadlock_is_a_stall():
-    loader = DataLoader(Calling(lambda _: threading.Event().wait()), num_workers=1, timeout=1)
+    never = threading.Event()
+    loader = DataLoader(Calling(lambda _: never.wait()), num_workers=1, timeout=1)
     with pytest.raises(RuntimeError, match=r"(?s)timed out.*sample 0"):
         list(loader)
+    never.set()  # where other tests have left threads, the last rung has tried the sample on one of its own
 
 
 def test_a_crash_that_comes_back_at_another_sample_is_cured(failing, tmp_path):

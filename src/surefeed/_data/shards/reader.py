@@ -1,0 +1,132 @@
+"""One worker's pass over its pieces, with the shuffle buffer.
+
+The buffer is a block of samples from several shards, which is permuted and handed out while the next one is read.
+So the state needs only the block's runs of samples, and how many of them have been given.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from surefeed._data.shards import pieces
+from surefeed._data.shards.shard_reader import ShardReader
+
+_SHARDS_MIXED = 4
+_TURNS_IN_BLOCK = 16
+
+Take = Callable[[Callable[[int], list[Any]], int], list[Any]]
+
+
+class Reader:
+    def __init__(
+        self, own: list[Any], open_piece: Callable[[Any], ShardReader], size: int, shuffle: tuple[int, ...], take: Take
+    ) -> None:
+        """`shuffle` is the seed, the pass, and the reader's number. `take(function, count)` may try again."""
+        self._own, self._open_piece, self._size, self._shuffle, self._take = (
+            own,
+            open_piece,
+            max(size, 1),
+            shuffle,
+            take,
+        )
+        self._turn = max(1, self._size // _TURNS_IN_BLOCK)
+        self._width = _SHARDS_MIXED if size > 1 else 1
+        self._open: dict[int, ShardReader] = {}  # by the piece's place, in the order of their turns
+        self._ended: dict[int, ShardReader] = {}  # those that have ended within the next block
+        self._begun = self._blocks = self._given = 0
+        self._block: list[Any] = []  # in reverse, so that each sample is let go as it is given
+        self._next: list[Any] = []
+        self._runs: list[list[int]] = []  # of the next block: the piece's place, the first ordinal, and the count
+        self._saved: dict[str, Any] | None = None  # as it was when the block had been read
+        self._loaded: dict[str, Any] | None = None
+        self._failure: Exception | None = None
+        self.has_given = False
+
+    def __iter__(self) -> "Reader":
+        return self
+
+    def __next__(self) -> Any:
+        if self._failure:  # to go on would leave out the rest of a shard
+            raise self._failure
+        try:
+            if self._loaded:
+                self._read_again(self._loaded)
+            if not self._block:
+                self._begin_block()
+            elif len(self._next) + self._turn <= self._given:
+                self._read_turn()
+        except Exception as error:  # passed on
+            self._failure = error
+            raise
+        if not self._block:
+            raise StopIteration
+        self._given, self.has_given = self._given + 1, True
+        return self._block.pop()
+
+    def _read_turn(self) -> bool:
+        """Add samples of the shard whose turn it is to the next block. Returns False if there is no shard left."""
+        while len(self._open) < self._width and self._begun < len(self._own):
+            self._open[self._begun] = self._open_piece(self._own[self._begun])
+            self._begun += 1
+        if not self._open:
+            return False
+        place, shard = next(iter(self._open.items()))
+        found = self._take(shard.take, min(self._turn, self._size - len(self._next)))
+        del self._open[place]
+        (self._ended if shard.has_ended else self._open)[place] = shard
+        self._next += found
+        if found and self._size > 1:
+            self._runs.append([place, shard.taken - len(found), len(found)])
+        return True
+
+    def _begin_block(self) -> None:
+        while len(self._next) < self._size and self._read_turn():
+            pass
+        self._blocks, self._given, self._block, self._next = self._blocks + 1, 0, self._next, []
+        if self._size > 1:
+            self._saved = self._now()
+            self._block = [self._block[at] for at in reversed(self._order(self._saved))]
+        self._runs, self._ended = [], {}
+
+    def _order(self, state: dict[str, Any]) -> list[int]:
+        return pieces.permutation(sum(count for *_, count in state["runs"]), *state["shuffle"])
+
+    def _now(self) -> dict[str, Any]:
+        seed, number, reader = self._shuffle
+        shards = (self._open | self._ended).items()
+        return {
+            "pass": number,
+            "shuffle": [seed, number, (reader << 32) + self._blocks + 1],
+            "blocks": self._blocks,
+            "begun": self._begun,
+            "read": [[place, each.taken, each.count, each.checksum, each.has_ended] for place, each in shards],
+            "runs": self._runs,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._loaded or (self._saved or self._now()) | {"given": self._given}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A state from the end of an earlier epoch says nothing about this one."""
+        self._loaded = state if state["pass"] == self._shuffle[1] else None
+
+    def _read_again(self, state: dict[str, Any]) -> None:
+        """Read each open shard up to where it was, and keep only the samples that were still in the buffer."""
+        block = [(place, ordinal) for place, first, count in state["runs"] for ordinal in range(first, first + count)]
+        waiting: dict[tuple[int, int], Any] = dict.fromkeys(block[at] for at in self._order(state)[state["given"] :])
+        needed = {place for place, _ in waiting}
+        for place, taken, count, checksum, has_ended in state["read"]:
+            if has_ended and place not in needed:
+                continue
+            shard = self._open_piece(self._own[place])
+            shard.expect(count, checksum)
+            while shard.taken < taken + has_ended and not shard.has_ended:
+                found = self._take(shard.take, min(self._turn, taken + has_ended - shard.taken))
+                for ordinal, sample in enumerate(found, shard.taken - len(found)):
+                    if (place, ordinal) in waiting:
+                        waiting[place, ordinal] = sample
+            if shard.has_ended != has_ended:
+                raise shard.has_changed()
+            if not has_ended:
+                self._open[place] = shard
+        self._begun, self._blocks, self._given = state["begun"], state["blocks"], state["given"]
+        self._block, self._saved, self._loaded = [*waiting.values()][::-1], state if self._size > 1 else None, None

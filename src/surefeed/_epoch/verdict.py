@@ -1,0 +1,100 @@
+"""What limits a loop, by how much, and the one change that would help most. No I/O happens here."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+_NEGLIGIBLE = 0.1  # of the loop's time
+
+
+@dataclasses.dataclass(frozen=True)
+class Figures:
+    """Counts and seconds over some time. Each has the meaning of the `Stats` field of the same name."""
+
+    samples: int = 0
+    batches: int = 0
+    seconds: float = 0.0
+    wait_seconds: float = 0.0
+    sampler_seconds: float = 0.0
+    start_seconds: float = 0.0
+    fetch_seconds: float = 0.0
+    blocked_seconds: float = 0.0
+    collate_seconds: float = 0.0
+    send_seconds: float = 0.0
+    copy_seconds: float = 0.0
+
+    def since(self, earlier: "Figures") -> "Figures":
+        return Figures(*(now - then for now, then in zip(vars(self).values(), vars(earlier).values())))
+
+    @property
+    def samples_per_second(self) -> float:
+        return self.samples / (self.seconds or math.inf)
+
+    @property
+    def wait_fraction(self) -> float:
+        return min(self.wait_seconds / (self.seconds or math.inf), 1.0)
+
+
+class Setup(NamedTuple):
+    workers: int = 0
+    cores: int = 1
+    concurrency: int = 1
+    is_persistent: bool = False
+    has_one_reader: bool = False
+
+
+class Verdict(NamedTuple):
+    limit: str  # "model", "sampler", "start", "copy", "reader", "collation", "waiting", "cpu", or "" before any batch
+    text: str
+
+
+def _more_workers(setup: Setup, otherwise: str) -> str:
+    return f"Set num_workers={setup.cores}" if max(setup.workers, 1) < setup.cores else otherwise
+
+
+def _of_the_samples(figures: Figures, setup: Setup) -> tuple[str, str, str]:
+    """Return the limit, its cause in words, and the advice, where the loop waits for batches to be made."""
+    each, computing = 1000 / max(figures.samples, 1), figures.fetch_seconds - figures.blocked_seconds
+    joining = figures.collate_seconds + figures.send_seconds
+    if setup.has_one_reader:
+        advice = "Have __iter__ take its share by get_worker_info(), or use surefeed.ShardStream"
+        return "reader", "the stream's single reader", advice
+    if joining > figures.fetch_seconds:
+        advice = _more_workers(setup, "Make collate_fn cheaper, or have it return fewer and larger tensors")
+        return "collation", f"collation, at {joining * each:.3g} ms a sample", advice
+    if figures.blocked_seconds > computing or setup.concurrency > 1:
+        cause = f"the samples' waiting, at {(figures.blocked_seconds or figures.fetch_seconds) * each:.3g} ms each"
+        advice = f"Set concurrency={min(8 * setup.concurrency, 256)} if the dataset is thread-safe, or add workers"
+        return "waiting", cause, advice
+    advice = _more_workers(setup, "Every core is in use, so do less for each sample, as with surefeed.cached")
+    return "cpu", f"the samples' CPU time, at {computing * each:.3g} ms each", advice
+
+
+def judge(figures: Figures, setup: Setup) -> Verdict:
+    if not figures.batches:
+        return Verdict("", "No batch has been handed out yet.")
+    if figures.wait_fraction < _NEGLIGIBLE:
+        share = f"{figures.wait_fraction:.0%}"
+        return Verdict(
+            "model", f"The loader is not the limit: the loop waits {share} of its time, and the model takes the rest."
+        )
+    own = {"sampler": figures.sampler_seconds, "start": figures.start_seconds, "copy": figures.copy_seconds}
+    own["samples"] = figures.wait_seconds - sum(own.values())
+    limit = max(own, key=own.__getitem__)
+    seconds = own[limit]
+    if limit == "sampler":
+        cause = f"the sampler, at {1000 * seconds / max(figures.samples, 1):.3g} ms an index"
+        advice = "It runs in the training process, so no worker helps: compute its indices in bulk, or in advance"
+    elif limit == "start":
+        cause = f"starting {'workers' if setup.workers else 'the epoch'}, at {seconds:.3g} s"
+        can_keep = setup.workers and not setup.is_persistent
+        advice = "Set persistent_workers=True" if can_keep else "Make the epochs longer, or the dataset's start cheaper"
+    elif limit == "copy":
+        cause = f"the copy to the device, at {1000 * seconds / figures.batches:.3g} ms a batch"
+        advice = "Send fewer bytes, such as uint8, and convert them on the device"
+    else:
+        limit, cause, advice = _of_the_samples(figures, setup)
+    return Verdict(
+        limit,
+        f"The limit is {cause}, which costs {min(seconds / figures.seconds, 1):.0%} of the loop's time. {advice}.",
+    )

@@ -1,0 +1,133 @@
+"""A plan: a list of nodes, each of which makes one column of a batch from earlier ones.
+
+A column is a list with one object for each sample, or an array or tensor whose first axis runs over the samples.
+A constant's column is the live object itself, so a plan sees what is written into the dataset's arrays.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from surefeed._fastpath.guards import Guards
+
+_MOST_NODES = 256
+
+
+class Unfit(Exception):
+    """This batch has a sample that the plan can't take, so the dataset's own code makes it."""
+
+
+@dataclasses.dataclass
+class Tools:
+    """What the loader gives a plan to work with."""
+
+    # Returns memory from which a part of the batch can be handed on without a copy, or None if any will do.
+    memory: Callable[[Sequence[int], torch.dtype], torch.Tensor | None] = lambda *_: None
+    note_sample: Callable[[int], None] = lambda _: None  # called before a sample's file is read
+    defers_table: bool = False  # pictures stay bytes, and whoever delivers the batch makes the floats
+
+
+class Run:
+    """The making of one batch."""
+
+    __slots__ = ("count", "node", "tools", "words")
+
+    def __init__(self, count: int, tools: Tools, words: Any) -> None:
+        """`words` has, for each sample, the 32-bit numbers that its transforms would take from torch's generator."""
+        self.count, self.tools, self.words = count, tools, words
+        self.node: Node
+
+    def memory(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor | None:
+        """Return special memory for the column in the making, if that goes into the batch as it is."""
+        return self.tools.memory((self.count, *shape), dtype) if self.node.is_final else None
+
+
+@dataclasses.dataclass(slots=True)
+class Node:
+    compute: Callable[..., Any]  # it gets the run and the input columns
+    inputs: tuple[int, ...]
+    form: tuple[Any, tuple[int, ...]] | None = None  # the dtype and the shape that each sample must have
+    is_alias: bool = False  # its column is its input's memory, in the same order
+    is_needed: bool = True  # false for one that can't raise, and that nothing uses
+    is_final: bool = False  # its column is a part of the batch, and is used for nothing else
+    is_output: bool = False  # it is, and without an alias between
+
+
+class Builder:
+    """What a trace has recorded so far. Node 0 stands for the index."""
+
+    def __init__(self, guards: Guards) -> None:
+        self.guards = guards
+        self.nodes = [Node(int, ())]
+        self.refusal = ""
+        self.words = 0  # that each sample takes from torch's generator
+        self.draws_in_turn = False  # a node calls real transforms that draw, sample by sample
+        self.drawing_nodes = 0
+        self.reads_files = self.maps_files = self.is_on_gpu = False
+        self.has_pictures = False
+        self.takes_pictures = True  # else the trace gives up at the first, before it reads a file or draws
+        self.unread_files = 0  # pictures that were opened and not yet transformed
+        self.fewest_samples = 4  # a smaller batch gains nothing
+        self.parts: dict[str, None] = {}  # what the plan covers, in words
+
+    def add(self, node: Node) -> int:
+        if len(self.nodes) >= _MOST_NODES:
+            raise OverflowError(f"a sample takes more than {_MOST_NODES} operations")
+        self.nodes.append(node)
+        return len(self.nodes) - 1
+
+    def stand_in(self, thing: Any) -> Any:
+        """Return what traced code gets in place of an object."""
+        raise NotImplementedError
+
+    def mark_outputs(self, outputs: Sequence[int]) -> None:
+        uses = [*outputs, *(number for node in self.nodes for number in node.inputs)]
+        for number in uses:
+            self.nodes[number].is_needed = True
+        for number in outputs:
+            self.nodes[number].is_output = uses.count(number) == 1
+            while uses.count(number) == 1:
+                node = self.nodes[number]
+                node.is_final = True
+                if not node.is_alias:
+                    break
+                number = node.inputs[0]
+
+    def columns(self, run: Run, indices: np.ndarray) -> list[Any]:
+        """Compute every node, also one that the sample does not use, since it might raise."""
+        columns: list[Any] = [indices]
+        for node in self.nodes[1:]:
+            if not node.is_needed:
+                columns.append(None)
+                continue
+            run.node = node
+            column = node.compute(run, *[columns[number] for number in node.inputs])
+            if node.form and (column.dtype != node.form[0] or column.shape[1:] != node.form[1]):
+                raise Unfit(f"a value has become {column.dtype} of shape {tuple(column.shape[1:])}")
+            columns.append(column)
+        return columns
+
+
+def draw_words(count: int, each: int) -> Any:
+    """Take from torch's generator what `count` samples would, if each drew `each` times 32 bits."""
+    if not each:
+        return None
+    total = count * each
+    pairs = torch.empty(total // 2, dtype=torch.int64).random_(-(1 << 63), None).numpy()
+    words = np.empty(total, np.int64)
+    words[: total - total % 2] = pairs.astype(">u8").view(">u4")  # of 64 bits, the high half is drawn first
+    if total % 2:
+        words[-1] = _one_word()
+    return words.reshape(count, each)
+
+
+def _one_word() -> int:
+    """torch has no call that gives one whole word, so it is read as the first half of a pair."""
+    state = torch.default_generator.get_state()
+    word = int(torch.empty((), dtype=torch.int64).random_(-(1 << 63), None)) >> 32 & 0xFFFFFFFF
+    torch.default_generator.set_state(state)
+    torch.rand(())
+    return word

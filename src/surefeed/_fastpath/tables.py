@@ -1,0 +1,76 @@
+"""Bytes to floats by a table of 256 entries for each channel.
+
+The table is made by the user's own transforms, so it is exact whatever they round to, and on any device.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+_ELEMENTS_AT_ONCE = 1 << 15  # NumPy widens the bytes to 64 bits first, and those should stay in the cache
+_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def every_byte(channels: int) -> np.ndarray:
+    """Return a picture of (channels, 16, 16) that has each byte once in each channel."""
+    return np.tile(np.arange(256, dtype=np.uint8).reshape(16, 16), (channels, 1, 1))
+
+
+def planes_of(picture: Any) -> list[np.ndarray]:
+    """Return the channels of a Pillow picture of mode L or RGB."""
+    shape = picture.height, picture.width
+    return [np.frombuffer(picture.tobytes("raw", band), np.uint8).reshape(shape) for band in picture.mode]
+
+
+def bits_of(tensor: torch.Tensor) -> np.ndarray:
+    """Return the tensor's memory as integers, which also serves for a dtype that NumPy lacks."""
+    return tensor.view(_SAME_SIZE[tensor.element_size()]).numpy()
+
+
+class Table:
+    def __init__(self, values: torch.Tensor) -> None:
+        """`values` is what the transforms have made of `every_byte`."""
+        self.values = torch.Tensor.as_subclass(values, torch.Tensor).reshape(len(values), 256).contiguous()
+        self._bits = bits_of(self.values)
+
+    def __reduce__(self) -> Any:
+        return Table, (self.values,)
+
+    def look_up_one(self, planes: Sequence[np.ndarray] | np.ndarray, out: np.ndarray) -> None:
+        """Fill `out`, which holds the bits of one picture."""
+        for entries, plane, place in zip(self._bits, planes, out, strict=True):
+            entries.take(plane, out=place, mode="wrap")
+
+    def look_up(self, pixels: np.ndarray, out: np.ndarray) -> None:
+        """Fill `out`, which holds the bits of a batch."""
+        step = _ELEMENTS_AT_ONCE // max(1, pixels[0].size)
+        if step < 2:
+            for planes, place in zip(pixels, out):
+                self.look_up_one(planes, place)
+            return
+        entries, offsets = self._bits.reshape(-1), 256 * np.arange(len(self._bits), dtype=np.uint16)[:, None, None]
+        for start in range(0, len(pixels), step):
+            entries.take(pixels[start : start + step] + offsets, out=out[start : start + step], mode="wrap")
+
+
+class Deferred:
+    """Stands in a batch for pictures that are still bytes. They become floats as they are pinned, or on the GPU."""
+
+    def __init__(self, pixels: torch.Tensor, table: Table) -> None:
+        self.pixels, self.table = pixels, table
+        self.strides: tuple[int, ...] = ()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.table.values.dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.pixels.shape
+
+    def filler(self, out: torch.Tensor) -> Callable[[int, int], None]:
+        """Return a function that writes the floats of the samples from one place to another."""
+        pixels, bits = self.pixels.numpy(), bits_of(out)
+        return lambda start, stop: self.table.look_up(pixels[start:stop], bits[start:stop])

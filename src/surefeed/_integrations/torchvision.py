@@ -1,0 +1,133 @@
+"""torchvision: the transforms and the readers of pictures that the fast path knows.
+
+To add a transform, put its name in one of the tables below. It must have no effect but its result and its draws.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from surefeed._base.integrations import Integration
+from surefeed._fastpath import moves, pictures
+from surefeed._fastpath.moves import Move
+from surefeed._fastpath.pictures import Step
+from surefeed._fastpath.symbols import Method
+
+_V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
+_V1_CODE = [f"{_V1}.{name}" for name in ("functional", "_functional_pil", "_functional_tensor")]
+_V2_CODE = [f"{_V2}.functional{name}" for name in ("", "._geometry", "._misc", "._type_conversion")]
+
+# Each element of the result follows from the same element of the picture, and from its channel.
+_BY_VALUE = frozenset(
+    "ToTensor PILToTensor ToImage ToPILImage ToPureTensor ConvertImageDtype ToDtype Normalize".split()
+)
+# These run for real, sample by sample.
+_FIXED = frozenset("Resize Grayscale".split())
+_RANDOM = frozenset(
+    "RandomResizedCrop RandomRotation RandomAffine RandomPerspective RandomGrayscale ColorJitter GaussianBlur "
+    "AutoAugment RandAugment TrivialAugmentWide".split()
+)
+
+
+def _pad(step: Any, padding: Any, height: int, width: int) -> Move | None:
+    """`padding` has one number for all sides, one for each axis, or one for the left, top, right and bottom."""
+    sides = [padding] if type(padding) is int else list(padding)
+    fill = [step.fill] if type(step.fill) is int else step.fill
+    if type(fill) not in (list, tuple) or not all(type(each) is int and 0 <= each < 256 for each in (*fill, *sides)):
+        return None
+    if len(sides) not in (1, 2, 4) or (step.padding_mode != "constant" and max(sides) >= min(height, width)):
+        return None
+    if getattr(step, "_fill", None) not in (None, {"others": step.fill}, {"others": list(fill)}):
+        return None
+    left, top, right, bottom = sides * (4 // len(sides))
+    return moves.pad(left, top, right, bottom, step.padding_mode, tuple(fill))
+
+
+def _padded(step: Any, height: int, width: int, *, is_v2: bool) -> list[Move] | None:
+    move = _pad(step, step.padding, height, width)
+    return move and [move]
+
+
+def _random_crop(step: Any, height: int, width: int, *, is_v2: bool) -> list[Move] | None:
+    found, sides = [], step.padding
+    if sides is not None:
+        sides = [sides] if type(sides) is int else list(sides)
+        sides = [sides[0], sides[2], sides[1], sides[3]] if is_v2 else sides * (4 // max(len(sides), 1))
+        if not (move := _pad(step, sides, height, width)):
+            return None
+        found, height, width = [move], height + sides[1] + sides[3], width + sides[0] + sides[2]
+    is_taller, is_wider = height > step.size[0], width > step.size[1]
+    if height < step.size[0] or width < step.size[1]:
+        return None
+    if not is_taller and not is_wider:
+        return found
+    # Version 1 draws for both axes, and version 2 only for one that has a choice.
+    return [*found, moves.random_crop(*step.size, draws_top=is_taller or not is_v2, draws_left=is_wider or not is_v2)]
+
+
+def _center_crop(step: Any, height: int, width: int, *, is_v2: bool) -> list[Move] | None:
+    rows, columns = step.size
+    if rows > height or columns > width:
+        return None
+    return [moves.crop(round((height - rows) / 2), round((width - columns) / 2), rows, columns)]
+
+
+def _flip(axis: int) -> Callable[..., list[Move] | None]:
+    return lambda step, *_, is_v2: [moves.random_flip(axis, step.p)] if type(step.p) in (int, float) else None
+
+
+# These have a version for a whole batch: by name, whether they draw, and that version.
+_MOVING: dict[str, tuple[bool, Callable[..., list[Move] | None]]] = {
+    "Pad": (False, _padded),
+    "CenterCrop": (False, _center_crop),
+    "RandomCrop": (True, _random_crop),
+    "RandomHorizontalFlip": (True, _flip(3)),
+    "RandomVerticalFlip": (True, _flip(2)),
+}
+
+
+def modules(names: Iterable[str]) -> list[Any]:
+    return [sys.modules[name] for name in (*names, *_V1_CODE, "PIL.ImageOps") if name in sys.modules]
+
+
+def _has_one_value_a_channel(step: Any) -> bool:
+    return all(torch.as_tensor(vars(step).get(name, 0)).ndim <= 1 for name in ("mean", "std"))
+
+
+class Support(Integration):
+    def sequences(self) -> Iterable[tuple[type, str]]:
+        found = ((sys.modules.get(_V1), "__call__"), (sys.modules.get(_V2), "forward"))
+        return [(module.Compose, method) for module, method in found if hasattr(module, "Compose") and module]
+
+    def step_for(self, transform: Any) -> Any:
+        kind, name = type(transform), type(transform).__name__
+        is_v2 = kind.__module__.startswith(f"{_V2}.")
+        if (
+            not kind.__module__.startswith(_V1)
+            or getattr(sys.modules.get(_V2 if is_v2 else _V1), name, None) is not kind
+        ):
+            return None
+        step = functools.partial(Step, transform, namespaces=modules(_V2_CODE if is_v2 else ()))
+        if name == "Compose":
+            return step("sequence") if type(transform.transforms) in (list, tuple) else None
+        if name in _BY_VALUE:
+            is_plain = vars(transform).get("mode") in (None, *pictures.MODES) and _has_one_value_a_channel(transform)
+            return step("by value") if is_plain else None
+        if name in _MOVING:
+            draws, version = _MOVING[name]
+            return step("by picture", draws, functools.partial(version, transform, is_v2=is_v2))
+        return step("by picture", name in _RANDOM) if name in _FIXED | _RANDOM else None
+
+    def symbol_for(self, trace: Any, thing: Any) -> Any:
+        folder, utils = sys.modules.get("torchvision.datasets.folder"), sys.modules.get("torchvision.utils")
+        if folder and (thing is folder.default_loader or thing is folder.pil_loader):
+            is_pillows = trace.guards.equal(sys.modules["torchvision"].get_image_backend) == "PIL"
+            is_stock = is_pillows and all(map(trace.guards.is_unpatched, (folder, folder.Image, folder.Image.Image)))
+            return pictures.Reader(trace, thing) if is_stock else None
+        is_converter = utils and thing is vars(utils).get("_Image_fromarray", ...)
+        if is_converter and all(map(trace.guards.is_unpatched, (utils, sys.modules["PIL.Image"]))):
+            return Method(trace, lambda array, mode: pictures.from_array(lambda a: thing(a, mode=mode), array))
+        return None
