@@ -1,4 +1,4 @@
-"""Train a small forecaster on windows of several NetCDF files: from eight hours of a field, the next hour.
+"""Train a small forecaster on windows across daily NetCDF files: from eight hours of a field, the next hour.
 
 With no argument it makes its own files, of waves that drift.
 """
@@ -17,21 +17,23 @@ PAST = 8
 
 def write_days(folder: str) -> str:
     random = np.random.default_rng(0)
-    for day in range(1, 13):
-        hour, y, x = np.ogrid[: random.integers(96, 160), :16, :16]
-        field = np.sin(0.4 * x + 0.2 * y - 0.5 * hour + day) + random.normal(0, 0.05, (len(hour), 16, 16))
-        data = xarray.Dataset({"temperature": (("time", "y", "x"), field.astype("f4"))})
-        data.to_netcdf(f"{folder}/part{day}.nc", encoding={"temperature": {"zlib": True, "chunksizes": (64, 16, 16)}})
+    for day in range(48):
+        hour, y, x = np.ogrid[24 * day : 24 * day + 24, :16, :16]
+        field = np.sin(0.4 * x + 0.2 * y - 0.5 * hour) + random.normal(0, 0.05, (24, 16, 16))
+        times = np.datetime64("2020-01-01T00", "ns") + hour.ravel() * np.timedelta64(1, "h")
+        data = xarray.Dataset({"temperature": (("time", "y", "x"), field)}, {"time": times})
+        packing = {"dtype": "i2", "scale_factor": 0.001, "_FillValue": -32768, "zlib": True}
+        data.to_netcdf(f"{folder}/part{day}.nc", encoding={"temperature": packing})
     return f"{folder}/part*.nc"
 
 
 def past_and_next(windows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return windows[:, :PAST].float(), windows[:, PAST:].float()
+    return windows[:, :PAST], windows[:, PAST:]
 
 
 def train(pattern: str, variable: str) -> None:
     windows = surefeed.ArrayDataset.concatenate(
-        pattern, variables=variable, window=PAST + 1, batch_transform=past_and_next
+        pattern, variables=variable, along="time", dtype=torch.float32, window=PAST + 1, batch_transform=past_and_next
     )
     split = len(windows) * 4 // 5
     training, held_out = windows[:split], windows[split + PAST :]  # the gap keeps their rows apart

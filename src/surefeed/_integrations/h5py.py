@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from surefeed._base.integrations import Handle, Integration, is_instance
+from surefeed._data.arrays.containers import hdf5_arrays
 from surefeed._data.arrays.readers import Reader, SlicingReader, as_tensor
 from surefeed._data.arrays.zarrs import refuse_group
 from surefeed._shipping.data.files import FileIdentity, identify
@@ -22,9 +23,7 @@ class Support(Integration):
 
     def array_reader(self, source: Any, name: str) -> Reader | None:
         if is_instance(source, "h5py", "Group"):
-            found: list[str] = []
-            source.visititems(lambda path, node: found.append(path) if hasattr(node, "shape") else None)
-            raise refuse_group(f"{name} ({source.file.filename})", found)
+            raise refuse_group(f"{name} ({source.file.filename})", list(hdf5_arrays(source)))
         if not is_instance(source, "h5py", "Dataset"):
             return None
         name = f"{source.file.filename}:{source.name}"

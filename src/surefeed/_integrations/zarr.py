@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from surefeed._base.integrations import Integration, is_instance
-from surefeed._data.arrays import zarrs
+from surefeed._data.arrays import conversions, zarrs
 from surefeed._data.arrays.readers import Reader, SlicingReader
 from surefeed._data.arrays.zarrs import refuse_group, zarr_arrays
 
@@ -20,5 +20,6 @@ class Support(Integration):
 
 def _from_zarr(array: Any, name: str) -> Reader:
     if type(array.store).__name__ == "LocalStore":  # by address, workers can use the faster reader
-        return zarrs.ZarrReader(os.path.abspath(os.path.join(array.store.root, array.path)))
-    return SlicingReader(name, array, array.chunks[0] if array.shape else None)
+        return zarrs.decoded(zarrs.ZarrReader(os.path.abspath(os.path.join(array.store.root, array.path))))
+    reader = SlicingReader(name, array, array.chunks[0] if array.shape else None)
+    return conversions.decoded(reader, zarrs.attributes_of(array))

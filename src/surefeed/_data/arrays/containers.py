@@ -1,7 +1,10 @@
 """Variables of HDF5 and NetCDF files, of which each process keeps a few open."""
 
 import collections
+import contextlib
+import importlib
 import os
+import posixpath
 import sys
 import threading
 from collections.abc import Sequence
@@ -9,9 +12,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from surefeed._data.arrays import labels
 from surefeed._data.arrays.grid import Grid
-from surefeed._data.arrays.readers import Reader
-from surefeed._data.arrays.remote import RemoteFiles, require, retrying
+from surefeed._data.arrays.labels import Entry
+from surefeed._data.arrays.readers import Reader, Static, of_xarray
+from surefeed._data.arrays.remote import RemoteFiles, is_installed, require
 
 _MAX_OPEN = 32
 
@@ -19,18 +24,23 @@ _MAX_OPEN = 32
 class Container(NamedTuple):
     kind: Literal["hdf5", "netcdf"]
     place: str | RemoteFiles
+    group: str = ""
 
     @property
     def name(self) -> str:
         return self.place if isinstance(self.place, str) else self.place.name
 
-    def open(self) -> Any:
+    def open(self, *, all_groups: bool = False) -> Any:
         target = self.place if isinstance(self.place, str) else self.place.open()
+        if is_installed("hdf5plugin"):  # its import registers its filters, which a fresh worker needs too
+            importlib.import_module("hdf5plugin")
         if self.kind == "hdf5":
             file = require("h5py", self.name).File(target, "r")
         else:
             xarray = require("xarray", self.name, "'surefeed[netcdf]'")
-            file = xarray.open_dataset(target, cache=False, decode_times=False, decode_timedelta=False)
+            options = {"cache": False, "decode_times": False, "decode_timedelta": False}
+            options |= {"group": self.group} if self.group else {}  # type: ignore[dict-item]
+            file = (xarray.open_groups if all_groups else xarray.open_dataset)(target, **options)
         _open_files.hold_over_forks("h5py" in sys.modules)
         return file
 
@@ -72,10 +82,13 @@ _open_files = _OpenFiles()
 
 class VariableReader(Reader):
     def __init__(self, container: Container, key: str, array: Any) -> None:
-        super().__init__(f"{container.name}:{key}", array.shape, array.dtype)
+        """`array` is a variable of h5py's or xarray's, whose axes may have been put in another order."""
+        super().__init__(f"{container.name}:{posixpath.join(container.group, key)}", array.shape, array.dtype)
         self._container, self._key = container, key
-        if container.kind == "netcdf":
-            chunks, self.attributes = array.encoding.get("chunksizes"), {"_ARRAY_DIMENSIONS": list(array.dims)}
+        self._axes = tuple(array.dims) if container.kind == "netcdf" else None
+        if self._axes:
+            rows = array.encoding.get("preferred_chunks", {}).get(self._axes[0])
+            chunks = (rows,) if rows else array.encoding.get("chunksizes")
         else:
             chunks = array.chunks
         if chunks:  # each call is slow, so tiny chunks are read several at a time
@@ -84,38 +97,80 @@ class VariableReader(Reader):
             self.grid = self.virtual_grid()
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        def read_once() -> None:
-            with _open_files.lock:
-                file = _open_files.get(self._container)
-                array = getattr(file, "variables", file)[self._key]
-                if array.shape[0] < stop or array.shape[1:] != self.sample_shape:
-                    raise OSError(f"its shape has changed to {array.shape}")
-                out[...] = np.asarray(array[start:stop])
-
-        read_once() if isinstance(self._container.place, str) else retrying(read_once)
-
-
-def open_variables(container: Container, keys: Sequence[str] | None) -> dict[str, Reader]:
-    """Those of `keys`, or else all. NetCDF is decoded as xarray does it, but times stay numbers."""
-    with _open_files.lock, container.open() as file:
-        if container.kind == "hdf5":
-            if "_NCProperties" in file.attrs:
-                return open_variables(Container("netcdf", container.place), keys)
-            present: list[str] = []
-            if keys is None or not all(hasattr(file.get(key), "shape") for key in keys):
-                file.visititems(lambda path, node: present.append(path) if hasattr(node, "shape") else None)
-            else:
-                present = list(keys)
-            arrays = file
-        else:
-            present, arrays = list(file.data_vars if keys is None else file.variables), file.variables
-        return {key: VariableReader(container, key, arrays[key]) for key in choose(container.name, keys, present)}
+        with _open_files.lock:
+            file = _open_files.get(self._container)
+            array = file.variables[self._key] if self._axes else file[self._key]
+            if self._axes and array.dims != self._axes:
+                array = array.transpose(*self._axes)
+            if array.shape[0] < stop or array.shape[1:] != self.sample_shape:
+                raise OSError(f"its shape has changed to {array.shape}")
+            out[...] = np.asarray(array[start:stop])
 
 
-def choose(name: str, keys: Sequence[str] | None, present: Sequence[str]) -> Sequence[str]:
-    for key in keys or ():
-        if key not in present:
-            raise ValueError(f"{name} has no variable {key!r}. It holds: {', '.join(present[:20]) or 'none'}.")
-    if not present:
-        raise ValueError(f"No array was found in {name}. Name its arrays with variables=.")
-    return present if keys is None else keys
+def hdf5_arrays(group: Any, prefix: str = "", above: tuple[Any, ...] = ()) -> dict[str, Any]:
+    """Return each array by each path to it, through links too. MATLAB's own groups are left out."""
+    found = {}
+    for name in group:
+        node = group.get(name)
+        if node is None:
+            raise ValueError(f"its link {prefix}{name} leads nowhere. Name the other arrays with variables=")
+        if hasattr(node, "shape"):
+            found[prefix + name] = node
+        elif hasattr(node, "keys") and not name.startswith("#") and node not in (*above, group):
+            found |= hdf5_arrays(node, f"{prefix}{name}/", (*above, group))
+    return found
+
+
+def open_variables(container: Container, keys: Sequence[str] | None, along: str | None) -> dict[str, Reader]:
+    """Return readers for `keys`, or else for all that run along the samples."""
+    with _open_files.lock:
+        if container.kind == "netcdf":
+            return _netcdf_variables(container, keys, along)
+        with container.open() as file:
+            if "_NCProperties" not in file.attrs:
+                is_known = keys and all(hasattr(file.get(key), "shape") for key in keys)
+                arrays = {key: file[key] for key in keys} if keys and is_known else hdf5_arrays(file)
+                entries = {key: Entry(a.shape or (), None, a.dtype.kind in "biufc") for key, a in arrays.items()}
+                choice = labels.choose(container.name, keys, entries, along)
+                return {
+                    key: Static(f"{container.name}:{key}", arrays[key][()], None)
+                    if key in choice.static
+                    else VariableReader(container, key, arrays[key])
+                    for key in choice.keys
+                }
+        return _netcdf_variables(container._replace(kind="netcdf"), keys, along)
+
+
+def _netcdf_variables(container: Container, keys: Sequence[str] | None, along: str | None) -> dict[str, Reader]:
+    """xarray decodes them, but times stay numbers. A variable in a group is named by its path."""
+    found: dict[str, Reader] = {}
+    groups = dict.fromkeys(posixpath.dirname(key.lstrip("/")) for key in keys or ("",))
+    for group in groups:
+        inner = container._replace(group=group)
+        names = {posixpath.basename(key): key for key in keys or () if posixpath.dirname(key.lstrip("/")) == group}
+        with inner.open() as file:
+            if keys is None and not any(array.shape for array in file.data_vars.values()):
+                return _in_groups(container, along)
+            found |= {names.get(key, key): each for key, each in _of_group(inner, file, [*names], along).items()}
+    return {key: found[key] for key in keys or found if key in found}
+
+
+def _of_group(container: Container, file: Any, keys: list[str], along: str | None) -> dict[str, Reader]:
+    def read(array: Any, _: str) -> Reader:
+        return VariableReader(container, array.name, array)
+
+    return of_xarray(file, container.name, keys or None, along, read)
+
+
+def _in_groups(container: Container, along: str | None) -> dict[str, Reader]:
+    groups, found = container.open(all_groups=True), {}
+    with contextlib.ExitStack() as stack:
+        for file in groups.values():
+            stack.enter_context(file)
+        for path, file in groups.items():
+            if any(array.shape and array.dtype.kind in "biufc" for array in file.data_vars.values()):
+                inner = container._replace(group=path.strip("/"))
+                found |= {f"{inner.group}/{key}": each for key, each in _of_group(inner, file, [], along).items()}
+    if not found:
+        raise ValueError(f"No array was found in {container.name}. Name its arrays with variables=.")
+    return found

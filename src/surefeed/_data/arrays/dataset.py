@@ -11,16 +11,18 @@ import torch
 from surefeed._base import worker_context
 from surefeed._base.arguments import byte_count, whole_number
 from surefeed._batches import collate
-from surefeed._data.arrays.files import open_each
+from surefeed._data.arrays import conversions
+from surefeed._data.arrays.files import keys_of, open_each
 from surefeed._data.arrays.in_slabs import WORTH_BYTES, InSlabs
-from surefeed._data.arrays.joined import join
-from surefeed._data.arrays.sources import open_source
+from surefeed._data.arrays.joined import join, join_along
+from surefeed._data.arrays.sources import map_tree, open_source
 from surefeed._data.arrays.table import Table
 
 
 class _Files(NamedTuple):
     sources: Any
     variables: str | Iterable[str] | None
+    along: str | None
 
 
 class ArrayDataset(torch.utils.data.Dataset[Any]):
@@ -35,8 +37,7 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
         window: Sample `i` is then rows `i * stride` to `i * stride + window` of each array.
         stride: Rows from one window to the next.
         storage_options: For fsspec, as in Zarr and xarray: credentials, headers, an endpoint.
-
-
+        dtype: All values but times are converted to it as they are decoded, so the cache holds them in it.
     `dataset[i]` is a sample, `dataset[[i, j]]` a batch, and `dataset[a:b]` an ArrayDataset with a cache
     of its own.
     """
@@ -51,6 +52,7 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
         window: int | None = None,
         stride: int = 1,
         storage_options: Mapping[str, Any] | None = None,
+        dtype: Any = None,
     ) -> None:
         for name, function in (("transform", transform), ("batch_transform", batch_transform)):
             if function is not None and not callable(function):
@@ -64,10 +66,21 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
             raise ValueError(f"stride={stride} needs window=. For every nth row, slice: dataset[::{stride}].")
         if not isinstance(storage_options, (Mapping, type(None))):
             raise TypeError(f"storage_options must be a dict or None, not {type(storage_options).__name__}")
+        wanted = None if dtype is None else conversions.numpy_dtype(dtype)
+
+        def converted(tree: Any) -> Any:
+            return tree if wanted is None else map_tree(lambda reader: conversions.as_dtype(reader, wanted), tree)
+
         if isinstance(source, _Files):
-            tree = join(open_each(source.sources, source.variables, storage_options), window or 1, cache_bytes)
+            keys = keys_of(source.variables)
+            trees = converted(open_each(source.sources, keys, source.along, storage_options))
+            if source.along is None:
+                tree = join(trees, window or 1, cache_bytes)
+            else:
+                tree = join_along(trees, keys, source.along, window or 1, cache_bytes)
+            tree = tree[source.variables] if isinstance(source.variables, str) else tree
         else:
-            tree = open_source(source, options=storage_options)
+            tree = converted(open_source(source, options=storage_options))
         self._table = Table(tree, None, cache_bytes, window, stride)
 
     @classmethod
@@ -76,31 +89,37 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
         sources: Any,
         *,
         variables: str | Iterable[str] | None = None,
+        along: str | None = None,
         transform: Callable[[Any], Any] | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
         cache_bytes: int = 1 << 30,
         window: int | None = None,
         stride: int = 1,
         storage_options: Mapping[str, Any] | None = None,
+        dtype: Any = None,
     ) -> "ArrayDataset":
-        """Many files, joined along the first axis. A window never spans two of them.
+        """Many files, joined along the first axis. Without `along`, a window never spans two of them.
 
         Args:
             sources: A glob pattern, whose matches are taken in natural order, or a list of Zarr, `.npy`, HDF5 or
                 NetCDF files or of open arrays.
             variables: The arrays to take from each group. A list gives dicts, and one name gives tensors. The
-                default is all of them.
-
+                default is all that run along the samples. A static field that is named comes whole with each sample.
+            along: A coordinate, such as "time", by which the files are put in order on one axis. Windows then cross
+                from file to file, but never a gap.
         The other keywords are those of `ArrayDataset`.
         """
+        if along is not None and not isinstance(along, str):
+            raise TypeError(f'along must be the name of a coordinate, such as "time", not {along!r}')
         return cls(
-            _Files(sources, variables),
+            _Files(sources, variables, along),
             transform=transform,
             batch_transform=batch_transform,
             cache_bytes=cache_bytes,
             window=window,
             stride=stride,
             storage_options=storage_options,
+            **({} if dtype is None else {"dtype": dtype}),  # a subclass's constructor may not know it
         )
 
     @property

@@ -6,18 +6,19 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from surefeed._base import progress
-from surefeed._data.arrays import remote, zarrs
-from surefeed._data.arrays.containers import Container, choose, open_variables
-from surefeed._data.arrays.readers import Reader
+from surefeed._data import patterns
+from surefeed._data.arrays import labels, readers, remote, zarr_groups, zarrs
+from surefeed._data.arrays.containers import Container, open_variables
+from surefeed._data.arrays.labels import Entry
 from surefeed._data.arrays.sources import from_address, is_address, open_source
+from surefeed._data.arrays.zip_files import ZipFiles
 
 Options = Mapping[str, Any] | None
-_NETCDF_ENDINGS, _HDF5_ENDINGS = (".nc", ".nc4", ".cdf", ".netcdf"), (".h5", ".hdf5", ".hdf", ".he5")
-_PACKING = ("scale_factor", "add_offset", "missing_value", "_FillValue")
+_NETCDF_ENDINGS, _HDF5_ENDINGS = (".nc", ".nc4", ".cdf", ".netcdf"), (".h5", ".hdf5", ".hdf", ".he5", ".mat")
+_HDF5_STARTS = (0, 512, 1024, 2048)  # after a block of the user's, as MATLAB writes
 
 
 def _natural(path: str) -> tuple[list[Any], str]:
@@ -27,21 +28,26 @@ def _natural(path: str) -> tuple[list[Any], str]:
 
 def _matches(source: Any, options: Options) -> list[str]:
     pattern = remote.normalize(source)
-    if remote.is_url(pattern):
-        found = (
-            remote.RemoteFiles(pattern, options).matches()
-            if glob.has_magic(remote.without_query(pattern))
-            else [pattern]
-        )
+    if not remote.is_url(pattern):
+        found = patterns.local_matches(pattern)
+    elif glob.has_magic(remote.without_query(pattern)):
+        found = remote.RemoteFiles(pattern, options).matches()
     else:
-        found = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+        found = [pattern]
     if not found:
-        raise FileNotFoundError(f"No file matches {pattern}.")
+        raise FileNotFoundError(f"No file matches {remote.without_query(pattern)}.")
     return sorted(found, key=_natural)
 
 
-def open_each(sources: Any, variables: str | Iterable[str] | None, options: Options) -> list[Any]:
-    """For each source a reader, or a dict of them."""
+def keys_of(variables: str | Iterable[str] | None) -> list[str] | None:
+    keys = None if variables is None else [variables] if isinstance(variables, str) else list(variables)
+    if keys is not None and not (keys and all(isinstance(key, str) for key in keys)):
+        raise ValueError(f"variables must be a name or a list of names, not {variables!r:.80}")
+    return keys
+
+
+def open_each(sources: Any, keys: Sequence[str] | None, along: str | None, options: Options) -> list[Any]:
+    """Return for each source a reader, or a dict of them."""
     if is_address(sources):
         sources = _matches(sources, options)
     elif isinstance(sources, (set, frozenset)) or not hasattr(sources, "__len__"):  # such as Path.glob(), in no order
@@ -50,74 +56,60 @@ def open_each(sources: Any, variables: str | Iterable[str] | None, options: Opti
             sources.sort(key=lambda source: _natural(remote.normalize(source)))
     if isinstance(sources, Mapping) or not len(sources):
         raise ValueError(f"sources must be a glob pattern, or a list of at least one file, not {sources!r:.80}")
-    keys = None if variables is None else [variables] if isinstance(variables, str) else list(variables)
-    if keys is not None and not (keys and all(isinstance(key, str) for key in keys)):
-        raise ValueError(f"variables must be a name or a list of names, not {variables!r:.80}")
     trees = []
     for number, source in enumerate(progress.bar(sources, "surefeed: listing files", "file", delay=2)):
         name = remote.normalize(source) if is_address(source) else f"sources[{number}]"
         try:
-            tree = _at(name, keys, options) if is_address(source) else _opened(source, name, keys, options)
+            trees.append(_at(name, keys, along, options) if is_address(source) else _opened(source, name, keys, along))
         except (OSError, ValueError) as error:
             if (shown := remote.without_query(name).rstrip("/")) in str(error):
                 raise
             raise (OSError if isinstance(error, OSError) else ValueError)(f"Can't open {shown}: {error}") from error
-        trees.append(tree[variables] if isinstance(variables, str) else tree)
     return trees
 
 
-def _opened(source: Any, name: str, keys: Sequence[str] | None, options: Options) -> Any:
+def _opened(source: Any, name: str, keys: Sequence[str] | None, along: str | None) -> Any:
+    if hasattr(source, "data_vars"):
+        return readers.of_xarray(source, name, keys, along, open_source)
     if keys is not None:
         present = [str(key) for key in getattr(source, "variables", source)] if hasattr(source, "keys") else []
-        source = {key: source[key] for key in choose(name, keys, present)}
-    return open_source(source.detach().numpy() if isinstance(source, torch.Tensor) else source, name, options)
+        chosen = labels.choose(name, keys, dict.fromkeys(present, Entry((1,), None, True)), along)
+        source = {key: source[key] for key in chosen.keys}
+    return open_source(source.detach().numpy() if isinstance(source, torch.Tensor) else source, name)
 
 
-def _at(address: str, keys: Sequence[str] | None, options: Options) -> Any:
+def _at(address: str, keys: Sequence[str] | None, along: str | None, options: Options) -> Any:
     is_url, ending = remote.is_url(address), os.path.splitext(remote.without_query(address))[1].lower()
-    magic = b""
+    head = b""
     if not is_url and not os.path.isdir(address):
         with open(address, "rb") as file:
-            magic = file.read(6)
-    is_netcdf = magic.startswith(b"CDF") or ending in _NETCDF_ENDINGS
-    if is_netcdf or magic.startswith(b"\x89HDF") or ending in _HDF5_ENDINGS:
+            head = file.read(_HDF5_STARTS[-1] + 8)
+    is_netcdf = head.startswith(b"CDF") or ending in _NETCDF_ENDINGS
+    is_hdf5 = any(head.startswith(b"\x89HDF\r\n\x1a\n", start) for start in _HDF5_STARTS)
+    if head.startswith(b"MATLAB 5"):
+        raise ValueError(f"{address} is a MATLAB file from before version 7.3. Load it with scipy.io.loadmat.")
+    if is_netcdf or (is_hdf5 and not head.startswith((b"PK", b"\x93NUMPY"))) or ending in _HDF5_ENDINGS:
         place = remote.RemoteFiles(address, options) if is_url else address
-        return open_variables(Container("netcdf" if is_netcdf else "hdf5", place), keys)
-    if is_url and ending != ".npy":
-        if keys is None:
-            try:
-                return from_address(address, options)
-            except zarrs.IsGroup as group:
-                keys = choose(remote.without_query(address), None, group.arrays)
-        files = remote.RemoteFiles(address, options)
-        return {key: _unpacked(zarrs.ZarrReader(files, key)) for key in keys}
-    if os.path.isdir(address) and (present := zarrs.arrays_on_disk(address)) != ["."]:
-        return {key: _unpacked(zarrs.ZarrReader(os.path.join(address, key))) for key in choose(address, keys, present)}
+        return open_variables(Container("netcdf" if is_netcdf else "hdf5", place), keys, along)
+    if head.startswith(b"PK") and any(name.endswith(".npy") for name in ZipFiles(address).children()):
+        return _in_npz(ZipFiles(address), keys, along)
+    if is_url and ending != ".npy" and keys is not None:
+        return zarr_groups.open_variables(remote.RemoteFiles(address, options), None, keys, along)
+    try:
+        reader = from_address(address, options)
+    except zarrs.IsGroup as group:
+        inside = remote.RemoteFiles(address, options) if is_url else ZipFiles(address) if head else address
+        return zarr_groups.open_variables(inside, group.arrays, keys, along)
     if keys is not None:
         raise ValueError(f"{remote.without_query(address)} is one array, not a group: leave out variables=.")
-    return from_address(address, options)
+    return reader
 
 
-def _unpacked(reader: Reader) -> Reader:
-    packing = {
-        name: value for name in _PACKING if isinstance(value := reader.attributes.get(name), (int, float, np.number))
+def _in_npz(zipped: ZipFiles, keys: Sequence[str] | None, along: str | None) -> dict[str, Any]:
+    headers = {name[:-4]: readers.npy_header(zipped, name) for name in zipped.children() if name.endswith(".npy")}
+    entries = {key: Entry(shape, None, dtype.kind in "biufc") for key, (shape, _, dtype, _) in headers.items()}
+    chosen = labels.choose(zipped.name, keys, entries, along).keys
+    return {
+        key: readers.NpyUrlReader(zipped, f"{key}.npy", is_one_chunk=zipped.is_compressed(f"{key}.npy"))
+        for key in chosen
     }
-    return _Unpacked(reader, packing) if packing.keys() - {"_FillValue"} else reader
-
-
-class _Unpacked(Reader):
-    """A variable of a Zarr group that is stored by the CF conventions, whose scale may differ from file to file."""
-
-    def __init__(self, stored: Reader, packing: dict[str, Any]) -> None:
-        self._stored, self._packing = stored, packing
-        dtype = self._decode(np.zeros(1, stored.dtype)).dtype
-        super().__init__(stored.name, (stored.length, *stored.sample_shape), dtype)
-        self.grid, self.attributes = stored.grid, stored.attributes
-
-    def _decode(self, values: np.ndarray) -> Any:
-        xarray = remote.require("xarray", f"{self._stored.name}, which has a scale or missing values,")
-        return xarray.decode_cf(xarray.Dataset({"values": ("place", values, dict(self._packing))}))["values"].values
-
-    def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        self._stored.read(start, stop, values := np.empty(out.shape, self._stored.dtype))
-        out[...] = self._decode(values.reshape(-1)).reshape(out.shape)

@@ -1,24 +1,30 @@
-"""Arrays of many files, end to end."""
+"""Arrays of many files, end to end. Axes and coordinates are aligned with those of the first file."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
+from surefeed._data.arrays import conversions
+from surefeed._data.arrays.conversions import Converted
 from surefeed._data.arrays.grid import Grid
-from surefeed._data.arrays.readers import Reader
+from surefeed._data.arrays.labels import Coordinate
+from surefeed._data.arrays.readers import Reader, Static, as_tensor
 from surefeed._data.arrays.sources import leaves, map_tree
 
 _WORTH_A_CALL_BYTES = 1 << 16  # a sample of this size is read as fast from its own file as from the cache
+_GAP = 1.5  # times the shortest step, which leaves room for months
 
 
 class JoinedReader(Reader):
-    """With no `grid`, each sample is read straight from its file."""
+    """With no `grid`, each sample is read straight from its files."""
 
-    def __init__(self, parts: Sequence[Reader], *, cached: bool) -> None:
-        first = parts[0]
+    def __init__(self, parts: Sequence[Reader], stretches: list[int], *, cached: bool) -> None:
+        first, self._stretches = parts[0], stretches
         self._parts, self._starts = parts, [0, *itertools.accumulate(part.length for part in parts)]
         name = first.name + f" and {len(parts) - 1:,} more" * (len(parts) > 1)
         super().__init__(name, (self._starts[-1], *first.sample_shape), first.dtype)
@@ -27,15 +33,18 @@ class JoinedReader(Reader):
             self.grid = Grid(self.length, sizes=tuple(np.concatenate([np.diff(grid.bounds()) for grid in grids])))
 
     def file_lengths(self) -> list[int]:
-        return [part.length for part in self._parts]
+        return self._stretches
 
     def _part_at(self, row: int) -> tuple[Reader, int]:
         number = bisect.bisect_right(self._starts, row) - 1
         return self._parts[number], self._starts[number]
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        part, first = self._part_at(start)
-        part.read(start - first, stop - first, out)
+        while start < stop:
+            part, first = self._part_at(start)
+            count = min(stop, first + part.length) - start
+            part.read(start - first, start - first + count, out[:count])
+            start, out = start + count, out[count:]
 
     def describe(self, chunk: int) -> str:
         assert self.grid
@@ -44,44 +53,204 @@ class JoinedReader(Reader):
         return f"rows {start - first} to {stop - first - 1} of {part.name}"
 
 
-def _check(first: Reader, part: Reader) -> None:
-    if part.is_sparse:
-        raise TypeError(f"{part.name} is sparse. Stack sparse arrays with their own library.")
-    axes = [reader.attributes.get("_ARRAY_DIMENSIONS") for reader in (part, first)]
-    for what, here, there in (
-        ("rows of shape", part.sample_shape, first.sample_shape),
-        ("dtype", part.dtype, first.dtype),
-        ("the axes", axes[0] or axes[1], axes[1] or axes[0]),
-    ):
-        if here != there:
-            raise ValueError(
-                f"{part.name} has {what} {here}, but {first.name} has {what} {there}. Convert it, or leave it out."
-            )
+class JoinedStatic(Reader):
+    """Each sample gets the whole field of the file in which it begins."""
+
+    is_static = True
+
+    def __init__(self, parts: Sequence[Reader], lengths: list[int], stretches: list[int]) -> None:
+        self._ends, self._stretches = np.cumsum(lengths), stretches
+        self._fields: list[np.ndarray] = []
+        for part in parts:
+            field = part.take(np.arange(1)).numpy()[0, ...]
+            is_same = self._fields and field.tobytes() == self._fields[-1].tobytes()
+            self._fields.append(self._fields[-1] if is_same else field)
+        super().__init__(parts[0].name, (sum(lengths), *parts[0].sample_shape), parts[0].dtype)
+
+    def file_lengths(self) -> list[int]:
+        return self._stretches
+
+    def take(self, rows: np.ndarray) -> torch.Tensor:
+        fields = [self._fields[file] for file in self._ends.searchsorted(rows, "right")]
+        return as_tensor(np.array(fields, self.dtype).reshape(len(rows), *self.sample_shape))
 
 
-def join(trees: Sequence[Any], window: int, cache_bytes: int) -> Any:
-    """One tree of readers, from one for each file."""
-    columns = [[reader] for reader in leaves(trees[0])]
-    form = map_tree(lambda _: None, trees[0])
-    for number, tree in enumerate(trees):
-        if map_tree(lambda _: None, tree) != form:
-            raise ValueError(
-                f"{leaves(tree)[0].name} is in a source with other variables than that of {columns[0][0].name}. "
-                "Choose some that all have, with variables=."
-            )
-        row = leaves({key: tree[key] for key in form} if isinstance(form, dict) else tree)
-        if len({reader.length for reader in row}) > 1:
-            lengths = ", ".join(f"{reader.name} has {reader.length}" for reader in row[:20])
-            raise ValueError(f"The arrays must have equal lengths, but {lengths}. Choose some with variables=.")
-        for column, reader in zip(columns, row if number else ()):
-            _check(column[0], reader)
-            column.append(reader)
+def _refuse(part: Reader, what: str, here: Any, first: Reader, there: Any) -> ValueError:
+    return ValueError(
+        f"{part.name} has {what} {here}, but {first.name} has {what} {there}. Convert it, or leave it out."
+    )
+
+
+def _in_units_of(name: str, own: Coordinate, wanted: Coordinate) -> np.ndarray:
+    if own.units == wanted.units:
+        return own.values
+    return conversions.rescale(conversions.time_scale(name, own.units, wanted.units), np.float64, own.values)
+
+
+def _are_close(one: np.ndarray, other: np.ndarray) -> bool:
+    """One file may have in single precision what another has in double."""
+    if one.dtype.kind == other.dtype.kind == "f" and one.shape == other.shape:
+        return bool(np.allclose(one, other, 2e-7 * (one.dtype != other.dtype), 0, equal_nan=True))
+    return bool(np.array_equal(one, other))
+
+
+def _aligned(part: Reader, first: Reader) -> Reader:
+    """Return the part with its axes, and the coordinates along each, in the first one's order."""
+    own, wanted = part.labels, first.labels
+    if not own or not wanted:
+        return part
+    if sorted(own.axes) != sorted(wanted.axes) or own.axes[:1] != wanted.axes[:1]:
+        raise _refuse(part, "the axes", own.axes, first, wanted.axes)
+    places = {}
+    for place, axis in enumerate(wanted.axes):
+        here, there = own.coordinates.get(axis), wanted.coordinates.get(axis)
+        if not place or not here or not there or (here.values is there.values and here.units == there.units):
+            continue
+        values = _in_units_of(part.name, here, there)
+        if _are_close(values, there.values):
+            continue
+        order = np.argsort(values)[np.argsort(np.argsort(there.values))] if len(values) == len(there.values) else None
+        if order is None or not _are_close(values[order], there.values):
+            shown = [np.array2string(each, threshold=4, edgeitems=2) for each in (values, there.values)]
+            raise _refuse(part, f"the coordinate {axis} =", shown[0], first, shown[1])
+        places[place] = order
+    if not places and own.axes == wanted.axes:
+        return part
+    return Converted(part, functools.partial(conversions.rearrange, tuple(map(own.axes.index, wanted.axes)), places))
+
+
+def _in_common_units(column: list[Reader]) -> list[Reader]:
+    """Times stay numbers, in the first file's units. They are whole if every file's are."""
+    units = [part.labels and part.labels.units for part in column]
+    if len(set(units)) == 1 or not all(part.labels for part in column):
+        return column
+    scales = [conversions.time_scale(part.name, own, units[0]) for part, own in zip(column, units)]  # type: ignore[arg-type]
+    are_whole = all(part.dtype.kind in "iu" for part in column) and all(n.denominator == 1 for s in scales for n in s)
+    dtype = np.int64 if are_whole else np.float64
+    return [
+        Converted(part, functools.partial(conversions.rescale, scale, dtype)) for part, scale in zip(column, scales)
+    ]
+
+
+def _uniform(column: list[Reader]) -> list[Reader]:
+    column = _in_common_units([_aligned(part, column[0]) for part in column])
+    if all(part.labels for part in column) and len(dtypes := {part.dtype for part in column}) > 1:  # as xarray does
+        column = [Converted(part, functools.partial(conversions.cast, np.result_type(*dtypes))) for part in column]
+    for part in column:
+        if part.is_sparse:
+            raise TypeError(f"{part.name} is sparse. Stack sparse arrays with their own library.")
+        if part.sample_shape != column[0].sample_shape:
+            raise _refuse(part, "rows of shape", part.sample_shape, column[0], column[0].sample_shape)
+        if part.dtype != column[0].dtype:
+            raise _refuse(part, "dtype", part.dtype, column[0], column[0].dtype)
+    return column
+
+
+def _joined(
+    form: Any, columns: list[list[Reader]], lengths: list[int], stretches: list[int], window: int, cache_bytes: int
+) -> Any:
+    """`lengths` are those of the files of the static columns, and `stretches` what no window may leave."""
     fits = sum(part.length * part.row_bytes for column in columns for part in column) <= cache_bytes // 2
 
     def joined(column: list[Reader]) -> Reader:
-        _check(column[0], column[0])
+        is_static, column = column[0].is_static, _uniform(column)
+        if is_static:
+            return JoinedStatic(column, lengths, stretches)
         is_small = column[0].row_bytes * window < _WORTH_A_CALL_BYTES
-        return JoinedReader(column, cached=any(part.grid for part in column) or (fits and is_small))
+        return JoinedReader(column, stretches, cached=any(part.grid for part in column) or (fits and is_small))
 
-    readers = map(joined, columns)
+    readers = iter([joined(column) for column in columns])
     return map_tree(lambda _: next(readers), form)
+
+
+def join(trees: Sequence[Any], window: int, cache_bytes: int) -> Any:
+    """Return one tree of readers, from one for each file. The files stay separate."""
+    form, lengths = map_tree(lambda _: None, trees[0]), []
+    columns: list[list[Reader]] = [[] for _ in leaves(trees[0])]
+    for tree in trees:
+        if map_tree(lambda _: None, tree) != form:
+            raise ValueError(
+                f"{leaves(tree)[0].name} is in a source with other variables than that of {columns[0][0].name}. "
+                "Choose some that all have, with variables=, or join files of one variable each with along=."
+            )
+        row = leaves({key: tree[key] for key in form} if isinstance(form, dict) else tree)
+        if len(found := {reader.length for reader in row if not reader.is_static}) != 1:
+            shown = ", ".join(f"{reader.name} has {reader.length}" for reader in row[:20])
+            raise ValueError(f"The arrays must have equal lengths, but {shown}. Choose some with variables=.")
+        lengths.append(found.pop())
+        for column, reader in zip(columns, row):
+            column.append(reader)
+    return _joined(form, columns, lengths, lengths, window, cache_bytes)
+
+
+def _coordinate_of(reader: Reader, along: str) -> Coordinate:
+    found = reader.labels and reader.labels.axes[:1] == (along,) and reader.labels.coordinates.get(along)
+    if not found or found.values.dtype.kind not in "iuf":
+        raise ValueError(f"{reader.name} has no coordinate {along!r} of numbers or times as its first axis.")
+    return found
+
+
+def _instants(reader: Reader, along: str, origin: Coordinate) -> np.ndarray:
+    """Times in larger units are rounded to milliseconds, so that one instant is one number in every file."""
+    values = _in_units_of(reader.name, _coordinate_of(reader, along), origin)
+    unit = conversions.milliseconds_in(origin.units) if origin.units else 0
+    return np.round(values.astype(np.float64) * unit) if unit > 1 else values
+
+
+def _ordered(parts: list[tuple[Reader, Any]], along: str, origin: Coordinate) -> tuple[list[Reader], np.ndarray]:
+    """Return one variable's files in the order of the coordinate, and all its values.
+
+    Each reader comes with the names of its file's variables.
+    """
+    timed = [(_instants(part, along, origin), part, keys) for part, keys in parts]
+    kept: list[tuple[np.ndarray, Reader, Any]] = []
+    for times, part, keys in sorted((each for each in timed if len(each[0])), key=lambda each: each[0][0]):
+        if not (times[1:] > times[:-1]).all():
+            raise ValueError(f"The coordinate {along} of {part.name} does not rise from row to row. Sort the file.")
+        if kept and times[0] <= kept[-1][0][-1]:
+            if part.labels and part.labels.units and keys != kept[-1][2] and _are_same_times(times, kept[-1][0]):
+                continue  # files of one variable each all have the times
+            raise ValueError(f"{kept[-1][1].name} and {part.name} overlap in {along}. Leave one out, or cut it.")
+        kept.append((times, part, keys))
+    if not kept:
+        raise ValueError(f"{parts[0][0].name} has no rows.")
+    return [part for _, part, _ in kept], np.concatenate([times for times, *_ in kept])
+
+
+def _are_same_times(one: np.ndarray, other: np.ndarray) -> bool:
+    slack = np.diff(one).min() / 1000 if len(one) > 1 else 0
+    return one.shape == other.shape and bool((abs(one - other) <= slack).all())
+
+
+def join_along(trees: Sequence[Any], keys: Sequence[str] | None, along: str, window: int, cache_bytes: int) -> Any:
+    """Return a dict of readers that lie on one axis. A window may cross from file to file, but no gap."""
+    found: dict[Any, list[tuple[Reader, Any]]] = {key: [] for key in keys or ()}
+    for tree in trees:
+        for key, reader in (tree if isinstance(tree, dict) else {None: tree}).items():
+            found.setdefault(key, []).append((reader, set(tree) if isinstance(tree, dict) else None))
+    if missing := [key for key, parts in found.items() if not parts]:
+        raise ValueError(f"No file has the variable {missing[0]!r}.")
+    moving = {key: parts for key, parts in found.items() if not parts[0][0].is_static}
+    if not moving:
+        raise ValueError(f"None of the variables {[*found]} runs along {along!r}.")
+    origin = _coordinate_of(next(iter(moving.values()))[0][0], along)
+    ordered = {key: _ordered(parts, along, origin) for key, parts in moving.items()}
+    (lead, *_), times = next(iter(ordered.values()))
+    for column, own in ordered.values():
+        if not _are_same_times(own, times):
+            raise ValueError(f"{column[0].name} and {lead.name} are not there for the same {along}. Is a file missing?")
+    steps = np.diff(times)
+    gaps = np.flatnonzero(steps > _GAP * steps.min()) + 1 if len(steps) else np.arange(0)
+    columns = [ordered[key][0] if key in ordered else [_one_field(parts)] for key, parts in found.items()]
+    stretches = np.diff([0, *gaps, len(times)]).tolist()
+    tree = _joined(dict.fromkeys(found), columns, [len(times)], stretches, window, cache_bytes)
+    return tree.get(None, tree)
+
+
+def _one_field(parts: list[tuple[Reader, Any]]) -> Reader:
+    first, *others = _uniform([part for part, _ in parts])
+    field = first.take(np.arange(1)).numpy()
+    for other in others:
+        if not np.array_equal(other.take(np.arange(1)).numpy(), field, equal_nan=field.dtype.kind == "f"):
+            raise ValueError(f"{other.name} differs from {first.name}, and a window across both would have two.")
+    return Static(first.name, field[0, ...], first.labels)

@@ -3,15 +3,17 @@
 import io
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from surefeed._base import memory, system
+from surefeed._data.arrays import labels
 from surefeed._data.arrays.grid import Grid
-from surefeed._data.arrays.remote import RemoteFiles, retrying
+from surefeed._data.arrays.labels import Entry, Labels
+from surefeed._data.arrays.remote import retrying
 
 _MAX_MAPPED = 16_384  # a quarter of what Linux allows a process
 _mapped: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()
@@ -21,16 +23,28 @@ _VIRTUAL_CHUNK_BYTES = 1 << 20
 _TORCH_CODES = frozenset(("b1", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"))
 
 
+class NoRows(Exception):
+    """An array can give no samples."""
+
+
+class NoAxis(NoRows, ValueError):
+    pass
+
+
+class NoNumbers(NoRows, TypeError):
+    pass
+
+
 class Reader:
     """One array. With a `grid` it goes through the cache; without, it has `take`."""
 
     grid: Grid | None = None
-    attributes: Mapping[str, Any] = {}
-    is_sparse = False
+    labels: Labels | None = None  # they serve only to join files, and do not travel to workers
+    is_sparse = is_static = is_torch = False
 
     def __init__(self, name: str, shape: Any, dtype: Any) -> None:
         if not len(shape):
-            raise ValueError(f"{name} has no axis to index: its shape is ()")
+            raise NoAxis(f"{name} has no axis to index: its shape is ()")
         self.name, self.length, self.sample_shape = name, int(shape[0]), tuple(map(int, shape[1:]))
         self.dtype = _native(name, dtype)
         self.row_bytes = self.dtype.itemsize * int(np.prod(self.sample_shape))
@@ -51,13 +65,20 @@ class Reader:
     def take(self, rows: np.ndarray) -> torch.Tensor:
         raise NotImplementedError
 
+    def as_dtype(self, dtype: np.dtype) -> "Reader | None":
+        """Return a reader of the same values in another dtype, if this kind has a way of its own."""
+        return None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "labels": None}
+
     def virtual_grid(self) -> Grid:
         return Grid(self.length, _VIRTUAL_CHUNK_BYTES // max(self.row_bytes, 1))
 
 
 def _native(name: str, dtype: Any) -> np.dtype:
     if not isinstance(dtype, np.dtype) or not (dtype.str[1:] in _TORCH_CODES or dtype.name == "bfloat16"):
-        raise TypeError(
+        raise NoNumbers(
             f"{name} has dtype {dtype}, which torch lacks. Convert it to numbers, or leave it out of the source."
         )
     return dtype if dtype.isnative else dtype.newbyteorder("=")
@@ -71,11 +92,55 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
 
 class NumpyReader(Reader):
     def __init__(self, name: str, array: np.ndarray) -> None:
-        super().__init__(name, array.shape, array.dtype)
+        """What a masked array hides is NaN, as in xarray, so its integers become floats."""
+        is_masked = np.ma.is_masked(array) and array.dtype.kind in "biuf"
+        super().__init__(name, array.shape, np.promote_types(array.dtype, "f4") if is_masked else array.dtype)
         self._array = array
 
     def take(self, rows: np.ndarray) -> torch.Tensor:
-        return as_tensor(np.ascontiguousarray(self._array[rows], self.dtype))
+        values = self._array[rows]
+        if np.ma.is_masked(values):
+            values = values.astype(self.dtype).filled(np.nan)  # type: ignore[attr-defined]
+        return as_tensor(np.ascontiguousarray(values, self.dtype))
+
+
+class Static(NumpyReader):
+    """A field that does not run along the samples' axis, as an array of one row."""
+
+    is_static = True
+
+    def __init__(self, name: str, field: np.ndarray, own: Labels | None) -> None:
+        super().__init__(name, np.asarray(field)[None])
+        self.labels = own and own._replace(axes=("", *filter(None, own.axes)))
+
+    def as_dtype(self, dtype: np.dtype) -> Reader:
+        return Static(self.name, self._array[0, ...].astype(dtype), self.labels)
+
+
+def of_xarray(data: Any, name: str, keys: Any, along: str | None, read: Callable[[Any, str], Reader]) -> dict[str, Any]:
+    """Return readers for an open `xarray.Dataset`. `read` makes one of a `DataArray` and its name."""
+    entries = {
+        str(key): Entry(
+            each.shape,
+            tuple(map(str, each.dims)),
+            key in data.data_vars and each.dtype.kind in "biufc",
+            each.dims == (key,) and (each.dtype.kind == "M" or " since " in str(each.attrs.get("units"))),
+        )
+        for key, each in data.variables.items()
+    }
+    choice = labels.choose(name, keys, entries, along)
+    found: dict[str, Reader] = {}
+    coordinates = {key: labels.coordinate(data[key].values, data[key].attrs) for key in data.dims if key in data.coords}
+    bounds = {each.attrs["bounds"]: each.attrs for each in data.variables.values() if "bounds" in each.attrs}
+    for key in choice.keys:
+        array = data[key].transpose(choice.axis, ...) if choice.axis in data[key].dims[1:] else data[key]
+        own = Labels(tuple(map(str, array.dims)), coordinates, labels.units_of({**bounds.get(key, {}), **array.attrs}))
+        if key in choice.static:
+            found[key] = Static(f"{name}:{key}", array.values, own)
+        else:
+            found[key] = read(array, f"{name}:{key}")
+            found[key].labels = own
+    return found
 
 
 class NpyFileReader(Reader):
@@ -122,31 +187,37 @@ class NpyFileReader(Reader):
         return as_tensor(np.ascontiguousarray(self._open()[rows], self.dtype))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_array": None}
+        return super().__getstate__() | {"_array": None}
+
+
+def npy_header(files: Any, key: str) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    """Return a `.npy` file's shape, whether it is in Fortran's order, its dtype, and where its values begin."""
+    with io.BytesIO(retrying(lambda: files.read(key, 0, _NPY_HEADER_BYTES))) as file:
+        is_first = np.lib.format.read_magic(file) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+        return *read_header(file), file.tell()
 
 
 class NpyUrlReader(Reader):
-    def __init__(self, files: RemoteFiles) -> None:
-        self._files = files
-        with io.BytesIO(retrying(lambda: files.read("", 0, _NPY_HEADER_BYTES))) as file:
-            version = np.lib.format.read_magic(file)
-            read_header = (
-                np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-            )
-            shape, self._fortran, self._stored = read_header(file)
-            self._offset = file.tell()
-        super().__init__(files.name, shape, self._stored)
-        self.grid = Grid(self.length, self.length) if self._fortran else self.virtual_grid()
+    """A `.npy` file behind a URL, or in a zip file."""
+
+    def __init__(self, files: Any, key: str = "", *, is_one_chunk: bool = False) -> None:
+        self._files, self._key = files, key
+        shape, self._fortran, self._stored, self._offset = npy_header(files, key)
+        super().__init__(files.name + f":{key}" * bool(key), shape, self._stored)
+        self.grid = Grid(self.length, self.length) if self._fortran or is_one_chunk else self.virtual_grid()
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         first, last = (0, self.length) if self._fortran else (start, stop)
         begin, end = (self._offset + row * self.row_bytes for row in (first, last))
-        values = np.frombuffer(retrying(lambda: self._files.read("", begin, end)), self._stored)
+        values = np.frombuffer(retrying(lambda: self._files.read(self._key, begin, end)), self._stored)
         values = values.reshape((last - first, *self.sample_shape), order="F" if self._fortran else "C")
         out[...] = values[start - first : stop - first]
 
 
 class TorchReader(Reader):
+    is_torch = True
+
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         super().__init__(name, tensor.shape, np.dtype("u1"))
         self.row_bytes *= tensor.element_size()
@@ -155,6 +226,9 @@ class TorchReader(Reader):
 
     def take(self, rows: np.ndarray) -> torch.Tensor:
         return self._tensor.index_select(0, torch.from_numpy(rows).to(self._tensor.device))
+
+    def as_dtype(self, dtype: np.dtype) -> Reader:
+        return TorchReader(self.name, self._tensor.to(as_tensor(np.empty(0, dtype)).dtype))
 
 
 class SlicingReader(Reader):

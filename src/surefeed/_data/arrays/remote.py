@@ -3,8 +3,9 @@
 import asyncio
 import importlib
 import importlib.util
+import io
 import os
-import time
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeVar
 from urllib.parse import urlsplit
@@ -14,6 +15,7 @@ from surefeed._batches import retries
 
 _T = TypeVar("_T")
 _RETRIES = 4
+_BLOCK_BYTES, _BLOCKS_KEPT = 1 << 18, 16
 _PACKAGES = {
     **dict.fromkeys(("http", "https"), ("aiohttp", "zarr")),
     **dict.fromkeys(("s3", "s3a"), ("s3fs", "s3")),
@@ -24,7 +26,7 @@ _systems: dict[tuple[int, int], Any] = {}
 
 
 def is_installed(library: str) -> bool:
-    return importlib.util.find_spec(library) is not None
+    return importlib.util.find_spec(library.partition(".")[0]) is not None
 
 
 def require(library: str, what: str, package: str | None = None) -> Any:
@@ -54,14 +56,8 @@ def without_query(address: str) -> str:
 
 
 def retrying(read: Callable[[], _T]) -> _T:
-    for retry in range(_RETRIES):
-        try:
-            return read()
-        except Exception as error:  # raised again, unless it may pass
-            if not retries.may_pass(error):
-                raise
-            time.sleep(retries.wait_before(retry))
-    return read()
+    result: _T = retries.Retrier(_RETRIES, None, lambda: int).call(lambda _: read(), None)
+    return result
 
 
 class RemoteFiles:
@@ -101,14 +97,17 @@ class RemoteFiles:
         status = getattr(error, "status", None)
         text = f"{self.name}{f'/{key}' * bool(key)}: {type(error).__name__} {error}"
         text = text.replace(self._query, "") if self._query else text
+        if self._query:  # a client quotes the URL in its own way, and a traceback would show the cause
+            text = re.sub(r"\?[^\s'\"]+", "", text)
+        cause = None if self._query else error
         if isinstance(error, FileNotFoundError) or status == 404:
-            raise FileNotFoundError(text) from error
+            raise FileNotFoundError(text) from cause
         if isinstance(error, PermissionError) or status in (401, 403):
             raise PermissionError(
                 f"{text}. Check the credentials in storage_options. A bucket that may not be listed also refuses "
                 "chunks that were never written: allow listing, or write every chunk"
-            ) from error
-        raise OSError(text) from error
+            ) from cause
+        raise (ConnectionError if retries.may_pass(error) else OSError)(text) from cause
 
     def read(self, key: str = "", start: int | None = None, end: int | None = None) -> bytes:
         try:
@@ -127,7 +126,17 @@ class RemoteFiles:
             self._fail(key, error)
 
     def open(self) -> Any:
-        return self._system().open(self._place(""), "rb", block_size=1 << 18, cache_type="blockcache")
+        """Return the file, for a library that reads it by ranges."""
+        return _RangeFile(self, retrying(self._size))
+
+    def _size(self) -> int:
+        try:
+            size = self._system().info(self._place(""))["size"]
+        except Exception as error:  # passed on
+            self._fail("", error)
+        if size is None:
+            raise OSError(f"{self.name} can't be read in parts, as its server gives no size. Download it.")
+        return int(size)
 
     def children(self, key: str = "") -> list[str]:
         folder = self._place(key).removesuffix(self._query) + "/" * self._is_http  # a page's links are relative to it
@@ -141,6 +150,44 @@ class RemoteFiles:
         """The URLs that this one stands for, as a glob pattern."""
         system = self._system()
         return [system.unstrip_protocol(path) + self._query for path in system.glob(self._path)]
+
+
+class _RangeFile(io.RawIOBase):
+    """It keeps the latest blocks, as HDF5 reads its index in many small steps."""
+
+    def __init__(self, files: RemoteFiles, size: int) -> None:
+        self._files, self._size, self._at = files, size, 0
+        self._blocks: dict[int, bytes] = {}
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def _range(self, start: int, end: int) -> bytes:
+        return retrying(lambda: self._files.read("", start, min(end, self._size)))
+
+    def _block(self, number: int) -> bytes:
+        block = self._blocks.pop(number, None) or self._range(number * _BLOCK_BYTES, (number + 1) * _BLOCK_BYTES)
+        if len(self._blocks) >= _BLOCKS_KEPT:
+            del self._blocks[next(iter(self._blocks))]
+        return self._blocks.setdefault(number, block)
+
+    def readinto(self, buffer: Any) -> int:
+        out = memoryview(buffer).cast("B")
+        start, end = self._at, min(self._at + len(out), self._size)
+        if end - start >= _BLOCK_BYTES:
+            data = self._range(start, end)
+        else:
+            numbers = range(start // _BLOCK_BYTES, -(-end // _BLOCK_BYTES)) if start < end else ()
+            data = b"".join(map(self._block, numbers))[start % _BLOCK_BYTES :][: end - start]
+        out[: len(data)], self._at = data, start + len(data)
+        return len(data)
 
 
 def _cut(data: bytes, start: int | None, end: int | None) -> bytes:

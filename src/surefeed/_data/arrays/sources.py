@@ -10,6 +10,7 @@ import torch
 from surefeed._base import integrations
 from surefeed._data.arrays import readers, remote, zarrs
 from surefeed._data.arrays.readers import Reader
+from surefeed._data.arrays.zip_files import ZipFiles
 
 
 def map_tree(change: Callable[[Any], Any], tree: Any) -> Any:
@@ -60,15 +61,18 @@ def from_address(path: str, options: Mapping[str, Any] | None) -> Reader:
     if remote.is_url(path):
         if remote.without_query(path).lower().endswith(".npy"):
             return readers.NpyUrlReader(remote.RemoteFiles(path, options))
-        return zarrs.zarr_at(path, options)
+        return zarrs.decoded(zarrs.zarr_at(path, options))
     if not os.path.exists(path):
         raise FileNotFoundError(f"There is no array at {path}: the path does not exist.")
     if os.path.basename(path) in ("zarr.json", ".zarray"):
         path = os.path.dirname(path)
     if os.path.isdir(path):
-        return zarrs.ZarrReader(path)
+        return zarrs.decoded(zarrs.ZarrReader(path))
     with open(path, "rb") as file:
-        if file.read(6) != b"\x93NUMPY":
+        head = file.read(6)
+        if head.startswith(b"PK") and not path.lower().endswith(".npz"):
+            return zarrs.decoded(zarrs.ZarrReader(ZipFiles(path)))
+        if head != b"\x93NUMPY":
             raise ValueError(
                 f"{path} is neither a .npy file nor a Zarr folder. Open it with its library and pass the array, "
                 "or pass it to ArrayDataset.concatenate."

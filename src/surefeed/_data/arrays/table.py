@@ -73,7 +73,7 @@ class Table:
             if self.window > max(lengths):
                 raise ValueError(
                     f"window={self.window} is longer than {self.readers[0].name}, which has {max(lengths)} rows"
-                    + " in the longest file" * (len(lengths) > 1)
+                    + " in the longest file or stretch" * (len(lengths) > 1)
                 )
             for reader in self.readers:
                 if reader.is_sparse:
@@ -134,6 +134,8 @@ class Table:
 
     def _column(self, number: int, rows: np.ndarray, final: bool) -> torch.Tensor:
         reader, width = self.readers[number], self._windows.width
+        if reader.is_static:
+            return reader.take(rows)
         shape = (len(rows), *([width] if self.window else []), *reader.sample_shape)
         if reader.grid is None and not isinstance(reader, JoinedReader):
             if self.window is None:

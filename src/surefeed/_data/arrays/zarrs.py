@@ -10,14 +10,17 @@ import importlib
 import importlib.metadata
 import json
 import os
+import pathlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from surefeed._base import worker_context
+from surefeed._data.arrays import conversions
 from surefeed._data.arrays.grid import Grid
-from surefeed._data.arrays.readers import Reader, SlicingReader
+from surefeed._data.arrays.labels import Labels, units_of
+from surefeed._data.arrays.readers import NoRows, Reader, SlicingReader
 from surefeed._data.arrays.remote import RemoteFiles, is_installed, is_url, require, retrying, without_query
 from surefeed._data.arrays.zarr_store import open_store
 
@@ -120,10 +123,32 @@ def arrays_on_disk(folder: str) -> list[str]:
     )
 
 
+def _as_xarray_sees(attributes: Mapping[str, Any], fill_value: Any, axes: Any) -> dict[str, Any]:
+    """Format 2 has xarray's axes among the attributes, and its fill value marks what is missing."""
+    if "_ARRAY_DIMENSIONS" in attributes:
+        return {"_FillValue": fill_value, **attributes}
+    return {**attributes, "_ARRAY_DIMENSIONS": list(axes) if axes and all(axes) else None}
+
+
+def attributes_of(array: Any) -> dict[str, Any]:
+    axes = getattr(getattr(array, "metadata", None), "dimension_names", None)
+    return _as_xarray_sees(dict(array.attrs), array.fill_value, axes)
+
+
+def _attributes_on_disk(folder: str) -> dict[str, Any]:
+    """For TensorStore, which has them only for some formats."""
+    files = {name: pathlib.Path(folder, name) for name in ("zarr.json", ".zarray", ".zattrs")}
+    found = {name: json.loads(path.read_bytes()) if path.is_file() else {} for name, path in files.items()}
+    fill = found[".zarray"].get("fill_value")
+    attributes = found["zarr.json"].get("attributes") or found[".zattrs"]
+    fill = float(fill) if fill in ("NaN", "Infinity", "-Infinity") else fill
+    return _as_xarray_sees(attributes, fill, found["zarr.json"].get("dimension_names"))
+
+
 class ZarrReader(Reader):
     """Holds the address, and opens it in each process that reads. `key` is the array's path in a remote group."""
 
-    def __init__(self, place: str | RemoteFiles, key: str = "") -> None:
+    def __init__(self, place: Any, key: str = "") -> None:
         self._place, self._key = place, key
         self._opened: dict[int, Reader] = {}  # by process
         self.name = place if isinstance(place, str) else place.name + f"/{key}" * bool(key)
@@ -136,7 +161,12 @@ class ZarrReader(Reader):
                 importlib.import_module("tensorstore")  # once, for every fork; it starts no thread yet
         first = self._open()
         super().__init__(self.name, (first.length, *first.sample_shape), first.dtype)
-        self.grid, self.attributes = first.grid, first.attributes
+        self.grid = first.grid
+        self.attributes = (
+            _attributes_on_disk(self.name) if type(first) is TensorStoreReader else vars(first)["attributes"]
+        )
+        self.axes: tuple[str, ...] = tuple(self.attributes.get("_ARRAY_DIMENSIONS") or ())
+        self.labels = Labels(self.axes, {}, units_of(self.attributes)) if self.axes else None
 
     def _open(self) -> Reader:
         return self._opened.get(os.getpid()) or self._opened.setdefault(os.getpid(), self._choose())
@@ -159,15 +189,14 @@ class ZarrReader(Reader):
                     if not has_zarr:  # else it may be a codec that only Zarr knows
                         raise
             array = _open_array(name, self._place, self._key)
-        except (ImportError, IsGroup):
+        except (ImportError, IsGroup, NoRows):
             raise
         except Exception as error:  # passed on
             missing = isinstance(error, FileNotFoundError) or str(error).count("NOT_FOUND") == 2
             kind = FileNotFoundError if missing else PermissionError if isinstance(error, PermissionError) else OSError
             raise kind(f"Can't open a Zarr array at {name}: {error}") from error
         reader = SlicingReader(name, array, array.chunks[0] if array.shape else None)
-        reader.attributes = {"_FillValue": array.fill_value} if "_ARRAY_DIMENSIONS" in array.attrs else {}
-        reader.attributes |= dict(array.attrs)
+        vars(reader)["attributes"] = attributes_of(array)
         return reader
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
@@ -180,7 +209,7 @@ class ZarrReader(Reader):
             retrying(lambda: opened.read(start, stop, out))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_opened": {}}
+        return super().__getstate__() | {"_opened": {}}
 
     def __surefeed_reduce__(self, sent: Any) -> Any:
         sent.imports.add("tensorstore" if isinstance(self._place, str) and is_installed("tensorstore") else "zarr")
@@ -190,6 +219,10 @@ class ZarrReader(Reader):
 @functools.cache
 def _zarr_is_old() -> bool:
     return importlib.metadata.version("zarr").startswith("2.")
+
+
+def decoded(reader: ZarrReader) -> Reader:
+    return conversions.decoded(reader, reader.attributes)
 
 
 def zarr_at(address: str, options: Mapping[str, Any] | None) -> ZarrReader:

@@ -1,0 +1,74 @@
+"""The variables of a Zarr group, with the axes and coordinates that xarray has written for them."""
+
+import contextlib
+import functools
+import os
+import posixpath
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from surefeed._data.arrays import conversions, labels
+from surefeed._data.arrays.labels import Entry, Labels
+from surefeed._data.arrays.readers import NoRows, Reader, Static
+from surefeed._data.arrays.zarrs import ZarrReader
+
+
+def _whole(reader: Reader) -> np.ndarray:
+    reader.read(0, reader.length, values := np.empty((reader.length, *reader.sample_shape), reader.dtype))
+    return values
+
+
+def open_variables(place: Any, present: Sequence[str] | None, keys: Sequence[str] | None, along: str | None) -> Any:
+    """`place` is a folder, or remote or zipped files. `present` is None where the group has not been listed."""
+    name = place if isinstance(place, str) else place.name
+
+    @functools.cache
+    def stored(key: str) -> ZarrReader | None:
+        try:
+            return ZarrReader(os.path.join(place, key)) if isinstance(place, str) else ZarrReader(place, key)
+        except NoRows:  # a scalar, or texts
+            if key in (keys or ()):
+                raise
+            return None
+
+    def opened(key: str) -> Reader:
+        reader = stored(key)
+        assert reader
+        return conversions.decoded(reader, reader.attributes)
+
+    def coordinate_keys(key: str) -> dict[str, str]:
+        """By axis. Texts are left out."""
+        reader, found = stored(key), {}
+        for axis in reader.axes if reader else ():
+            path = posixpath.join(posixpath.dirname(key), axis)
+            with contextlib.suppress(*(() if present else (FileNotFoundError, PermissionError))):  # it has none
+                found |= {axis: path} if (present is None or path in present) and stored(path) else {}
+        return found
+
+    wanted = [key for key in keys or present or () if present is None or key in present]
+    entries = dict.fromkeys(present or (), Entry((), None, False))
+    coordinates = [path for key in wanted for path in coordinate_keys(key).values()]
+    for key in dict.fromkeys([*wanted, *coordinates]):
+        if reader := stored(key):
+            is_time = reader.axes == (posixpath.basename(key),) and " since " in str(reader.attributes.get("units"))
+            entries[key] = Entry((reader.length, *reader.sample_shape), reader.axes or None, True, is_time)
+    if along and along in entries and (reader := stored(along)):
+        entries[along] = Entry((reader.length,), reader.axes, True)
+    choice = labels.choose(name, keys, entries, along)
+    coordinate = functools.cache(lambda key: labels.coordinate(_whole(opened(key)), stored(key).attributes))  # type: ignore[union-attr]
+    found: dict[str, Reader] = {}
+    for key in choice.keys:
+        reader, found[key] = stored(key), opened(key)
+        if not reader or not reader.axes:
+            continue
+        if choice.axis in reader.axes[1:]:
+            raise ValueError(f"{reader.name} has the axes {reader.axes}, and {choice.axis} must be the first.")
+        paths = coordinate_keys(key)
+        bounded = [each for path in paths.values() if (each := stored(path)) and each.attributes.get("bounds") == key]
+        units = labels.units_of((bounded[0] if bounded else reader).attributes)
+        found[key].labels = Labels(reader.axes, {axis: coordinate(path) for axis, path in paths.items()}, units)
+        if key in choice.static:
+            found[key] = Static(reader.name, _whole(found[key]), found[key].labels)
+    return found
