@@ -86,6 +86,8 @@ def kind_of(loader: Any) -> Literal["map", "stream"]:
 
 def context_of(loader: Any) -> Any:
     """Return `multiprocessing_context` without the notice that surefeed's loader takes of a read."""
+    if not isinstance(loader, dataloader.DataLoader):  # fastai passes a stand-in
+        return loader.multiprocessing_context
     return dataloader.DataLoader.multiprocessing_context.fget(loader)  # type: ignore[attr-defined]
 
 

@@ -176,12 +176,14 @@ def table_is_stock() -> bool:
             issubclass(container, kinds) for container in (dict, tuple, list) for kinds in table
         )
         _seen_table = table
-    return _seen_as_stock
+    return _seen_as_stock and not torch_internals.has_modes()  # under a default device, torch's own calls must run
 
 
 def _collate_by_table(samples: Sequence[Any]) -> Any:
     stock = torch_internals.stock_collate_of
-    faster = {stock("tensor"): stack_tensors, stock("numpy_array"): _stack_arrays}
+    faster: dict[Any, Any] = {stock("tensor"): stack_tensors}
+    if not torch_internals.has_modes():
+        faster[stock("numpy_array")] = _stack_arrays
     table: dict[Any, Any] = {kind: faster.get(fn, fn) for kind, fn in torch_internals.collate_table().items()}
     table[Placed] = _join_placed
     for library in integrations.loaded():

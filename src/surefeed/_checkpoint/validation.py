@@ -126,7 +126,8 @@ def _is_of_a_peer(config: LoaderConfig, state: dict[str, Any]) -> bool:
     """Say whether another rank's stream is this one's too, as in a tensor-parallel group, and has its own state."""
     has_own_state = all(worker["state"] for worker in state["workers"] if worker)
     here = stream_ranks(config)
-    return has_own_state and here is not None and here == (state["stream_ranks"] or {}) and not state["shards"]
+    is_alike = here is not None and config.world_size > 1 and here == (state["stream_ranks"] or {})
+    return is_alike and has_own_state and not state["shards"]
 
 
 def nearest(config: LoaderConfig, state: dict[str, Any]) -> tuple[dict[str, Any] | None, int]:
@@ -149,7 +150,10 @@ def fitted(config: LoaderConfig, given: Any, is_same_on_all_ranks: bool = False)
     """Return a copy that this loader can resume from, on this rank. Raises if there is none."""
     state = _of_this_rank(config, given)
     if state["kind"] == "stream" and state["rank"] != config.rank and state["started"]:
-        state["rank"] = config.rank if is_same_on_all_ranks or _is_of_a_peer(config, state) else state["rank"]
+        if is_same_on_all_ranks:  # each rank was given other samples of it, so the checksums are not this one's
+            state["workers"] = [worker and worker | {"check": None} for worker in state["workers"]]
+        if is_same_on_all_ranks or _is_of_a_peer(config, state):
+            state["rank"] = config.rank
     expected, order = shape(config), order_type(config)(config, state["epoch"])
     state, hindrance = other_ranks.adapted(config, state)
     if state["started"] and (not order.is_shared or any(state["workers"])):  # each worker has its own place

@@ -31,7 +31,8 @@ def open_epoch(config: LoaderConfig, state: LoaderState, kept: EpochConfig | Non
     resume, dataset, options = state.resume, config.spec.dataset, config.options
     within = resume if resume and resume.started else None
     number = within.epoch if within else state.clock.next
-    if not within and state.progress and any(framework.is_cycling() for framework in integrations.loaded()):
+    is_untold = not within and state.told_epoch is None
+    if is_untold and state.progress and any(framework.is_cycling() for framework in integrations.loaded()):
         number = state.progress.epoch + _CYCLE  # the following numbers belong to the framework's later epochs
     if not within:
         samplers.begin_pass(config.index_sampler, None if options.seed is None else number)

@@ -150,6 +150,13 @@ def guard_for(spec: DatasetSpec, num_workers: int) -> Guard:
     return Guard(_read_for_answers(spec) if num_workers > 1 else {}, pools, LostThreads.of_this_process())
 
 
+def answering_pipe(spec: DatasetSpec) -> str | None:
+    """Return the path of a `multiprocessing` pipe that the dataset reads from. Fresh workers would share it too."""
+    paths = set(_read_for_answers(spec).values())
+    pipes = (path for path, thing in spec.reached.objects if _is(thing, ("multiprocessing.connection", "Connection")))
+    return next((path for path in pipes if path in paths), None)
+
+
 def _has_threads(thing: Any) -> bool:
     if _is(thing, ("concurrent.futures.thread", "ThreadPoolExecutor")):
         return bool(thing._threads) and not thing._shutdown

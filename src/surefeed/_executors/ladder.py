@@ -166,6 +166,8 @@ class Ladder:
         options, state, waiting = self._options, self._state, self._timer.for_server()
         if state.unshippable and self._forks:
             raise CannotShip(self.refusal, state.unshippable.needs_this_process)
+        if self._fresh is None and options.num_workers > 1 and (pipe := evidence.answering_pipe(self._spec)):
+            raise CannotShip(f"{pipe} is a pipe, from which each worker would take the others' answers", True)
         if self._fresh is None and options.cluster:
             from surefeed._executors.ray.launcher import RayLauncher
 

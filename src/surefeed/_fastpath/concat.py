@@ -58,7 +58,8 @@ def sample_of(trace: Builder, dataset: Any, index: Any, new_trace: Callable[...,
             part = owners[places[0]]
             tools = Tools(note_sample=lambda place, places=places: run.tools.note_sample(places[place]))  # type: ignore[misc]
             own_words = run.words[places, first_word : first_word + words] if words else None
-            columns = plans[part].columns(Run(len(places), tools, own_words), indices[places] - starts[part])
+            own = indices[places] - starts[part]
+            columns = plans[part].columns(Run(own.tolist(), tools, own_words), own)
             merged = merged or [_empty_like(columns[number], run.count) for number in numbers[part]]
             for whole, number in zip(merged, numbers[part]):
                 whole[places] = columns[number]

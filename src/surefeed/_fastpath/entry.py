@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from surefeed._base import torch_internals, worker_context
-from surefeed._fastpath import functions, outputs, pictures, tables, tracer
+from surefeed._fastpath import gather, outputs, pictures, tables, tracer
 from surefeed._fastpath.fused import Fusion
 from surefeed._fastpath.guards import Guards
 from surefeed._fastpath.plan import Run, Tools, Unfit, draw_words
@@ -77,8 +77,9 @@ class Plan:
         count = len(indices)
         if operator.countOf(map(type, indices), self._index_type) != count:
             raise Unfit("an index has another type")
-        run = Run(count, tools, draw_words(count, self.trace.words))
-        columns = self.trace.columns(run, np.fromiter(indices, np.int64, count))
+        run = Run(indices, tools, draw_words(count, self.trace.words))
+        as_array = np.fromiter(indices, np.int64, count) if self.trace.nodes[0].is_needed else None
+        columns = self.trace.columns(run, as_array)
         return _assemble(self._sample, self._model, columns, count, set())
 
 
@@ -96,7 +97,7 @@ def _assemble(sample: Any, model: Any, columns: list[Any], count: int, taken: se
     if type(column) is Deferred:
         column.strides = strides
         return column
-    tensor = column if type(column) is torch.Tensor else functions.as_tensor(column)
+    tensor = column if type(column) is torch.Tensor else gather.as_tensor(column)
     if tensor.requires_grad:
         raise Unfit("a tensor requires a gradient")
     if tensor.stride() != strides or tensor.data_ptr() in taken:

@@ -1,5 +1,6 @@
 """The casts and changes of shape that a plan covers: functions of NumPy, torch and Python, and methods of values."""
 
+import operator
 import os
 import pathlib
 from collections.abc import Callable
@@ -113,7 +114,8 @@ def cast(given: Any, convert: Callable[[Any], Any]) -> Value:
 
     if is_same_type and new_shape == shape and is_tensor == value.is_tensor:
         return Value(value.trace, value.number, example)  # no value is ever changed in place, so a copy is the same
-
+    if is_same_type and new_shape == shape and is_tensor:
+        return value.as_tensor(example)
     is_safe = not is_by_torch and np.can_cast(old, new)
     if is_checked and target.kind in "fb" and not (from_scalars and not value.is_tensor and old.kind in "iu"):
         is_checked = False
@@ -124,7 +126,7 @@ def cast(given: Any, convert: Callable[[Any], Any]) -> Value:
         if new_shape != shape:
             column = column.reshape(run.count)
         if is_by_torch:
-            column = column if value.is_tensor else as_tensor(column)
+            column = column if value.is_tensor else gather.as_tensor(column)
             column = column if is_same_type else column.to(new if is_tensor else tensors.TORCH_TYPES[new])
             return column if is_tensor else column.numpy()
         if is_safe:
@@ -133,10 +135,6 @@ def cast(given: Any, convert: Callable[[Any], Any]) -> Value:
             return column.astype(new, copy=False)
 
     return value.then(compute, example, is_alias=bool(is_same_type) and new_shape == shape)
-
-
-def as_tensor(column: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(column if column.flags.c_contiguous else np.ascontiguousarray(column))
 
 
 def _reshape(value: Value, change: Callable[[Any], Any]) -> Value:
@@ -186,12 +184,18 @@ def _method(plan: Callable[[Any, Callable[[Any], Any]], Value]) -> Callable[[Val
     return member
 
 
+def _arithmetic(value: Value, name: str) -> Method:
+    return Method(value.trace, lambda other: value.operate(_OPERATIONS[name], value, symbol_of(other)))
+
+
 _NO_ARGUMENTS = (
     "float double half bfloat16 long int short bool byte clone detach contiguous numpy copy item cpu".split()
 )
 MEMBERS.update(dict.fromkeys([*_NO_ARGUMENTS, "to", "type", "astype"], _method(cast)))
 MEMBERS.update(dict.fromkeys("reshape view flatten ravel squeeze unsqueeze".split(), _method(reshape)))
 MEMBERS.update(dict.fromkeys("permute transpose swapaxes movedim t".split(), _method(permute)))
+_OPERATIONS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
+MEMBERS.update(dict.fromkeys(_OPERATIONS, _arithmetic))
 MEMBERS["T"] = lambda value, _: permute(value, lambda array: array.T)
 MEMBERS.update(dict.fromkeys(("shape", "ndim", "dtype"), lambda value, name: value.fact(lambda v: getattr(v, name))))
 
@@ -202,6 +206,8 @@ def _function(function: Any, plan: Callable[[Any, Callable[[Any], Any]], Value])
             return function(first, *plain(arguments))
         if plan is reshape and any(isinstance(each, str) for each in arguments):
             raise GaveUp("it names an order of elements")
+        if function in (np.array, np.asarray) and hasattr(symbol_of(first), "pixels"):
+            first = symbol_of(first).pixels()
         is_tensor = isinstance(getattr(symbol_of(first), "example", None), torch.Tensor)
         real = torch.as_tensor if function is torch.tensor and is_tensor else function  # the same, with no warning
         return plan(first, _bound(real, arguments, keywords))

@@ -67,6 +67,10 @@ def windows(run: Run, source: Any, starts: np.ndarray, size: int) -> Any:
     return np.lib.stride_tricks.as_strided(source, shape, strides, writeable=False)[starts]
 
 
+def as_tensor(column: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(column if column.flags.c_contiguous else np.ascontiguousarray(column))
+
+
 def items(source: Any, keys: list[Any]) -> Any:
     return operator.itemgetter(*keys)(source) if len(keys) > 1 else [source[keys[0]]]
 

@@ -80,7 +80,7 @@ class Picture(Symbol):
     def __init__(self, source: Value, load: Callable[[Any], Any], example: Any) -> None:
         super().__init__(source.trace)
         self.source, self.load, self.example = source, load, example
-        self.is_used = False
+        self._is_used = False
 
     @property
     def title(self) -> str:
@@ -89,11 +89,21 @@ class Picture(Symbol):
     def attribute(self, name: str) -> Any:
         return Method(self.trace, self._convert) if name == "convert" else super().attribute(name)
 
+    def pixels(self) -> Value:
+        """Return what NumPy makes of the picture, which is the array that it was made of."""
+        return self.source if self.source.is_stacked else self.give_up("makes an array of")
+
+    def use_file(self) -> None:
+        if self._is_used:  # a plan would decode the file for each use
+            self.give_up("makes two views of")
+        self._is_used, self.trace.unread_files = True, self.trace.unread_files - 1
+
     def _convert(self, mode: str) -> "Picture":
         if mode not in MODES or (self.source.is_stacked and mode != self.example.mode):
             self.give_up("changes the mode of")
-        self.trace.unread_files -= not self.source.is_stacked and not self.is_used
-        self.is_used, load = True, self.load
+        if not self.source.is_stacked:
+            self.use_file()
+        load = self.load
         return _counted(Picture(self.source, lambda given: load(given).convert(mode), self.example.convert(mode)))
 
 
@@ -202,7 +212,7 @@ def transformed(steps: list[Step], *arguments: Any, **keywords: Any) -> Value:
     if draws and trace.guards.same(threading.current_thread) is not threading.main_thread():
         raise GaveUp("its transforms draw, and the loop runs beside the main thread")
     if isinstance(given, Picture) and not given.source.is_stacked:
-        trace.unread_files, given.is_used = trace.unread_files - (not given.is_used), True
+        given.use_file()
     if isinstance(given, Value):
         probe_like(given.example)  # so that no step that works in place is given the dataset's own floats
     if draws and any(hasattr(trace.guards.same(getattr, torch, name), "__dict__") for name in ("rand", "randint")):

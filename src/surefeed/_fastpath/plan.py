@@ -33,11 +33,11 @@ class Tools:
 class Run:
     """The making of one batch."""
 
-    __slots__ = ("count", "node", "tools", "words")
+    __slots__ = ("count", "keys", "node", "tools", "words")
 
-    def __init__(self, count: int, tools: Tools, words: Any) -> None:
+    def __init__(self, keys: list[Any], tools: Tools, words: Any) -> None:
         """`words` has, for each sample, the 32-bit numbers that its transforms would take from torch's generator."""
-        self.count, self.tools, self.words = count, tools, words
+        self.keys, self.count, self.tools, self.words = keys, len(keys), tools, words
         self.node: Node
 
     def memory(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor | None:
@@ -61,7 +61,7 @@ class Builder:
 
     def __init__(self, guards: Guards) -> None:
         self.guards = guards
-        self.nodes = [Node(int, ())]
+        self.nodes = [Node(int, (), is_needed=False)]
         self.refusal = ""
         self.words = 0  # that each sample takes from torch's generator
         self.draws_in_turn = False  # a node calls real transforms that draw, sample by sample
@@ -96,7 +96,7 @@ class Builder:
                     break
                 number = node.inputs[0]
 
-    def columns(self, run: Run, indices: np.ndarray) -> list[Any]:
+    def columns(self, run: Run, indices: np.ndarray | None) -> list[Any]:
         """Compute every node, also one that the sample does not use, since it might raise."""
         columns: list[Any] = [indices]
         for node in self.nodes[1:]:

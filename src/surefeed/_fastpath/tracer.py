@@ -22,7 +22,7 @@ from torch.utils.data import ConcatDataset, StackDataset, Subset
 from surefeed._base import integrations
 from surefeed._fastpath import concat, functions, gather, pictures
 from surefeed._fastpath.guards import MISSING, Guards
-from surefeed._fastpath.plan import Builder
+from surefeed._fastpath.plan import Builder, Node
 from surefeed._fastpath.symbols import GaveUp, Method, Symbol, proxy_of, symbol_of
 from surefeed._fastpath.values import ARRAYS, MOST_ITEMS, Value, constant_array
 from surefeed._introspection import origins
@@ -168,6 +168,9 @@ class Container(Symbol):
             return value.each(lambda _, keys: gather.items(thing, keys), thing[value.example])
         if type(thing) is dict and value.is_tensor:
             return super().item(key)
+        if value.number == 0:  # the sampler's own list serves, and no array of it may be needed
+            source = Value(self.trace, self.trace.add(Node(lambda run: run.keys, ())), None)
+            return source.each(lambda _, keys: gather.items(thing, keys), thing[value.example])
         index = value.positions()
         return index.each(lambda _, indices: gather.items(thing, indices.tolist()), thing[index.example])
 

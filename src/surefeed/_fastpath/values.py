@@ -56,6 +56,7 @@ class Value(Symbol):
         self.offset = (
             0 if number == 0 else None
         )  # by how much it is above the index, if it is the index plus a constant
+        self._array: Value | None = None  # the same values in NumPy, which slices a small batch several times as fast
         if not is_dense(example):
             self.give_up("uses a sparse, complex or tracked tensor as")
 
@@ -83,11 +84,18 @@ class Value(Symbol):
 
     def each(self, compute: Callable[..., Any], example: Any, *others: "Value") -> "Value":
         """As `then`, where `compute` gives one real object for each sample."""
+        if example is None:  # no stand-in could answer `is None` for it
+            self.give_up("takes None from")
         if getattr(example, "nbytes", 0) > _LARGEST_COPIED_BYTES or (
             isinstance(example, (torch.Tensor, np.ndarray)) and (type(example) not in ARRAYS or example.ndim > 3)
         ):
             self.give_up("takes a large or special array from")
         return self.then(lambda *given: gather.column_of(compute(*given), example), example, *others)
+
+    def as_tensor(self, example: torch.Tensor) -> "Value":
+        tensor = self.then(lambda _, column: gather.as_tensor(column), example, is_alias=True)
+        tensor._array, self.trace.nodes[tensor.number].is_needed = self, False
+        return tensor
 
     def constant(self, function: Callable[..., Any], *others: "Value") -> "Value":
         """Apply a real operation to constants, once for each batch."""
@@ -160,6 +168,8 @@ class Value(Symbol):
             return self.constant(operator.itemgetter(tuple(keys)))
         if not varying and gather.stacks(example := self.example[tuple(keys)]):
             whole = (slice(None), *keys)
+            if self._array and isinstance(self._array.example, np.ndarray):
+                return self._array.item(key).as_tensor(example)  # type: ignore[no-any-return]
             return self.then(lambda _, column: column[whole], example)
         if len(varying) != 1 or not self.is_constant or any(each is None or each is Ellipsis for each in keys[:-1]):
             return super().item(key)

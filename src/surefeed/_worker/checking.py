@@ -62,7 +62,9 @@ def load_parts(spec: DatasetSpec, key: Key) -> Parts:
     if result.error is not None:
         return {"error": type(result.error).__name__}
     leaves = samples.leaves_of(result.batch, whole=True)
-    return {"error": None} | {samples.name_of(path): _comparable(part) for path, part in leaves}
+    parts = {samples.name_of(path): part for path, part in leaves}
+    devices = {f"{name}.device": part.device.type for name, part in parts.items() if isinstance(part, torch.Tensor)}
+    return {"error": None} | devices | {name: _comparable(part) for name, part in parts.items()}
 
 
 def answer(spec: DatasetSpec, check: Check, send: Callable[[Checked], None], *, has_open_logs: bool) -> None:

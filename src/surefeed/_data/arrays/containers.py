@@ -163,7 +163,8 @@ def _of_group(container: Container, file: Any, keys: list[str], along: str | Non
 
 
 def _in_groups(container: Container, along: str | None) -> dict[str, Reader]:
-    groups, found = container.open(all_groups=True), {}
+    groups = container.open(all_groups=True)
+    found: dict[str, Reader] = {}
     with contextlib.ExitStack() as stack:
         for file in groups.values():
             stack.enter_context(file)

@@ -40,7 +40,8 @@ def open_variables(place: Any, present: Sequence[str] | None, keys: Sequence[str
 
     def coordinate_keys(key: str) -> dict[str, str]:
         """By axis. Texts are left out."""
-        reader, found = stored(key), {}
+        reader = stored(key)
+        found: dict[str, str] = {}
         for axis in reader.axes if reader else ():
             path = posixpath.join(posixpath.dirname(key), axis)
             with contextlib.suppress(*(() if present else (FileNotFoundError, PermissionError))):  # it has none

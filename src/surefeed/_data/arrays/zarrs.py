@@ -138,7 +138,7 @@ def attributes_of(array: Any) -> dict[str, Any]:
 def _attributes_on_disk(folder: str) -> dict[str, Any]:
     """For TensorStore, which has them only for some formats."""
     files = {name: pathlib.Path(folder, name) for name in ("zarr.json", ".zarray", ".zattrs")}
-    found = {name: json.loads(path.read_bytes()) if path.is_file() else {} for name, path in files.items()}
+    found: Any = {name: json.loads(path.read_bytes()) if path.is_file() else {} for name, path in files.items()}
     fill = found[".zarray"].get("fill_value")
     attributes = found["zarr.json"].get("attributes") or found[".zattrs"]
     fill = float(fill) if fill in ("NaN", "Infinity", "-Infinity") else fill

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
+import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from surefeed._base import integrations
@@ -18,6 +18,7 @@ from surefeed._data.sharded import Place
 from surefeed._data.shards import pieces
 from surefeed._data.shards.reader import Reader, Take
 from surefeed._data.shards.shard_reader import ShardReader
+from surefeed._data.shared_file import SharedFile
 from surefeed._introspection.objects import is_plain
 
 _SLOTS, _EPOCH_BITS = 256, 24
@@ -93,13 +94,17 @@ class ShardStream(IterableDataset[Any]):
         _name_of(self.shards[0])
         # torch's workers change only their copies, so passes are counted in shared memory. Cell 0 is the training
         # process's, and each other is a worker's. Each has a token of the pass, and the number of the one after it.
-        self._passes = torch.zeros(1 + _SLOTS, dtype=torch.int64, device="cpu").share_memory_()
+        self._file = SharedFile("surefeed-passes", 8 * (1 + _SLOTS), is_cache=False)
         self._plan: dict[str, Any] | None = None
         self._take: Take = _take_once
         self._latest: Reader | None = None
         self._names: tuple[list[Any], str] | None = None
         for framework in integrations.loaded():
             framework.on_stream_built()
+
+    @property
+    def _passes(self) -> np.ndarray:
+        return self._file.bytes.view(np.int64)
 
     @property
     def rank(self) -> int:
@@ -112,7 +117,7 @@ class ShardStream(IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Say which epoch the next pass is."""
         if get_worker_info() is None:
-            self._passes.zero_()
+            self._passes[:] = 0
             self._passes[0] = whole_number("epoch", epoch)
 
     def _next_epoch(self) -> int:

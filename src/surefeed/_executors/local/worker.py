@@ -101,7 +101,8 @@ class LocalWorker:
         return self.post(Rest(released))
 
     def answer(self, payload: Any, refusal: str | None) -> None:
-        self._answers.send(Answer(refusal), payload.descriptors if payload else ())
+        if not self._answers.closed:  # else it has been asked to stop, and needs no answer
+            self._answers.send(Answer(refusal), payload.descriptors if payload else ())
 
     def read(self, fd: int) -> list[Heard]:
         if fd == self._channel_fd:

@@ -20,7 +20,7 @@ from surefeed._introspection.origins import namespace_of
 _UNWATCHED = re.compile(
     r"(sys|__main__|__mp_main__|surefeed|cloudpickle|threading|multiprocessing|logging|warnings|importlib|site"
     r"|signal|linecache|typing|typing_extensions|enum|abc|encodings|_?pytest|_frozen\w+|sympy|mpmath|setuptools"
-    r"|_cython_\w*|_distutils_hack|sitecustomize|unittest|psutil|ctypes|asyncio|concurrent|sysconfig|_sysconfig\w*"
+    r"|_cython_\w*|_distutils_hack|sitecustomize|unittest|psutil|ctypes|asyncio|concurrent|sysconfig|_sysconfig[\w-]*"
     r"|posix|nt|tokenize|inspect|weakref|gc)(\.|$)"
     r"|torch\.(_|(ao|fx|cuda|xpu|mtia|mps|distributed|export|jit|onnx|optim|package|testing|profiler|library"
     r"|compiler|quantization|backends|autograd|nn\.(quantized|intrinsic|qat|parallel|quantizable))(\.|$))|torchgen"

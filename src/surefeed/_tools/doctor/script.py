@@ -101,7 +101,7 @@ class _Visit:
             self.finish()
             raise _Examined
 
-        if self._steps:
+        if self._steps is not None:
             self._steps.verdict()  # the script has only peeked at it
         self._steps = steps.Steps(checkup.config_of(chosen.loader), end)
         return self._steps
@@ -148,7 +148,7 @@ class _Visit:
         report, self._findings, self._waiting = self._findings, None, None
         if report is None:
             return
-        if self._steps:
+        if self._steps is not None:
             limit, report.verdict = self._steps.verdict()
             report.paste = "" if limit in ("model", "sampler") else report.paste  # no other setting would help
         self.progress.clear()
