@@ -46,8 +46,9 @@ def unchecked(loader):
     return loader
 
 
-def in_worker(function, workers=1):
+def in_worker(function, workers=1, checked=False):
     loader = fresh_loader(Calling(lambda _: function()), None, collate_fn=lambda x: x, num_workers=workers)
+    loader._loader_state.start.is_checked = not checked
     return next(iter(loader))
 
 

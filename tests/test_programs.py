@@ -63,6 +63,11 @@ def test_examples(tmp_path, name, words):
     assert words in out and "Warning" not in err
 
 
+def test_the_language_model_is_killed_on_two_ranks_and_goes_on_with_one(tmp_path):
+    out, _ = run_apart(PROGRAMS.parent.parent / "examples" / "language_model.py", cwd=tmp_path)
+    assert "killed by SIGKILL" in out and "was trained on once" in out
+
+
 def test_the_example_on_dirty_images_gets_through_and_the_scan_finds_the_same_files(tmp_path):
     script = PROGRAMS.parent.parent / "examples" / "dirty_images.py"
     out, _ = run(script, cwd=tmp_path)

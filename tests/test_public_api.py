@@ -15,6 +15,7 @@ TORCHS = (
 )
 SHARED = "concurrency=1, max_skipped_samples=0, max_restarts=3, stall_warning_seconds=60.0"
 SHARED += ", max_worker_bytes=None, refill_skipped=False, max_retries=0, sample_timeout_seconds=None, seed=None"
+SHARED += ", optimize=True"
 SIGNATURES = {
     "DataLoader": f"{TORCHS}, {SHARED}, device=None, cluster=None, uneven_ranks=None",
     "DataLoader.set_epoch": "self, epoch",
@@ -32,9 +33,12 @@ SIGNATURES = {
     "default_collate": "batch",
     "RayCluster": "address=None, **actor_options",
     "ArrayDataset": "source, *, transform=None, batch_transform=None, cache_bytes=1073741824, "
-    "window=None, stride=1, storage_options=None",
-    "ArrayDataset.concatenate": "sources, *, variables=None, transform=None, batch_transform=None, "
-    "cache_bytes=1073741824, window=None, stride=1, storage_options=None",
+    "window=None, stride=1, storage_options=None, dtype=None",
+    "ArrayDataset.concatenate": "sources, *, variables=None, along=None, transform=None, batch_transform=None, "
+    "cache_bytes=1073741824, window=None, stride=1, storage_options=None, dtype=None",
+    "ShardStream": "shards, read, *, shuffle=True, shuffle_buffer=0, seed=0, rank=None, num_replicas=None",
+    "ShardStream.set_epoch": "self, epoch",
+    "Stats.as_dict": "self",
     "ChunkSampler": "dataset, *, seed=0, rank=None, num_replicas=None, drop_last=False",
     "ChunkSampler.set_epoch": "self, epoch",
     "ChunkSampler.state_dict": "self",
@@ -49,11 +53,12 @@ BASES = {
 STATS = (
     "samples batches seconds samples_per_second wait_fraction fetch_seconds collate_seconds send_seconds "
     "slowest_samples shared_memory_bytes restarts skipped_samples start_method start_reason skipped retries "
-    "sample_timeouts batches_left num_workers num_workers_reason cache_hits cache_misses cache_bytes"
+    "sample_timeouts batches_left num_workers num_workers_reason cache_hits cache_misses cache_bytes plan verdict "
+    "wait_seconds sampler_seconds start_seconds blocked_seconds copy_seconds last_epoch"
 )
 FLAGS = {
     "run": "-m --concurrency --max-skipped-samples --max_skipped_samples --max-restarts --stall-warning-seconds "
-    "--seed --num-workers --max-retries --sample-timeout-seconds --max-worker-bytes --refill-skipped",
+    "--seed --num-workers --max-retries --sample-timeout-seconds --max-worker-bytes --refill-skipped --no-optimize",
     "doctor": "-m --trace --loader --scan",
     "": "--version",
 }

@@ -270,6 +270,27 @@ def test_states_of_format_1_still_open(name):
     assert flat(loader) == saved["rest"]
 
 
+def saved_in_format_3():
+    def shards(rank, replicas, workers):
+        stream = surefeed.ShardStream([9, 20, 14], range, shuffle_buffer=6, rank=rank, num_replicas=replicas)
+        return DataLoader(stream, 2, num_workers=workers)
+
+    return {
+        "shards": shards(1, 2, 2),
+        "resharded": shards(0, 1, 0),
+        "replayed": DataLoader(Sharded(), 2, num_workers=2),
+    }
+
+
+@pytest.mark.filterwarnings("ignore:This stream has no exact state")
+@pytest.mark.parametrize("name", ["shards", "resharded", "replayed"])
+def test_states_of_format_3_still_open(name):
+    saved = json.loads((Path(__file__).parent / "format_3.json").read_text())[name]
+    loader = saved_in_format_3()[name]
+    loader.load_state_dict(saved["state"])
+    assert flat(loader) == saved["rest"]
+
+
 def saved_in_format_2():
     def bad(index):
         return 1 // (index != 1) * index

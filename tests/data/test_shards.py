@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support import first_time, flat, segfault
+from support import first_time, flat, run, segfault, write
 
 from surefeed import DataLoader, LoaderWarning, ShardStream
 
@@ -92,6 +92,19 @@ def test_each_epoch_has_another_order_under_either_loader(kind, persistent):
     assert len(set(map(tuple, epochs))) == 3 and all(sorted(each) == everything(shards) for each in epochs)
     loader.dataset.set_epoch(1)
     assert flat(loader) == epochs[1]
+
+
+@pytest.mark.long
+def test_under_torchs_spawned_workers(tmp_path):
+    script = """
+    import surefeed, torch
+    if __name__ == "__main__":
+        stream = surefeed.ShardStream(range(9), range)
+        loader = torch.utils.data.DataLoader(stream, None, num_workers=2, multiprocessing_context="spawn")
+        first, second = list(loader), list(loader)
+        assert first != second and sorted(first) == sorted(second) and len(first) == 36
+    """
+    run(write(tmp_path / "train.py", script))
 
 
 def test_ranks_that_split_a_shard_see_one_order_of_it():

@@ -8,17 +8,18 @@ import pandas
 import pytest
 import torch
 from exactness import SIZE, is_planned, plan_of
+from PIL import Image
 from support import flat
 from torch.utils import data
 
 import surefeed
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
 
 def own(expression, body=""):
     """Return a maker of datasets whose `__getitem__` gives this expression."""
-    home = {"np": np, "torch": torch, "random": random, "CALLS": []}
+    home = {"np": np, "torch": torch, "random": random, "Image": Image, "CALLS": []}
     exec(f"def get(self, i):\n    {body or 'pass'}\n    return {expression}", home)
 
     class Own:
@@ -54,6 +55,7 @@ PLANNED = [
     "self.cube[i].transpose(2, 0, 1), self.t[i].view(-1).unsqueeze(0), np.expand_dims(self.x[i], 0)",
     "torch.from_numpy(self.cube[i]).permute(2, 0, 1).float() / 255, self.t[i].half(), self.t[i].bfloat16()",
     "torch.FloatTensor(self.x[i]), torch.LongTensor([self.labels[i]]), float(self.x[i, 0]), self.long[i].item()",
+    "torch.from_numpy(np.array(Image.fromarray(self.cube[i, 0])))[None].float().div(255).sub(0.1).mul(self.t[i])",
     "self.pairs[i], [self.t[i], {'again': self.t[i]}]",
     "self.frame.iloc[i].values[:-1], self.frame.iloc[i]['f'], self.frame.iloc[i, 2], self.frame['a'][i]",
     "self.table.iloc[i][['a', 'b']].values.astype(np.float32), self.table.iloc[i].label, self.table.loc[i, 'name']",

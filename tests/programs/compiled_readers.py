@@ -62,7 +62,7 @@ for kind, path, options, sample in READERS:
     if kind is openslide.OpenSlide:
         assert (method, said) == ("fork", [])
     else:
-        cure = f"set dataset.reader to surefeed.PerWorker({kind.__module__.partition('.')[0]}.{kind.__name__}, path)"
+        cure = f"set dataset.reader to surefeed.PerWorker({kind.__module__.partition('.')[0]}.{kind.__name__}, ...)"
         assert method == "none" and len(said) == 1 and cure in said[0], said
     dataset.reader = surefeed.PerWorker(kind, path, **options)
     assert torch.equal(torch.as_tensor(dataset[0]), expected[0][0])

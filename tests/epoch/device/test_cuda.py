@@ -3,10 +3,13 @@
 import contextlib
 import ctypes
 import itertools
+import os
 import threading
 import time
 
 import cuda_model
+import numpy as np
+import psutil
 import pytest
 import torch
 from support import Calling, assert_same
@@ -212,3 +215,38 @@ def test_rows_on_the_gpu_are_gathered_there():
     loader = DataLoader(rows, 50, num_workers=2)
     assert torch.equal(torch.cat([batch for (batch,) in loader]), rows.tensors[0])
     assert loader.stats().plan.startswith("a plan")
+
+
+def after_cuda_has_started(message):
+    """Return a function that fails as CUDA does in a fork of this process, and works here and in a fresh one."""
+    pid, line = os.getpid(), psutil.Process().cmdline()
+
+    def compute(value):
+        if os.getpid() != pid and psutil.Process().cmdline() == line:
+            raise RuntimeError(message)
+        return torch.as_tensor(value) * 2
+
+    return compute
+
+
+@pytest.mark.filterwarnings("ignore::surefeed.FallbackWarning")
+@pytest.mark.parametrize("use", ["sample", "collate_fn", "model"])
+@pytest.mark.parametrize("message", ["Cannot re-initialize CUDA in forked subprocess", "cudaErrorInitializationError"])
+def test_cuda_in_the_dataset_takes_the_ladder(monkeypatch, use, message):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(cuda, "runtime", cuda_model.Model(0))
+    compute = after_cuda_has_started(message)
+    dataset = Calling(int if use == "collate_fn" else compute, 12)
+    if use == "model":
+        dataset.weights = (_ for _ in ())  # like a CUDA tensor, it can't be shipped
+    loader = DataLoader(dataset, 2, num_workers=2, collate_fn=compute if use == "collate_fn" else None)
+    assert torch.cat(list(loader)).tolist() == list(range(0, 24, 2))
+    assert loader.stats().start_method == ("none" if use == "model" else "fresh")
+
+
+@pytest.mark.filterwarnings("ignore::surefeed.FallbackWarning")
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "multiprocessing_context": "spawn"}])
+def test_a_default_device_is_obeyed(options):
+    loader = DataLoader(Calling(lambda i: (torch.ones(2), i, np.ones(2)), 600), 200, **options)
+    with torch.device("meta"):
+        assert {part.device.type for batch in loader for part in batch} == {"meta"}

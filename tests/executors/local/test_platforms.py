@@ -47,8 +47,9 @@ socket.socket.send = lambda self, data, flags=0: send(self, data, flags & ~socke
 def test_macos_shares_shared_memory_and_no_file_offset(tmp_path):
     (tmp_path / "rows").write_bytes(b"".join(b"%09d" % i * 100 for i in range(2000)))
     program = f"""{PREAMBLE}
-import psutil, time
+import psutil, sysconfig, time
 from multiprocessing import shared_memory
+sysconfig.get_config_vars()  # while the platform still has its real name
 {AS_ON_A_MAC}
 block = shared_memory.SharedMemory(create=True, size=32)
 seen, others = np.ndarray(4, "i8", block.buf), [torch.zeros(1).share_memory_() for _ in range(40)]

@@ -57,7 +57,7 @@ def test_fresh_workers_that_lack_a_setting_are_not_used(install, change):
     kit = install(PACKAGE)
     change(kit)
     with pytest.warns(FallbackWarning, match=r"in a fresh process its first sample has another value.*worker_init_fn"):
-        assert in_worker(lambda: kit.look()) == kit.look()
+        assert in_worker(lambda: kit.look(), checked=True) == kit.look()
 
 
 def test_a_setting_that_worker_init_fn_makes_is_not_missed(install):
