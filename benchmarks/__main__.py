@@ -11,6 +11,7 @@ from pathlib import Path
 from . import publish
 
 SECTIONS = (
+    "recipes",
     "jobs",
     "throughput",
     "tuned",
@@ -20,6 +21,7 @@ SECTIONS = (
     "startup",
     "waiting",
     "pauses",
+    "shards",
     "arrays",
     "windows",
     "cluster",
@@ -42,7 +44,8 @@ def main() -> None:
     if given.into:
         from . import measure
 
-        os.environ["OMP_NUM_THREADS"] = "1"  # for peers whose workers don't limit torch's threads themselves
+        if given.sections != ["recipes"]:  # those run as users run them
+            os.environ["OMP_NUM_THREADS"] = "1"  # for peers whose workers don't limit torch's threads themselves
         measure.REPEATS, measure.ONLY, measure.PUBLISH = given.repeats, given.only, given.publish
         with open(given.into, "w") as file:
             for table in importlib.import_module(f"benchmarks.{given.sections[0]}").run():

@@ -18,7 +18,7 @@ NAMES = ("tiny", "digits", "array", "paths", "annotations", "tensors", "uneven",
 TUNED = [
     ("annotations", "`SharedList`", {"shared": True}, None),
     ("uneven", "`seed=0`", {"seed": 0}, 9.6),
-    ("short", "`seed=0, persistent_workers=True`", {"seed": 0, "persistent_workers": True}, 6.0),
+    ("short", "`persistent_workers=True`", {"persistent_workers": True}, None),
 ]
 
 
