@@ -7,21 +7,12 @@ validation:
   omitted_files: warn
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [src]
-          options:
-            show_root_heading: true
-            show_source: false
-            heading_level: 2
-            members_order: source
-            filters: ["!^_"]
-            docstring_options: {warn_missing_types: false}
 nav:
   - Quick start: index.md
   - Guide:
       - differences.md
+      - fast-path.md
+      - streams.md
       - frameworks.md
       - errors.md
       - recovery.md
