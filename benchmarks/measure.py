@@ -24,6 +24,8 @@ class Figure:
         self.median, self.low, self.high = statistics.median(values), min(values), max(values)
 
     def __str__(self) -> str:
+        if self.low == self.high:
+            return number(self.median)
         return f"{number(self.median)} ({number(self.low)}–{number(self.high)})"
 
 
