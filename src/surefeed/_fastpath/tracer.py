@@ -46,7 +46,12 @@ def _unseen_step(code: types.CodeType) -> str | None:
             is_outer = step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in code.co_freevars
             if is_outer or step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
                 return f"it assigns to {step.argval}"
-            if step.opname == "IS_OP" and (before.opname, before.argval) != ("LOAD_CONST", None):
+            # Python 3.14 asks whether `tuple` is the builtin before `tuple(...)`, and calls it either way.
+            is_harmless = before.opname == "LOAD_COMMON_CONSTANT" or (before.opname, before.argval) == (
+                "LOAD_CONST",
+                None,
+            )
+            if step.opname == "IS_OP" and not is_harmless:
                 return "it compares by identity"
             if step.opname.startswith(("MATCH_", "IMPORT_")):
                 return "it has an import or a match statement"
