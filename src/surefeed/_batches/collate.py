@@ -242,3 +242,8 @@ def default_collate(batch: Sequence[Any]) -> Any:
     stored values, and COO otherwise.
     """
     return collate_samples(batch)
+
+
+def is_default(collate_fn: Any) -> bool:
+    """Say whether this is surefeed's default collation, or torch's."""
+    return collate_fn in (default_collate, torch_internals.stock_collate())

@@ -42,7 +42,7 @@ class Fetcher(abc.ABC):
         self.spec, self.status = spec, status
         self._event_loop: EventLoop | None = None
         self._event_loop_lock = threading.Lock()
-        self._default_collate = spec.collate_fn in (collate.default_collate, torch_internals.stock_collate())
+        self._default_collate = collate.is_default(spec.collate_fn)
         self._placing: bool | None = None if self._default_collate and spec.batched else False
         self._is_slow = True  # the last batch took long enough for a look at its CPU time to cost nothing
         self._awaits: bool | None = None

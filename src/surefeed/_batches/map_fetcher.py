@@ -17,6 +17,7 @@ from surefeed._batches.retries import Retrier, may_pass
 from surefeed._batches.sample_runner import Raised
 from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Key, Located, name_index
 from surefeed._batches.status import MAX_STAMPS, SINCE
+from surefeed._introspection.objects import length_of
 
 
 def _batch_reader(dataset: Any) -> Callable[[Key], Any] | None:
@@ -93,9 +94,8 @@ class MapFetcher(Fetcher):
             return Raised(error)
 
     def _more_voters(self, count: int) -> list[Any]:
-        try:
-            length = len(self.spec.dataset)
-        except (TypeError, NotImplementedError):  # it has none
+        length = length_of(self.spec.dataset)
+        if length is None:
             return []
         with seeds.preserved(self.held):
             found = [self._try(index) for index in sorted({at * length // count for at in range(count)})]

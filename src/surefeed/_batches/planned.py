@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from surefeed._base import cuda, torch_internals, worker_context
+from surefeed._base import cuda, worker_context
 from surefeed._batches import collate
 from surefeed._batches.spec import DatasetSpec, EpochConfig
 from surefeed._batches.status import MAX_STAMPS, WorkerStatus
 from surefeed._fastpath.entry import FastPath
 from surefeed._fastpath.plan import Tools
+from surefeed._introspection.objects import length_of
 from surefeed._pickling import tensors
 
 # Making a plan takes about a millisecond. The training process makes one in each epoch, so that nothing of a
@@ -22,14 +23,7 @@ _LARGEST_WORKERLESS_BYTES = 1 << 20  # the loop would notice the time that a lar
 
 
 def _is_stock_collation(spec: DatasetSpec) -> bool:
-    return spec.batched and spec.collate_fn in (collate.default_collate, torch_internals.stock_collate())
-
-
-def _length_of(dataset: Any) -> float:
-    try:
-        return len(dataset)
-    except (TypeError, NotImplementedError):  # it has none
-        return math.inf
+    return spec.batched and collate.is_default(spec.collate_fn)
 
 
 class Planned:
@@ -72,7 +66,8 @@ class Planned:
             self._samples_before_plan -= len(indices)
             if self._samples_before_plan > 0:
                 return None
-            if _length_of(self._spec.dataset) < _FEWEST_SAMPLES_IN_ALL:
+            length = length_of(self._spec.dataset)
+            if length is not None and length < _FEWEST_SAMPLES_IN_ALL:
                 self._is_possible = False
                 return None
         return self._path.make(indices, self._tools)

@@ -35,6 +35,7 @@ from surefeed._epoch.readers import Tails
 from surefeed._epoch.schedule import PendingBatch
 from surefeed._epoch.skips import SkipBudget, stand_ins
 from surefeed._executors.protocol import StartMethod, open_batch
+from surefeed._introspection.objects import length_of
 from surefeed._order import samplers
 from surefeed._pickling import failures
 
@@ -124,7 +125,7 @@ class Epoch:
                 Carried(spec).put(state.resume.state["carried"])
             state.carried = Carried(spec)
             self.progress.carried_at_start = state.carried.at_start
-            if config.num_workers > 1 and (spec.batch_size or 1) > 1 and (length := _length_of(spec.dataset)):
+            if config.num_workers > 1 and (spec.batch_size or 1) > 1 and (length := length_of(spec.dataset)):
                 self._tails = Tails(length, spec.batch_size or 1, spec.drop_last)
         if needs_snapshot or (config.persistent and has_moved_on):
             state.changes.note_same(spec)
@@ -312,7 +313,7 @@ class Epoch:
     def _count_rest(self, dispatcher: Dispatcher) -> int:
         """Count the batches that this rank will not hand out. A stream is read on a little, if that is harmless."""
         config, tracker = self.config, self._tracker
-        if self._order.is_shared and not self._order.earlier and (length := _length_of(config.index_sampler)):
+        if self._order.is_shared and not self._order.earlier and (length := length_of(config.index_sampler)):
             return max(0, length - tracker.batches)
         lives_on = config.persistent or not config.num_workers
         if lives_on and any(cursor and cursor.state for cursor in tracker.cursors):
@@ -355,7 +356,7 @@ class Epoch:
         """A loop that takes exactly `len(loader)` batches has run to its end too."""
         sampler = self.config.index_sampler
         is_open = not self.progress.finished and samplers.is_stock(sampler)
-        if is_open and self.progress.position.batches == _length_of(sampler):
+        if is_open and self.progress.position.batches == length_of(sampler):
             self._note_whole_pass()
 
     def _end(self, reason: str, *, at_once: bool = False) -> None:
@@ -405,10 +406,3 @@ class Epoch:
                 self._lock.release()
         elif dispatcher := self._dispatcher:  # whoever is in next() tidies up
             dispatcher.interrupt()
-
-
-def _length_of(thing: Any) -> int | None:
-    try:
-        return len(thing)
-    except (TypeError, NotImplementedError):  # it has none
-        return None

@@ -76,3 +76,11 @@ def _is_plain_type(kind: type) -> bool:
     if issubclass(kind, enum.Enum):
         return _has_plain_values(kind) and kind.__module__ != "__main__" and "<" not in kind.__qualname__
     return kind in _PLAIN_TYPES or (kind.__module__, kind.__name__) == ("torch", "dtype")
+
+
+def length_of(thing: Any) -> int | None:
+    """Return the length of a dataset or a sampler, or None if it has none."""
+    try:
+        return len(thing)
+    except (TypeError, NotImplementedError):
+        return None

@@ -23,6 +23,7 @@ from surefeed._batches import naming, seeds, states
 from surefeed._batches.spec import Cursor, Key, name_index
 from surefeed._batches.status import WHOLE_BATCH
 from surefeed._config import LoaderConfig
+from surefeed._introspection.objects import length_of
 from surefeed._order import resharding, sampler_draws, stock_shuffle
 from surefeed._order.order import END, Order, Origin, SavedOrder
 from surefeed._order.sampler_draws import RankSeeds, SamplerDraws
@@ -90,10 +91,7 @@ class MapOrder(Order):
 
     @staticmethod
     def length(config: LoaderConfig) -> int | None:
-        try:
-            return len(config.spec.dataset)
-        except (TypeError, NotImplementedError):  # it has none
-            return None
+        return length_of(config.spec.dataset)
 
     def open_early(self) -> None:
         outer = self._config.index_sampler

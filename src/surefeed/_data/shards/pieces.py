@@ -52,14 +52,19 @@ def share(pieces: Sequence[Any], rank: int, replicas: int) -> list[Any]:
     return own
 
 
+def in_buffer(state: dict[str, Any]) -> list[tuple[int, int]]:
+    """Return the piece's place and the ordinal of each sample in a reader's buffer, in the order of their turns."""
+    block = [(place, ordinal) for place, first, count in state["runs"] for ordinal in range(first, first + count)]
+    return [block[at] for at in permutation(len(block), *state["shuffle"])[state["given"] :]]
+
+
 def unseen(pieces: Sequence[Any], state: dict[str, Any] | None) -> list[Any]:
     """Return what is left of a reader's pieces, given its state. Those that it had begun come first."""
     if state is None:
         return list(pieces)
-    block = [(place, ordinal) for place, first, count in state["runs"] for ordinal in range(first, first + count)]
     waiting = collections.defaultdict(list)
-    for at in permutation(len(block), *state["shuffle"])[state["given"] :]:
-        waiting[block[at][0]].append(block[at][1])
+    for place, ordinal in in_buffer(state):
+        waiting[place].append(ordinal)
     rest = []
     for place, taken, count, checksum, has_ended in state["read"]:
         piece = piece_from(pieces[place])

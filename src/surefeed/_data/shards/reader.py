@@ -84,11 +84,9 @@ class Reader:
         self._blocks, self._given, self._block, self._next = self._blocks + 1, 0, self._next, []
         if self._size > 1:
             self._saved = self._now()
-            self._block = [self._block[at] for at in reversed(self._order(self._saved))]
+            order = pieces.permutation(len(self._block), *self._saved["shuffle"])
+            self._block = [self._block[at] for at in reversed(order)]
         self._runs, self._ended = [], {}
-
-    def _order(self, state: dict[str, Any]) -> list[int]:
-        return pieces.permutation(sum(count for *_, count in state["runs"]), *state["shuffle"])
 
     def _now(self) -> dict[str, Any]:
         seed, number, reader = self._shuffle
@@ -111,8 +109,7 @@ class Reader:
 
     def _read_again(self, state: dict[str, Any]) -> None:
         """Read each open shard up to where it was, and keep only the samples that were still in the buffer."""
-        block = [(place, ordinal) for place, first, count in state["runs"] for ordinal in range(first, first + count)]
-        waiting: dict[tuple[int, int], Any] = dict.fromkeys(block[at] for at in self._order(state)[state["given"] :])
+        waiting: dict[tuple[int, int], Any] = dict.fromkeys(pieces.in_buffer(state))
         needed = {place for place, _ in waiting}
         for place, taken, count, checksum, has_ended in state["read"]:
             if has_ended and place not in needed:

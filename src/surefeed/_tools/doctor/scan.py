@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from surefeed._base import progress, system, torch_internals
+from surefeed._base import progress, system
 from surefeed._base.errors import LoaderWarning
 from surefeed._batches import collate, forms, naming
 from surefeed._batches.samples import name_of, parts_of
@@ -99,7 +99,7 @@ def _one_by_one(given: LoaderConfig) -> tuple[LoaderConfig, Any]:
 class _Scan:
     def __init__(self, given: LoaderConfig) -> None:
         self._config, self._keys = _one_by_one(given)
-        is_stacked = given.spec.collate_fn in (collate.default_collate, torch_internals.stock_collate())
+        is_stacked = collate.is_default(given.spec.collate_fn)
         self._share = 0.5 if is_stacked and (given.batch_size or 1) > 1 else 0.9  # else sizes may rightly vary
         self._state = LoaderState()
         self._by_form: dict[FormKey, list[int]] = collections.defaultdict(list)
