@@ -25,7 +25,7 @@ def test_every_shared_test_and_those_below_pass_on_ray():
     out, _ = run_apart(
         "-m",
         "pytest",
-        "-q",
+        "--verbose",
         "-m",
         "on_ray",
         "--tb=short",
@@ -35,7 +35,8 @@ def test_every_shared_test_and_those_below_pass_on_ray():
         tests,
         seconds=780,
     )
-    assert " passed" in out and "skipped" not in out
+    # Only a selected test has a line of its own. The summary also counts modules that lack an optional library.
+    assert " PASSED" in out and " SKIPPED" not in out
 
 
 @pytest.mark.long
