@@ -1,5 +1,6 @@
 """A loader's arguments, checked, as they stand when an epoch starts."""
 
+import copy
 import dataclasses
 import multiprocessing.context
 import operator
@@ -14,7 +15,7 @@ from surefeed._base.options import NAMES, Options
 from surefeed._batches import states
 from surefeed._batches.spec import DatasetSpec
 from surefeed._executors.start_method import WorkerOptions
-from surefeed._executors.worker_count import WorkerCount, draw_seed
+from surefeed._executors.worker_count import DrawnSeed, WorkerCount
 
 _options_on = operator.attrgetter(*NAMES)
 
@@ -61,6 +62,17 @@ class LoaderConfig:
         self.auto: WorkerCount | None = None
         self.rank, self.world_size = torch_internals.rank_and_world()
         self.keyed = shuffled and options.seed is not None
+        self.has_drawn_seed = is_own and isinstance(loader.seed, DrawnSeed)
+
+    def with_settings(self, **settings: Any) -> "LoaderConfig":
+        """Return a copy in which these attributes have other values."""
+        assert settings.keys() <= vars(self).keys()
+        changed = copy.copy(self)
+        vars(changed).update(settings)
+        return changed
+
+    def with_options(self, **options: Any) -> "LoaderConfig":
+        return self.with_settings(options=dataclasses.replace(self.options, **options))
 
     def set_workers(self, wanted: int | str, choice: Callable[[], WorkerCount]) -> None:
         """A number, or "auto". With that, the data must not depend on the choice, so there is always a seed."""
@@ -71,8 +83,7 @@ class LoaderConfig:
         if isinstance(self.spec.dataset, IterableDataset) or states.is_stateful(self.spec.dataset):
             auto.fix()
         if self.options.seed is None:
-            auto.seed = draw_seed() if auto.seed is None else auto.seed
-            self.options = dataclasses.replace(self.options, seed=auto.seed)
+            self.options, self.has_drawn_seed = dataclasses.replace(self.options, seed=auto.seed()), True
         self.num_workers = auto.count
 
     @property
@@ -90,10 +101,9 @@ class LoaderConfig:
         return int(size) if self.spec.batched and hasattr(type(size), "__index__") else None
 
     def check(self) -> None:
-        if options_clash := clash(
-            self.options, self.generator if self.is_own and not self.auto else None, self.num_workers
-        ):
-            raise ValueError(options_clash)
+        chosen_generator = self.generator if self.is_own and not self.auto else None
+        if problem := clash(self.options, chosen_generator, self.num_workers):
+            raise ValueError(problem)
         if self.num_workers and self.prefetch_factor <= 0:
             raise AssertionError("prefetch_factor must be greater than 0")  # torch's kind of error for these two
         if self.is_own and not self.num_workers and self.timeout and self.options.concurrency == 1:

@@ -1,6 +1,5 @@
 """DataLoader: checks arguments, and puts the parts together."""
 
-import dataclasses
 import inspect
 import numbers
 from collections.abc import Callable, Iterable
@@ -13,6 +12,7 @@ from surefeed._base import integrations, torch_internals
 from surefeed._base.arguments import is_word, whole_number
 from surefeed._base.options import NAMES, Options
 from surefeed._batches.collate import default_collate
+from surefeed._checkpoint.loader_position import LoaderPosition
 from surefeed._config import LoaderConfig, clash, options_of
 from surefeed._epoch.iterator import LoaderIterator, start_iterator
 from surefeed._epoch.loader_state import LoaderState
@@ -34,11 +34,18 @@ def _plain(value: Any) -> Any:
 
 
 def read(loader: "DataLoader[Any]") -> LoaderConfig:
+    """Return the loader's arguments as they are now."""
     config = LoaderConfig(loader, options_of(loader), loader._shuffled, is_own=True)
     if _is_auto(loader.num_workers):
         config.set_workers("auto", loader._loader_state.worker_count)
         loader.num_workers = Auto(config.num_workers)
     return config
+
+
+def hand_on(loader: "DataLoader[Any]") -> dict[str, Any]:
+    """Return the arguments that torch's loader lacks, for a framework's copy, which finishes a loaded epoch itself."""
+    loader._loader_state.position.drop_resume()
+    return {name: getattr(loader, name) for name in NAMES}
 
 
 def _is_auto(num_workers: Any) -> bool:
@@ -151,11 +158,11 @@ class DataLoader(_Base[T_co]):
             self.collate_fn = default_collate
         self._chose_prefetch = prefetch_factor is not None
         self._shuffled = own_shuffle or isinstance(sampler, Shuffle)
-        self._loader_state = LoaderState(sampler.clock if isinstance(sampler, Shuffle) else None)
+        self._loader_state = LoaderState(LoaderPosition(sampler.clock if isinstance(sampler, Shuffle) else None))
         watch_epoch(torch_internals.index_sampler(self))
         if self.num_workers or options.seed is not None:
             config = read(self)
-            self._loader_state.note_seeds(config)
+            self._loader_state.position.note_seeds(config)
             warm_up(config.spec, config.workers)
 
     def __iter__(self) -> Any:
@@ -164,10 +171,6 @@ class DataLoader(_Base[T_co]):
         iterator: Any = super().__iter__()
         is_kept = self.uneven_ranks and iterator is self._iterator and isinstance(iterator, LoaderIterator)
         return iterator.for_one_loop() if is_kept else iterator
-
-    def _own_arguments(self) -> dict[str, Any]:
-        """Those that torch's loader does not have."""
-        return {name: getattr(self, name) for name in NAMES}
 
     def _get_iterator(self) -> Any:
         return start_iterator(self, read, self._loader_state)
@@ -188,7 +191,7 @@ class DataLoader(_Base[T_co]):
 
     def set_epoch(self, epoch: int) -> None:
         """Say which epoch the next `iter()` is, also to a sampler or dataset that has `set_epoch`."""
-        self._loader_state.set_epoch(read(self), whole_number("epoch", epoch))
+        self._loader_state.position.set_epoch(read(self), whole_number("epoch", epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out. Safe to call from a signal handler."""
@@ -199,19 +202,13 @@ class DataLoader(_Base[T_co]):
 
         Raises ValueError, and changes nothing, if the state does not fit this loader.
         """
-        self._load(state_dict, is_unasked=any(framework.is_restoring() for framework in integrations.loaded()))
-
-    def _load(self, state: Any, *, is_unasked: bool) -> None:
-        first = state[0] if isinstance(state, list) and state else state
-        saved = first.get("seed") if isinstance(first, dict) else None
         config = read(self)
-        if isinstance(self.seed, DrawnSeed) and isinstance(saved, int):
-            config.options = dataclasses.replace(config.options, seed=saved)
-        (self._loader_state.load_nearest if is_unasked else self._loader_state.load)(config, state)
-        if isinstance(self.seed, DrawnSeed) and isinstance(saved, int):
-            self.seed = DrawnSeed(saved)
-            for shuffle in (each for each in nested(config.index_sampler) if isinstance(each, Shuffle)):
-                shuffle.seed = saved
+        seed = self._loader_state.load(config, state_dict)
+        if seed is not None:
+            self.seed = seed
+            for sampler in nested(config.index_sampler):
+                if isinstance(sampler, Shuffle):
+                    sampler.seed = seed
 
     def stats(self) -> Stats:
         """What limits the loop, with speed, waiting, slow samples and faults. It prints as a table."""

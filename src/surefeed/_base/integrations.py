@@ -147,6 +147,10 @@ class Integration:
         """Return the rank and the number of ranks that get different data, if the framework knows them."""
         return None
 
+    def shares_out_later(self) -> bool:
+        """Whether a loader that is iterated here may give all ranks' samples, which the framework then shares out."""
+        return False
+
     def on_stream_built(self) -> None:
         """A stream has been built that shares itself among the ranks."""
 

@@ -1,5 +1,6 @@
 """Batches of a map-style dataset."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from time import perf_counter
@@ -50,20 +51,15 @@ class MapFetcher(Fetcher):
         else:
             self._planned = None
         self._stateful = states.is_stateful(dataset)
-        self.retrier = (
-            Retrier(config.options.max_retries, self.status, self._rewinder) if config.options.max_retries else None
-        )
+        options = config.options
+        # With `seed`, a failed try must leave no trace in the draws.
+        is_exact = options.seed is not None and options.concurrency == 1
+        rewinder = functools.partial(seeds.rewinder, self.held) if is_exact else None
+        self.retrier = Retrier(options.max_retries, self.status, rewinder) if options.max_retries else None
         if config.cursor and states.is_exact(config.cursor.state):
             states.resume(dataset, config.cursor.state, lambda _: None)
-        if (
-            config.options.concurrency > 1 and config.options.seed is not None
-        ):  # so that workers do not begin with the same draws
-            seeds.seed_held(self._held or (), config.options.seed, config.epoch, -1 - config.worker_id, b"")
-
-    def _rewinder(self) -> Callable[[], object]:
-        """With `seed`, a failed try must leave no trace in the draws."""
-        is_exact = self.config.options.seed is not None and self.config.options.concurrency == 1
-        return seeds.rewinder(self.held) if is_exact else int
+        if options.concurrency > 1 and options.seed is not None:  # so that workers do not begin with the same draws
+            seeds.seed_held(self._held or (), options.seed, config.epoch, -1 - config.worker_id, b"")
 
     def load(self, index: Key) -> Any:
         """One sample, awaited and retried."""
@@ -157,10 +153,7 @@ class MapFetcher(Fetcher):
 
     def _read_each(self, indices: list[Key], omit: tuple[int, ...]) -> tuple[list[Any], bool]:
         """The samples, and whether a `Raised` is among them."""
-        dataset, may_skip = (
-            _Retried(self.load) if self.retrier else self.spec.dataset,
-            self.config.options.max_skipped_samples,
-        )
+        dataset = _Retried(self.load) if self.retrier else self.spec.dataset
         stamps = self.status.stamps if len(indices) < MAX_STAMPS else [0.0] * len(indices)
         finish = self._finisher(len(indices))
         samples: list[Any] = []
@@ -175,7 +168,7 @@ class MapFetcher(Fetcher):
             except Exception as error:  # `sift` raises it or counts it as skipped
                 samples.append(Raised(error))
                 failed = True
-                if not may_skip:
+                if not self.config.may_skip:
                     break
         return samples, failed
 

@@ -91,9 +91,8 @@ def _file_of(dataset: Any, index: Key) -> str | None:
     guess = None
     for value in [value for name, value in attributes.items() if name in tables]:
         table = value.iloc if hasattr(type(value), "iloc") else value
-        is_table = (
-            table is not value or isinstance(value, (list, tuple, np.ndarray)) or hasattr(type(value), "_is_table")
-        )
+        is_sequence = isinstance(value, (list, tuple, np.ndarray)) or hasattr(type(value), "__surefeed_table__")
+        is_table = is_sequence or table is not value
         try:
             row = table[at] if is_table and len(value) == len(dataset) else None
         except (TypeError, IndexError, NotImplementedError):  # one of the two has no length
@@ -105,8 +104,7 @@ def _file_of(dataset: Any, index: Key) -> str | None:
                 for root in roots:
                     if os.path.isfile(os.path.join(root, text)):
                         return os.path.join(root, text)
-                if isinstance(field, os.PathLike) or (
-                    _LOOKS_LIKE_A_FILE.fullmatch(text) and ("/" in text or " " not in text)
-                ):
+                is_file_name = _LOOKS_LIKE_A_FILE.fullmatch(text) and ("/" in text or " " not in text)
+                if is_file_name or isinstance(field, os.PathLike):
                     guess = guess or text
     return guess

@@ -12,7 +12,7 @@ from surefeed._batches import collate
 from surefeed._batches.spec import DatasetSpec, EpochConfig
 from surefeed._batches.status import MAX_STAMPS, WorkerStatus
 from surefeed._fastpath.entry import FastPath
-from surefeed._fastpath.plan import Tools
+from surefeed._fastpath.plan import FEWEST_SAMPLES, Tools
 from surefeed._introspection.objects import length_of
 from surefeed._pickling import tensors
 
@@ -60,7 +60,8 @@ class Planned:
 
     def make(self, indices: Any) -> Any:
         """Return the batch, or None if the dataset's own code must make it."""
-        if not self._is_possible or type(indices) is not list or len(indices) < 4 or not collate.table_is_stock():
+        is_plannable = self._is_possible and type(indices) is list and len(indices) >= FEWEST_SAMPLES
+        if not is_plannable or not collate.table_is_stock():
             return None
         if self._samples_before_plan > 0:
             self._samples_before_plan -= len(indices)
@@ -77,11 +78,10 @@ class Planned:
         self._batches += 1
         if self._batches > 64 and self._batches % 64:
             return None
-        summary = self._path.summary()
-        if not _is_stock_collation(self._spec):
-            summary = summary.replace(
-                "there is too little to plan", "collate_fn or batch_size=None needs single samples"
-            )
+        if _is_stock_collation(self._spec):
+            summary = self._path.summary("there is too little to plan")
+        else:
+            summary = self._path.summary("collate_fn or batch_size=None needs single samples")
         is_new, self._summary = summary != self._summary, summary
         return summary if is_new else None
 

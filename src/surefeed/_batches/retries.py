@@ -96,10 +96,12 @@ def wait_before(retry: int) -> float:
     return float(min(_FIRST_WAIT_SECONDS * 2 ** min(retry, 20), _LONGEST_WAIT_SECONDS) * spread)
 
 
-class Retrier:
-    """`rewinder()` gives a function that puts the random generators back as they are now."""
+# Gives a function that puts the random generators back as they are now.
+Rewinder = Callable[[], Callable[[], None]]
 
-    def __init__(self, limit: int, status: WorkerStatus | None, rewinder: Callable[[], Callable[[], object]]) -> None:
+
+class Retrier:
+    def __init__(self, limit: int, status: WorkerStatus | None = None, rewinder: Rewinder | None = None) -> None:
         self._limit, self._status, self._rewinder = limit, status, rewinder
         self._done: collections.deque[None] = collections.deque()  # any thread adds to it
 
@@ -119,13 +121,14 @@ class Retrier:
         return seconds
 
     def call(self, load: Callable[[Key], Any], key: Key) -> Any:
-        rewind = self._rewinder()
+        rewind = self._rewinder() if self._rewinder else None
         for retry in itertools.count():
             try:
                 return load(key)
             except Exception as error:  # raised again, unless it may pass
                 time.sleep(self._wait_after(error, retry))
-                rewind()
+                if rewind:
+                    rewind()
 
     async def await_call(self, load: Callable[[Key], Awaitable[Any]], key: Key) -> Any:
         for retry in itertools.count():

@@ -154,7 +154,9 @@ class SampleRunner:
         self._closed = True
         with contextlib.suppress(IndexError):
             while True:
-                getattr(self._waiting.popleft()[2], "close", int)()
+                awaitable = self._waiting.popleft()[2]
+                if hasattr(awaitable, "close"):
+                    awaitable.close()
         for _ in self._threads:
             self._calls.put(None)
         deadline = time.monotonic() + _JOIN_SECONDS

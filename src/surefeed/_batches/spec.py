@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Union
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Union
 
 from surefeed._base.options import Options
 
@@ -18,6 +18,18 @@ Key = Any  # what a sampler yields: an index or a list of them. For a stream, th
 
 # A pickled state; None where there is none; or the error that `state_dict()` raised instead.
 State = Union[bytes, None, "Failure"]
+
+
+class ShardPlans(Protocol):
+    """What the loader does with a `ShardStream`. `_data/shards/plans.py` explains each method."""
+
+    def place(self) -> tuple[int, int]: ...
+    def set_epoch(self, epoch: int) -> None: ...
+    def begin(self, saved: dict[str, Any] | None) -> dict[str, Any]: ...
+    def serve(self, plan: dict[str, Any] | None, take: Callable[..., Any] | None = None) -> None: ...
+    def saved(self, plan: dict[str, Any] | None) -> dict[str, Any]: ...
+    def check(self, saved: dict[str, Any]) -> None: ...
+    def rest(self, plans: list[tuple[dict[str, Any], list[Any]]]) -> dict[str, Any]: ...
 
 
 @dataclass
@@ -44,19 +56,22 @@ class DatasetSpec:
 
         return Reached(self.roots())
 
-    def shard_streams(self) -> dict[str, Any]:
-        """Return each `ShardStream` that the dataset is or holds, by its path."""
+    def shard_streams(self) -> dict[str, ShardPlans]:
+        """Return the plans of each `ShardStream` that the dataset is or holds, by its path."""
         if self.kind != "stream" or "surefeed._data.shards.stream" not in sys.modules:
             return {}
-        if hasattr(type(self.dataset), "__surefeed_shards__"):
-            return {"dataset": self.dataset}
-        return {path: thing for path, thing in self.reached.objects if hasattr(type(thing), "__surefeed_shards__")}
+        found = [("dataset", self.dataset)] if _has_shards(self.dataset) else self.reached.objects
+        return {path: thing.__surefeed_shards__() for path, thing in found if _has_shards(thing)}
 
     def look_again(self) -> None:
         vars(self).pop("reached", None)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "reached"}
+
+
+def _has_shards(thing: Any) -> bool:
+    return hasattr(type(thing), "__surefeed_shards__")
 
 
 class Cursor(NamedTuple):

@@ -20,7 +20,14 @@ def is_awaitable(sample: Any) -> bool:
 
 
 class Stream:
-    def __init__(self, dataset: Any, config: EpochConfig, wait_for: Callable[[Awaitable[Any]], Any]) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        config: EpochConfig,
+        wait_for: Callable[[Awaitable[Any]], Any],
+        on_sample: Callable[[Any], bool] | None = None,
+    ) -> None:
+        """`on_sample` gets the iterator after each sample, until it returns False."""
         self._dataset, self._wait_for, self._may_skip = dataset, wait_for, config.may_skip
         self._may_be_spent = config.may_be_spent and not (config.cursor and config.cursor.batches)
         self.batches = self.samples = 0
@@ -38,7 +45,7 @@ class Stream:
         self._exact = stateful and not any(library.state_loses_rows(dataset) for library in integrations.loaded())
 
         self.check = ReplayCheck()
-        self.on_sample: Callable[[Any], bool] | None = None  # gets the iterator, until it returns False
+        self._on_sample = on_sample
 
     def move_to(self, cursor: Cursor) -> None:
         self.batches, self.samples, self.ended = cursor.batches, cursor.samples, cursor.ended
@@ -59,7 +66,15 @@ class Stream:
         except StopAsyncIteration:
             raise StopIteration from None
 
-    def take(self, count: int, stamps: Any, finish: Callable[[Any], Any] | None = None, spare: int = 0) -> list[Any]:
+    def take(
+        self,
+        count: int,
+        stamps: Any,
+        finish: Callable[[Any], Any] | None = None,
+        spare: int = 0,
+        *,
+        is_new_batch: bool = True,
+    ) -> list[Any]:
         """Up to `count` items, with a `Raised` for each that failed. `finish` gets each good one.
 
         The first `spare` failures do not count.
@@ -75,21 +90,23 @@ class Stream:
                 if self._may_be_spent and not self.samples and not items:
                     self._may_be_spent = False
                     self._iterator = self._start(self._dataset)
-                    return self.take(count, stamps, finish, spare)
+                    return self.take(count, stamps, finish, spare, is_new_batch=is_new_batch)
                 self.ended = True
             except Exception as error:  # the fetcher raises it or counts it as skipped
                 items.append(Raised(error))
                 if not self._may_skip or self.died_of(error):
                     break
-                count, spare = count + (spare > 0), spare - 1
+                if spare:
+                    count, spare = count + 1, spare - 1
             else:
                 if self.check.wants(self.samples + len(items)):
                     self.check.add(item)
-                if self.on_sample and not self.on_sample(self._iterator):
-                    self.on_sample = None
+                if self._on_sample and not self._on_sample(self._iterator):
+                    self._on_sample = None
                 items.append(finish(item) if finish else item)
         self.samples += len(items)
-        self.batches += bool(items)
+        if items and is_new_batch:
+            self.batches += 1
         return items
 
     def died_of(self, error: BaseException) -> bool:
@@ -107,6 +124,5 @@ class Stream:
 
     def cursor(self) -> Cursor:
         state = states.snapshot(self._dataset, self._iterator) if self._exact else None
-        return Cursor(
-            self.batches, self.samples, self.ended, state, None if states.is_exact(state) else self.check.sums
-        )
+        check = None if states.is_exact(state) else self.check.sums
+        return Cursor(self.batches, self.samples, self.ended, state, check)

@@ -13,7 +13,17 @@ from surefeed._batches import generators, naming, seeds, states
 from surefeed._batches.fetcher import Fetcher, Samples
 from surefeed._batches.retries import Retrier
 from surefeed._batches.sample_runner import Raised
-from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, JoinedTails, Key, Located, Tail
+from surefeed._batches.spec import (
+    BatchRequest,
+    BatchResult,
+    Cursor,
+    EpochConfig,
+    JoinedTails,
+    Key,
+    Located,
+    ShardPlans,
+    Tail,
+)
 from surefeed._batches.stream import Stream, is_awaitable
 from surefeed._pickling.pickler import dumps
 
@@ -23,8 +33,8 @@ class _RaisedLater(Raised):
 
 
 def _discard(item: Any) -> None:
-    if is_awaitable(item):
-        getattr(item, "close", int)()
+    if is_awaitable(item) and hasattr(item, "close"):
+        item.close()
 
 
 def _identity_of(config: EpochConfig, worker: int) -> bytes:
@@ -48,7 +58,7 @@ class StreamFetcher(Fetcher):
     stream: Stream
     observer: Observer | None = None
     _retrier: Retrier | None = None
-    _served: Sequence[Any] = ()  # the dataset's `ShardStream`s
+    _served: Sequence[ShardPlans] = ()
     _loaded: Cursor | None = None  # the last whose state this copy of the dataset was given
 
     def begin(self, config: EpochConfig) -> None:
@@ -58,28 +68,32 @@ class StreamFetcher(Fetcher):
         self._drop_stream()
         self._own_identity = _identity_of(config, config.worker_id)
         super().begin(config)
-        retries, streams = config.options.max_retries, self.spec.shard_streams() if config.shard_plans else {}
-        self._retrier = Retrier(retries, self.status, lambda: int) if retries and streams else None
-        self._served = [streams[path] for path, _ in config.shard_plans if path in streams]
-        for path, plan in config.shard_plans:
-            if path in streams:
-                streams[path]._serve(plan, self._retrier and self._retrier.call)
+        self._serve_shards(config)
         self.seed(-1, None)
-        self.stream = Stream(self.spec.dataset, config, self.wait_for)
-        self.stream.on_sample = self.observer.after_sample if self.observer else None
+        on_sample = self.observer.after_sample if self.observer else None
+        self.stream = Stream(self.spec.dataset, config, self.wait_for, on_sample)
         if config.cursor and states.is_exact(config.cursor.state):
             self._loaded = config.cursor
         elif config.cursor:
             self._replay(config.cursor)
+
+    def _serve_shards(self, config: EpochConfig) -> None:
+        """Give each of the dataset's `ShardStream`s its plan. Only those can read again after a failure."""
+        streams = self.spec.shard_streams() if config.shard_plans else {}
+        retries = config.options.max_retries
+        self._retrier = Retrier(retries, self.status) if retries and streams else None
+        self._served = [streams[path] for path, _ in config.shard_plans if path in streams]
+        for path, plan in config.shard_plans:
+            if path in streams:
+                streams[path].serve(plan, self._retrier.call if self._retrier else None)
 
     def seed(self, position: int, key: Key) -> None:
         config = self.config
         if config.options.seed is None or not self.observer or not self.observer.is_before_first_sample:
             super().seed(position, key)
             return
-        seeds.seed_batch(
-            config.options.seed, config.epoch, min(position, 0), _identity_of(config, 0), config.rank_seeds
-        )
+        first_worker = _identity_of(config, 0)
+        seeds.seed_batch(config.options.seed, config.epoch, min(position, 0), first_worker, config.rank_seeds)
         common = seeds.global_state()
         super().seed(position, key)
         self.observer.shuffle_by(common)
@@ -187,10 +201,8 @@ class StreamFetcher(Fetcher):
     def _take(self, count: int, result: BatchResult, finish: Callable[[Any], Any] | None) -> tuple[list[Any], range]:
         stream, config = self.stream, self.config
         first = stream.samples
-        items = stream.take(
-            count, self.status.stamps, finish, config.options.max_skipped_samples + 1 if self.refills else 0
-        )
-        stream.batches -= bool(items and result.cursor)  # they belong to a batch that has been counted
+        spare = config.options.max_skipped_samples + 1 if self.refills else 0
+        items = stream.take(count, self.status.stamps, finish, spare, is_new_batch=result.cursor is None)
         result.cursor = stream.cursor()
         result.retries += self._retrier.take_count() if self._retrier else 0
         for place, item in enumerate(items) if config.may_skip else ():
@@ -220,6 +232,6 @@ class StreamFetcher(Fetcher):
 
     def close(self) -> None:
         self._drop_stream()
-        for stream in self._served:
-            stream._serve(None)
+        for plans in self._served:
+            plans.serve(None)
         super().close()

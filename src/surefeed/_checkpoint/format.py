@@ -87,6 +87,14 @@ def _saved_cursor(cursor: Cursor) -> dict[str, Any]:
     }
 
 
+def _saved_origin(origin: Origin) -> dict[str, Any]:
+    return {
+        "epochs": list(origin.epochs),
+        "states": [*map(_opened, origin.states)],
+        "generators": copy.deepcopy(origin.generators) if origin.generators else {},
+    }
+
+
 def _loaded_cursor(saved: dict[str, Any]) -> Cursor:
     check = None if saved["check"] is None else tuple(saved["check"])
     return Cursor(saved["batches"], saved["samples"], saved["ended"], _closed(saved["state"]), check)
@@ -126,12 +134,7 @@ def save(
         "pipe_seed": progress.pipe_seed,
         "dataset_epoch": progress.dataset_epoch,
         "order": {
-            "origin": origin
-            and {
-                "epochs": list(origin.epochs),
-                "states": [*map(_opened, origin.states)],
-                "generators": copy.deepcopy(origin.generators) if origin.generators else {},
-            },
+            "origin": origin and _saved_origin(origin),
             "state": _opened(position.sampler_state),
             "exhausted": position.exhausted,
             "check": None if position.key is END else check_of(position.key),
@@ -139,7 +142,7 @@ def save(
         "draws": {name: list(checks) for name, checks in draws.items()},
         "sharing": progress.sharing and list(progress.sharing),
         "carried": copy.deepcopy(progress.carried_at_start) if progress.carried_at_start else {},
-        "shards": {path: each._saved(progress.shard_plans.get(path)) for path, each in streams.items()},
+        "shards": {path: each.saved(progress.shard_plans.get(path)) for path, each in streams.items()},
         "stream_ranks": progress.stream_ranks,
         "draws_by_rank": progress.draws_by_rank,
         "workers": [cursor and _saved_cursor(cursor) for cursor in position.cursors],

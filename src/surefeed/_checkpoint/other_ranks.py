@@ -77,38 +77,37 @@ class Gathering:
     """What one loader remembers of the saves at which the ranks have exchanged its state."""
 
     def __init__(self) -> None:
-        self.number: int | None = None  # which of the loaders that do so it is
-        self.saves = 0
-        self.seen: dict[int, int] = {}  # for each rank, its count of saves when its state was last taken
+        self._number: int | None = None  # which of the loaders that do so it is
+        self._saves = 0
+        self._seen: dict[int, int] = {}  # for each rank, its count of saves when its state was last taken
 
+    def gather(self, state: dict[str, Any], *, on_every_rank: bool) -> dict[str, Any]:
+        """Return rank 0's state with every rank's under "ranks", for a framework that writes only one.
 
-def gathered(state: dict[str, Any], gathering: Gathering, *, on_every_rank: bool) -> dict[str, Any]:
-    """Return rank 0's state with every rank's under "ranks", for a framework that writes only one.
-
-    Each rank keeps its latest state in the process group's store. One that does not save costs a wait, and no later
-    save is the worse for it.
-    """
-    (rank, world), store = torch_internals.rank_and_world(), torch_internals.default_store()
-    gathering.number = next(_loaders) if gathering.number is None else gathering.number
-    gathering.saves += 1
-    keys = [f"surefeed/state/{gathering.number}/{each}" for each in range(world)]
-    store.set(keys[rank], dumps((gathering.saves, state)))
-    if rank and not on_every_rank:
-        return state
-    seconds = _SECONDS_IF_OPTIONAL if on_every_rank else _GATHER_SECONDS
-    ranks: list[dict[str, Any]] = []
-    deadline = time.monotonic() + seconds
-    while len(ranks) < world:
-        other = len(ranks)
-        stored: Any = pickle.loads(store.get(keys[other])) if store.check([keys[other]]) else (0, {})
-        saves, theirs = stored
-        is_same_step = all(theirs.get(name) == state[name] for name in ("epoch", "started", "batches"))
-        if is_same_step or (not on_every_rank and saves > gathering.seen.get(other, 0)):
-            gathering.seen[other] = saves
-            ranks.append(theirs)
-        elif time.monotonic() > deadline:
-            warn(f"Rank {other} has not saved within {seconds} s, so this stream's state serves rank {rank} only.")
+        Each rank keeps its latest state in the process group's store. One that does not save costs a wait, and no
+        later save is the worse for it.
+        """
+        (rank, world), store = torch_internals.rank_and_world(), torch_internals.default_store()
+        self._number = next(_loaders) if self._number is None else self._number
+        self._saves += 1
+        keys = [f"surefeed/state/{self._number}/{each}" for each in range(world)]
+        store.set(keys[rank], dumps((self._saves, state)))
+        if rank and not on_every_rank:
             return state
-        else:
-            time.sleep(0.005)
-    return dict(ranks[0], ranks=ranks)
+        seconds = _SECONDS_IF_OPTIONAL if on_every_rank else _GATHER_SECONDS
+        ranks: list[dict[str, Any]] = []
+        deadline = time.monotonic() + seconds
+        while len(ranks) < world:
+            other = len(ranks)
+            stored: Any = pickle.loads(store.get(keys[other])) if store.check([keys[other]]) else (0, {})
+            saves, theirs = stored
+            is_same_step = all(theirs.get(name) == state[name] for name in ("epoch", "started", "batches"))
+            if is_same_step or (not on_every_rank and saves > self._seen.get(other, 0)):
+                self._seen[other] = saves
+                ranks.append(theirs)
+            elif time.monotonic() > deadline:
+                warn(f"Rank {other} has not saved within {seconds} s, so this stream's state serves rank {rank} only.")
+                return state
+            else:
+                time.sleep(0.005)
+        return dict(ranks[0], ranks=ranks)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from surefeed._batches.spec import Cursor, Key, Sharing, State
+from surefeed._batches.spec import Cursor, Key, ShardPlans, Sharing, State
 from surefeed._order.order import END, Order
 
 
@@ -40,7 +40,7 @@ class Drawn(Protocol):
 
 @dataclass
 class Progress:
-    """What a checkpoint needs of an epoch. It outlives the epoch's iterator and workers."""
+    """What a checkpoint needs of an epoch. Only that epoch writes it, and it outlives the epoch's workers."""
 
     epoch: int
     order: Order
@@ -50,7 +50,7 @@ class Progress:
     dataset_epoch: int | None = None
     sharing: Sharing | None = None
     carried_at_start: dict[str, Any] = field(default_factory=dict)
-    shard_streams: dict[str, Any] = field(default_factory=dict)  # each `ShardStream` in the dataset, by its path
+    shard_streams: dict[str, ShardPlans] = field(default_factory=dict)  # by their paths in the dataset
     shard_plans: dict[str, dict[str, Any]] = field(default_factory=dict)
     stream_ranks: dict[str, str] | None = None
     draws_by_rank: bool = False  # as in formats 1 and 2, a stream's draws follow from the rank and not from its seeds
@@ -76,6 +76,12 @@ class PositionTracker:
 
     def note_cursor(self, worker: int, cursor: Cursor) -> None:
         self.cursors = (*self.cursors[:worker], cursor, *self.cursors[worker + 1 :])
+
+    def forget_cursors(self) -> None:
+        self.cursors = (None,) * len(self.cursors)
+
+    def note_carried(self, values: dict[str, Any]) -> None:
+        self.carried = values
 
     def note_skipped(self, identity: str) -> None:
         self.skipped += 1

@@ -2,35 +2,38 @@
 
 from typing import Any
 
+from surefeed._batches.spec import ShardPlans
 from surefeed._config import LoaderConfig
 
 
-def _reader_states(state: dict[str, Any]) -> list[Any]:
-    return [worker and worker["state"] and worker["state"][1] for worker in state["workers"]]
+def _plan_of(state: dict[str, Any]) -> dict[str, Any]:
+    plan: dict[str, Any] = state["shards"]["dataset"]
+    return plan
 
 
-def fitted(config: LoaderConfig, states: list[dict[str, Any]]) -> dict[str, Any]:
+def _with_readers(state: dict[str, Any], epoch: int) -> tuple[dict[str, Any], list[Any]]:
+    """Return one rank's plan for this epoch, and the state of each of its workers' readers."""
+    if not state["started"]:  # the rank had come to its end and has saved the next epoch, so nothing is left
+        return _plan_of(state) | {"rest": [], "epoch": epoch}, []
+    return _plan_of(state), [worker and worker["state"] and worker["state"][1] for worker in state["workers"]]
+
+
+def fitted(config: LoaderConfig, plans: ShardPlans, states: list[dict[str, Any]]) -> dict[str, Any]:
     """Return this rank's state, of one or of all ranks' whole states. Raises ValueError."""
-    stream = config.spec.dataset
-    begun = [state for state in states if state["started"]]
-    same_ranks = (stream.rank, stream.num_replicas)
-    own = next(
-        (s for s in states if (s["shards"]["dataset"]["rank"], s["shards"]["dataset"]["replicas"]) == same_ranks), None
-    )
+    place = plans.place()
+    own = next((state for state in states if (_plan_of(state)["rank"], _plan_of(state)["replicas"]) == place), None)
+    begun = next((state for state in states if state["started"]), None)
     here = {"rank": config.rank, "world_size": config.world_size, "batch_size": config.batch_size}
-    if not begun or (own and not own["started"]):
+    if begun is None or (own and not own["started"]):
         return (own or states[0]) | here | {"workers": []}
-    stream._check(begun[0]["shards"]["dataset"])
-    is_same_buffer = own and own["shards"]["dataset"]["settings"] == stream._saved(None)["settings"]
-    if own and is_same_buffer and len(own["workers"]) == max(config.num_workers, 1):
-        return own | here | {"num_workers": config.num_workers}
-    # A rank that had come to its end has saved the next epoch, and has nothing left of this one.
-    finished = {"rest": [], "epoch": begun[0]["shards"]["dataset"]["epoch"]}
-    plans = [
-        (state["shards"]["dataset"], _reader_states(state))
-        if state["started"]
-        else (state["shards"]["dataset"] | finished, [])
-        for state in states
-    ]
-    fresh = {"batches": 0, "next_worker": 0, "sharing": None, "workers": [None], "num_workers": config.num_workers}
-    return (own or begun[0]) | here | fresh | {"shards": {"dataset": stream._rest(plans)}}
+
+    plans.check(_plan_of(begun))
+    here["num_workers"] = config.num_workers
+    has_same_buffer = own is not None and _plan_of(own)["settings"] == plans.saved(None)["settings"]
+    if own and has_same_buffer and len(own["workers"]) == max(config.num_workers, 1):
+        return own | here
+
+    # The unseen samples become a new plan, which is read from its start.
+    rest = plans.rest([_with_readers(state, _plan_of(begun)["epoch"]) for state in states])
+    at_start = {"batches": 0, "next_worker": 0, "sharing": None, "workers": [None]}
+    return (own or begun) | here | at_start | {"shards": {"dataset": rest}}

@@ -111,14 +111,15 @@ def _of_this_rank(config: LoaderConfig, given: Any) -> dict[str, Any]:
     """`given` is one state, a list of each rank's, or a state that has such a list under "ranks"."""
     ranks = given if isinstance(given, list) and given else given.get("ranks") if isinstance(given, dict) else None
     ranks = ranks if isinstance(ranks, list) and ranks else [given]
-    if hasattr(type(config.spec.dataset), "__surefeed_shards__"):
+    streams = config.spec.shard_streams()
+    if "dataset" in streams:
         states = [*map(_whole, ranks)]
         if all("dataset" in state["shards"] for state in states):
-            return shards.fitted(config, states)
+            return shards.fitted(config, streams["dataset"], states)
     state = _whole(ranks[config.rank if len(ranks) == config.world_size else 0])
-    for path, stream in config.spec.shard_streams().items() if state["started"] else ():
-        if path in state["shards"]:
-            stream._check(state["shards"][path])
+    for path, plans in streams.items():
+        if state["started"] and path in state["shards"]:
+            plans.check(state["shards"][path])
     return state
 
 

@@ -26,7 +26,7 @@ class SharedList(Sequence[T]):
         items: Any iterable. It is read once.
     """
 
-    __surefeed_opaque__ = _is_table = True
+    __surefeed_opaque__ = __surefeed_table__ = True
 
     def __init__(self, items: Iterable[T]) -> None:
         self._codec = ValueCodec()

@@ -4,20 +4,20 @@ Invariants:
 - Keys are drawn from the order exactly when torch would draw them, unless `prefetch` says that it can't show.
 - Every pending batch has a result, is with a living worker, or is sent as soon as its worker may read.
 - A batch is never with two workers. Before it is sent again, the worker that had it has ended.
+
+Its parts are `schedule`, which holds the batches, and `worker_group`, which holds the workers. `faults` decides.
 """
 
 import logging
-import os
+import math
 from collections.abc import Collection, Iterator
 from time import perf_counter
-from typing import NamedTuple
 
 from surefeed._base.errors import WorkerDiedError, warn
-from surefeed._batches import naming, seeds, states
+from surefeed._batches import naming, states
 from surefeed._batches.spec import (
     BatchRequest,
     BatchResult,
-    Cursor,
     EpochConfig,
     JoinedTails,
     Key,
@@ -32,19 +32,17 @@ from surefeed._epoch import fault_texts, faults, prefetch
 from surefeed._epoch.faults import Decision, History, Made, Situation
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._epoch.memory_account import MemoryAccount
-from surefeed._epoch.readers import Readers
 from surefeed._epoch.schedule import PendingBatch, Schedule
 from surefeed._epoch.skips import SkipBudget
 from surefeed._epoch.tuner import Tuner
+from surefeed._epoch.worker_group import Generators, KeptWorkers, WorkerGroup
 from surefeed._executors import reports
-from surefeed._executors.ladder import Ladder
 from surefeed._executors.protocol import Event, Executor, Fault, News, Rung, Sample, StartMethod, Usage
-from surefeed._executors.stall_timer import START_GRACE_SECONDS, StallTimer, Wait
+from surefeed._executors.stall_timer import START_GRACE_SECONDS, Wait
 from surefeed._order.order import END, Order
 from surefeed._pickling import failures
 from surefeed._shipping.steps import CannotShip
-from surefeed._transport.messages import Advice, Alone, Answer, Outdated, Unpacked
-from surefeed._worker import generator_log
+from surefeed._transport.messages import Advice, Answer, Outdated, Unpacked
 
 _MAX_REPORTED = 4
 _LONG_REPLAY_SECONDS = 5.0
@@ -52,69 +50,29 @@ _AHEAD_OF_THREADS = 2  # batches, where `concurrency` loads in the training proc
 _log = logging.getLogger("surefeed")
 
 
-class KeptWorkers(NamedTuple):
-    """Persistent workers, and what they were told in earlier epochs."""
-
-    ladder: Ladder
-    executor: Executor
-    config: EpochConfig
-
-    def close(self) -> None:
-        self.executor.close()
-        self.ladder.close()
-
-
-class _Place:
-    """What is known of one worker's number, whichever process has it at the moment."""
-
-    def __init__(self, cursor: Cursor | None, *, has_history: bool) -> None:
-        self.cursor = cursor  # after its latest batch that has arrived
-        self.has_history = has_history  # its generators have moved on from their seeds
-        self.has_produced = False
-        self.seconds = 0.0  # that its batches of this epoch took, and so what a replay would
-        self.is_starting = not has_history
-        self.config: EpochConfig | None = None  # what its process was last told
-
-
 class Dispatcher:
-    def __init__(
-        self,
-        config: LoaderConfig,
-        state: LoaderState,
-        order: Order,
-        epoch_config: EpochConfig,
-        kept: KeptWorkers | None,
-    ) -> None:
-        """This starts the workers, or takes over persistent ones. `begin` must follow."""
-        self._config, self._state, self._order, self._epoch_config = config, state, order, epoch_config
-        self.timer = StallTimer(config.timeout, config.options.stall_warning_seconds)
-        self._is_kept, self._is_lent = kept is not None, False
+    def __init__(self, config: LoaderConfig, state: LoaderState, order: Order, epoch_config: EpochConfig) -> None:
+        """`start` and `begin` must follow."""
+        self._config, self._state, self._order = config, state, order
+        self._workers = WorkerGroup(config, state.start, order, epoch_config)
+        self.timer = self._workers.timer
         self._history = History()
         self._memory = MemoryAccount(config, state.notices)
         self._schedule = Schedule(1, 0, True)
-        self._generators: dict[int, bytes | None] = {}
+        self._tuner: Tuner | None = None
         self._has_delivered = self._is_speaking = self.is_closing = False
         self._is_drawing = True
         self._delivered = 0
         self._seconds_curing = 0.0  # in which other deaths could not be noticed
         self._is_suspecting = False  # there has been a fault in this epoch
         self._wait: Wait | None = None
-        if kept:
-            self._ladder, self._executor = kept.ladder, kept.executor
-        else:
-            self._start_ladder()
 
-    def _start_ladder(self) -> None:
-        config = self._config
-        self._epoch_config = self._epoch_config._replace(patches=())
-        self._ladder = Ladder(
-            config.spec, config.workers, self._state.start, self.timer, config.options.sample_timeout_seconds
-        )
-        try:
-            self._executor = self._ladder.first(self._one_key)
-        except BaseException:  # passed on
-            self._ladder.close()
-            raise
+    def start(self, kept: KeptWorkers | None, *, are_rows_planned: bool) -> None:
+        """Start the workers, or take over persistent ones."""
+        if kept:
+            self._workers.adopt(kept)
+        else:
+            self._workers.start(self._one_key, are_rows_planned=are_rows_planned)
 
     def _one_key(self) -> Key | None:
         """Return a key with one sample: the one under suspicion, or else the next."""
@@ -129,11 +87,11 @@ class Dispatcher:
 
     @property
     def width(self) -> int:
-        return self._executor.width
+        return self._workers.width
 
     @property
     def has_workers(self) -> bool:
-        return self._ladder.rung != Rung.HERE
+        return self._workers.are_processes
 
     @property
     def prefetches(self) -> bool:
@@ -141,65 +99,51 @@ class Dispatcher:
 
     @property
     def sharing(self) -> Sharing | None:
-        return self._readers.sharing if self._readers else None
+        return self._workers.sharing
 
     @property
     def is_whole(self) -> bool:
         """After an exception: whether it came from a wait, and so has left no step half done."""
-        return self._executor.is_waiting or self._is_speaking
+        return self._workers.executor.is_waiting or self._is_speaking
 
     def _depth(self) -> int:
         """Return how many batches each worker holds. With 0, each is made when it is asked for."""
         concurrency = self._config.options.concurrency
-        in_flight = -(-concurrency // self._epoch_config.batch_size) if concurrency > 1 else 0
+        in_flight = math.ceil(concurrency / self._workers.epoch_config.batch_size) if concurrency > 1 else 0
         if self.has_workers:
             return in_flight + self._config.prefetch_factor
-        return in_flight and in_flight + _AHEAD_OF_THREADS
+        return in_flight + _AHEAD_OF_THREADS if in_flight else 0
 
-    def begin(
-        self, start: Position, sharing: Sharing | None, skips: SkipBudget, generators: dict[int, bytes | None]
-    ) -> None:
+    def begin(self, start: Position, sharing: Sharing | None, skips: SkipBudget, generators: Generators) -> None:
         """`generators` are those of persistent workers that had to make way for new ones."""
-        config, state = self._config, self._state
+        config = self._config
         self._skips, self._position, self._handed_out_early = skips, start.batches, set(start.ahead)
         self._has_begun = any(start.cursors)
         is_free = config.options.seed is not None and self._order.is_shared and self.has_workers
         is_free = is_free and not states.is_stateful(config.spec.dataset)
         self._schedule = Schedule(self.width, self._depth(), config.in_order, start.next_worker, is_free=is_free)
-        self._places = [_Place(cursor, has_history=self._is_kept) for cursor in start.cursors]
-        self._readers = Readers(self.width, sharing) if not self._order.is_shared and self.width > 1 else None
-        self._may_deepen = self.has_workers and prefetch.may_deepen(config, self._ladder.shares_memory)
-        self._tuner = None
-        for worker in range(self.width):
-            saved = generators.get(worker)
-            self._begin(worker, saved and generator_log.for_next_epoch(saved))
-        if self.sharing == Sharing("one"):
-            self._schedule.serve_from(0)
+        self._may_deepen = self.has_workers and prefetch.may_deepen(config, self._workers.ladder.shares_memory)
+        self._workers.begin(start.cursors, sharing, generators)
+        self._follow_sharing()
         if config.auto and self.has_workers and not config.auto.is_fixed:
             self._resize(config.auto.count)
-            self._tuner = Tuner(config.auto, state.counters)
+            self._tuner = Tuner(config.auto, self._state.counters)
         if self.prefetches or config.options.seed is not None:
             self._fill()
 
-    def _begin(self, worker: int, generators: bytes | None = None, fresh_seed: int | None = None) -> None:
-        place = self._places[worker]
-        config = self._epoch_config._replace(worker_id=worker, cursor=place.cursor, generators=generators)
-        if fresh_seed is not None:
-            config = config._replace(fresh_seed=fresh_seed)
-        if self._ladder.is_guarded and self._ladder.rung == Rung.FORK:
-            config = config._replace(own_errors=frozenset(self._state.start.own_errors))
-        elif self._ladder.is_guarded:
-            config = config._replace(own_errors=frozenset())  # so that it logs its generators, should forks return
-        place.config = self._readers.config_for(config) if self._readers else config._replace(sends_tails=False)
-        self._executor.tell(worker, place.config)
+    def _note_workers(self) -> None:
+        count = self.width if self.has_workers else 0
+        self._state.counters.note_workers(count, has_one_reader=self.sharing == Sharing("one"))
+
+    def _follow_sharing(self) -> None:
+        if self.sharing == Sharing("one"):
+            self._schedule.serve_from(0)
+        self._note_workers()
 
     def _resize(self, count: int) -> None:
-        self._epoch_config = self._epoch_config._replace(num_workers=max(count, self.width))
-        for worker in range(self.width, count):
-            self._executor.start(worker)
-            self._places.append(_Place(None, has_history=False))
-            self._begin(worker)
+        self._workers.grow_to(count)
         self._schedule.use_workers(count)
+        self._state.counters.note_workers(count)
 
     # Keeping the workers supplied.
 
@@ -227,22 +171,22 @@ class Dispatcher:
                 schedule.arrive(result)
             else:
                 drawn.append(batch)
-        self._state.counters.sampling += perf_counter() - began
+        self._state.counters.add_sampling(perf_counter() - began)
         if drawn:
             self._submit(drawn)
 
     def _submit(self, batches: list[PendingBatch]) -> None:
-        if self._is_lent:
+        if self._workers.is_lent:
             return
-        if self._readers and not self._readers.is_settled:
-            batches = [] if self._places[0].has_produced else self._schedule.unfinished(0)[:1]
+        if not self._workers.may_all_read:
+            batches = [] if self._workers.has_produced(0) else self._schedule.unfinished(0)[:1]
         requests: dict[int, list[BatchRequest]] = {}
         for batch in batches:
             if not batch.is_sent:
                 batch.is_sent = True
                 requests.setdefault(batch.worker, []).append(batch.request())
         for worker, own in requests.items():
-            self._executor.submit(worker, own)
+            self._workers.executor.submit(worker, own)
 
     def _submit_rest(self) -> None:
         self._submit([batch for batch in self._schedule.pending.values() if not batch.result])
@@ -262,7 +206,7 @@ class Dispatcher:
         return self._ready() or self._await(asked)
 
     def _ready(self) -> PendingBatch | None:
-        return self._schedule.ready() if not self._readers or self._readers.is_settled else None
+        return self._schedule.ready() if self._workers.may_all_read else None
 
     def _await(self, asked: float) -> PendingBatch:
         schedule, self._wait = self._schedule, None
@@ -274,7 +218,7 @@ class Dispatcher:
                 break
             self._wait = self._wait or Wait(self.timer, waited=perf_counter() - asked)
             self._is_speaking = True
-            self._wait.check(self._whereabouts, START_GRACE_SECONDS * any(place.is_starting for place in self._places))
+            self._wait.check(self._whereabouts, START_GRACE_SECONDS if self._workers.are_starting else 0)
             self._is_speaking = False
         if self._may_deepen and self._delivered > self.width and batch.result:
             policy, later = self._state.prefetch, schedule.made_by_idle_worker(batch.worker)
@@ -297,7 +241,7 @@ class Dispatcher:
         return self._schedule.ready_ahead()
 
     def make_again(self, batch: PendingBatch, key: Key, omit: tuple[int, ...]) -> None:
-        batch.sent_key, batch.omit = key, omit
+        batch.sent_key, batch.omit, batch.skips = key, omit, ()
         self._schedule.reopen(batch)
         self._submit([batch])
 
@@ -331,15 +275,15 @@ class Dispatcher:
     # Listening to the workers.
 
     def _listen(self, seconds: float) -> None:
-        if self._is_lent:
+        if self._workers.is_lent:
             self._start_anew()
-        executor = self._executor
+        executor = self._workers.executor
         events = executor.wait(seconds)
         if self.is_closing:
             raise RuntimeError("The loader was closed while this iterator waited for a batch.")
         later = [event for event in events if type(event) is not BatchResult or self._arrive(event)]
         for event in later:  # these may raise, which must lose no result
-            if self._executor is executor or isinstance(event, BatchResult):
+            if self._workers.executor is executor or isinstance(event, BatchResult):
                 self._handle(event, executor)
         if events and self._wait:
             self._wait.heard()
@@ -349,10 +293,8 @@ class Dispatcher:
         batch = self._schedule.arrive(result)
         if batch is None:
             return False
-        place = self._places[batch.worker]
-        place.has_produced = self._has_delivered = True
-        if result.cursor:
-            place.cursor, place.seconds = result.cursor, place.seconds + result.fetch_seconds
+        self._workers.note_result(batch.worker, result)
+        self._has_delivered = True
         return bool(result.private_bytes) or (self._is_suspecting and self._history.is_open)
 
     def _handle(self, event: Event, source: Executor) -> None:
@@ -365,41 +307,30 @@ class Dispatcher:
         elif batch := self._schedule.pending.get(event.number):
             if event.private_bytes:
                 self._memory.note(batch.worker, event)
-            if event.is_last and source is self._executor:
+            if event.is_last and source is self._workers.executor:
                 self._replace(batch.worker)
-            if self._history.is_open and source is self._executor:
+            if self._history.is_open and source is self._workers.executor:
                 self._made(batch, event)
 
     def _hear(self, news: News) -> None:
         worker, message = news
         if isinstance(message, Unpacked):
-            self._places[worker].is_starting = False
+            self._workers.note_started(worker)
         elif isinstance(message, Advice):
             self._state.notices.warn_once(message.text, message.text)
         elif isinstance(message, Outdated):
-            self._start_from_today()
-        elif self._readers and not self._readers.is_settled:
-            self._readers.note(worker, message)
-            if self._readers.is_settled:
-                self._let_others_read()
-
-    def _let_others_read(self) -> None:
-        _log.debug("The workers share the stream as %r", self.sharing)
-        if self.sharing == Sharing("one"):
-            self._executor.tell(0, Alone())
-            self._schedule.serve_from(0)
-        else:
-            for worker, place in enumerate(self._places):
-                if place.config and not place.config.opens:
-                    self._begin(worker, place.config.generators, place.config.fresh_seed)
-        self._submit_rest()
+            self._stop_workers(None)
+            self._workers.start_from_today(self._one_key)
+            self._take_over()
+        elif self._workers.note_stream(worker, message):
+            self._follow_sharing()
+            self._submit_rest()
 
     # Faults.
 
     def _situation(self, worker: int, samples: tuple[Sample, ...] = (), now: float = 0.0) -> Situation:
-        ladder, place, has_indices = self._ladder, self._places[worker], self._order.is_shared
+        ladder, has_indices = self._workers.ladder, self._order.is_shared
         may_skip = has_indices and (self._skips.has_room or any(self._skips.allows(self._locate(s)) for s in samples))
-        replays = [each.seconds for each in self._places if not self._order.can_take_over(each.cursor)]
         return Situation(
             options=self._config.options,
             rung=ladder.rung,
@@ -408,8 +339,8 @@ class Dispatcher:
             lost_threads=ladder.lost_threads,
             has_indices=has_indices,
             may_skip=may_skip,
-            keeps_place=not place.has_produced or self._order.can_take_over(place.cursor),
-            may_replay=max(replays, default=0) <= _LONG_REPLAY_SECONDS,
+            keeps_place=self._workers.keeps_place(worker),
+            may_replay=self._workers.replay_seconds() <= _LONG_REPLAY_SECONDS,
             owed=tuple(batch.number for batch in self._schedule.unfinished(worker)),
             has_delivered=self._has_delivered,
             delivered=self._delivered,
@@ -421,14 +352,14 @@ class Dispatcher:
         pending, self._is_suspecting = self._schedule.pending, True
         owed = tuple(sample for sample in fault.samples if sample[0] in pending and not pending[sample[0]].result)
         if fault.kind == "raised" and not owed:  # nobody waits for that batch any more
-            self._executor.tell(fault.worker, Answer())
+            self._workers.executor.tell(fault.worker, Answer())
             return
         fault = fault._replace(samples=owed)
-        lock = self._ladder.held_lock() if fault.kind in ("died", "overdue") else None
+        lock = self._workers.ladder.held_lock() if fault.kind in ("died", "overdue") else None
         situation = self._situation(fault.worker, owed, now)
         situation = situation._replace(loses_shared=bool(lock or fault.report.activity.has_taken))
         decision, history = faults.decide(fault, self._history, situation)
-        if decision.rung == Rung.FRESH and not self._ladder.can_ship():
+        if decision.rung == Rung.FRESH and not self._workers.ladder.can_ship():
             decision, history = faults.decide(fault, self._history, situation._replace(can_ship=False))
         if decision.reason == "shared":
             raise fault_texts.lost_shared(fault, self._name, lock)
@@ -449,39 +380,41 @@ class Dispatcher:
         self._act(decision, decision.told[0] if decision.action == "raise" else None)
 
     def _act(self, decision: Decision, fault: Fault | None) -> None:
-        counters, start, pending = self._state.counters, self._state.start, self._schedule.pending
+        ladder, pending = self._workers.ladder, self._schedule.pending
         if decision != Decision("wait"):
             _log.debug("After %s: %s", fault and (fault.kind, f"worker {fault.worker}"), decision[:4])
-        counters.restarts += decision.restarts
-        counters.timeouts += decision.timeouts
-        counters.retries += decision.retries
+        self._state.counters.add_faults(decision.restarts, decision.timeouts, decision.retries)
         if fault and decision.action == "raise":
             raise self._error(decision, fault, next(iter(decision.samples), None))
         for death in decision.told:
             warn(fault_texts.replaced(reports.death(death.worker, death.report, self._name)))
         if decision.settled:
             happened = self._what_happened(decision.settled)
-            self._ladder.settle(happened if self.has_workers else fault_texts.why_here(happened, self._ladder.refusal))
+            ladder.settle(happened if self.has_workers else fault_texts.why_here(happened, ladder.refusal))
         if decision.own:
-            start.own_errors.add(decision.own.detail)
-            start.stall_factor *= 3 if decision.own.kind == "stalled" else 1
+            self._state.start.note_own(decision.own)
         for number in decision.alone:
             pending[number].alone = True
-        for sample in decision.samples if fault else ():
-            batch = pending[sample[0]]
-            batch.omit += (sample[1],)
-            batch.skips += (Skip(sample[1], self._locate(sample), self._error(decision, fault, sample)),)  # type: ignore[arg-type]
+        if fault:
+            self._leave_out(decision, fault)
         if decision.rung is not None:
             self._move(decision.rung, fault)
         elif fault and decision.action in ("replace", "skip"):
-            self._replace(
-                fault.worker, last={number for number, _ in fault.samples} if decision.others_first else set()
-            )
+            suspects = {number for number, _ in fault.samples}
+            self._replace(fault.worker, last=suspects if decision.others_first else ())
         elif fault and fault.kind == "raised":
-            self._executor.tell(fault.worker, Answer())
+            self._workers.executor.tell(fault.worker, Answer())
+
+    def _leave_out(self, decision: Decision, fault: Fault) -> None:
+        """The samples to skip are not sent again."""
+        for sample in decision.samples:
+            number, place = sample
+            batch = self._schedule.pending[number]
+            batch.omit += (place,)
+            batch.skips += (Skip(place, self._locate(sample), self._error(decision, fault, sample)),)
 
     def _what_happened(self, fault: Fault) -> str:
-        return fault_texts.what_happened(fault, self._name, self._ladder.connections)
+        return fault_texts.what_happened(fault, self._name, self._workers.ladder.connections)
 
     def _error(self, decision: Decision, fault: Fault, sample: Sample | None) -> BaseException:
         def key() -> str | None:
@@ -491,49 +424,35 @@ class Dispatcher:
 
     def _replace(self, worker: int, last: Collection[int] = ()) -> None:
         """Give a new worker what its predecessor had left to do. It makes the `last` batches after the others."""
-        self._hand_over(worker, self._executor.start(worker))
-        self._submit(sorted(self._schedule.unfinished(worker), key=lambda batch: batch.number in last))
-
-    def _hand_over(self, worker: int, generators: bytes | None) -> None:
-        place = self._places[worker]
-        place.is_starting = self.has_workers
-        for batch in self._schedule.unfinished(worker):
-            batch.is_sent = False
-        if self._config.options.seed is not None or not (place.has_produced or place.has_history):
-            first = place.config
-            self._begin(worker, first and first.generators, first and first.fresh_seed)
-        elif generators or not self._order.can_take_over(place.cursor):
-            self._begin(worker, generators)
-        else:
-            self._begin(worker, fresh_seed=seeds.derive(b"restart", int.from_bytes(os.urandom(8), "little")))
+        self._workers.replace(worker)
+        self._submit(sorted(self._schedule.recall(worker), key=lambda batch: batch.number in last))
 
     def _stop_workers(self, cause: Fault | None) -> None:
         """End all workers, and keep what they have finished. Raises if something shared is lost with them."""
-        if self._generators:  # they have ended already
+        left = self._workers.stop(cause)
+        if left is None:
             return
-        left = self._executor.stop(cause)
         for result in left.results:
             self._arrive(result)
-        self._generators = left.generators
-        lock = self._ladder.held_lock() if cause else None
+        lock = self._workers.ladder.held_lock() if cause else None
         if cause and (lock or left.has_taken):
             raise fault_texts.lost_shared(cause, self._name, lock)
 
     def _move(self, rung: Rung, cause: Fault | None) -> None:
         """End the workers, and send their unfinished batches to those of another rung. Raises CannotShip."""
         self._stop_workers(cause)
-        if rung == Rung.HERE and self._readers and self.sharing != Sharing("one"):
+        if rung == Rung.HERE and self._workers.have_shares:
             self._drop_shares()
-        climb, width = self._history.climb, max(self.width, self._epoch_config.num_workers)
-        is_stuck = bool(climb and climb.fault.kind in ("deadlocked", "stalled"))
-        self._executor = self._ladder.open(rung, width, self._one_key, may_be_stuck=is_stuck)
+        climb = self._history.climb
+        is_stuck = climb is not None and climb.fault.kind in ("deadlocked", "stalled")
+        self._workers.open(rung, self._one_key, may_be_stuck=is_stuck)
         self._take_over()
 
     def _drop_shares(self) -> None:
         """The training process is to read the whole stream, which it can only from its start."""
         if self._delivered or self._has_begun:
             assert self._history.climb
-            reason = fault_texts.why_here(self._what_happened(self._history.climb.fault), self._ladder.refusal)
+            reason = fault_texts.why_here(self._what_happened(self._history.climb.fault), self._workers.ladder.refusal)
             self._state.start.learn(StartMethod("none", reason))
             raise WorkerDiedError(
                 f"This epoch can't go on, as {reason}. The training process can't take over the streams of "
@@ -541,40 +460,25 @@ class Dispatcher:
             )
         for batch in [batch for batch in self._schedule.pending.values() if batch.result]:
             self._schedule.reopen(batch)
-        self._places[0].cursor = None
 
     def _take_over(self) -> None:
-        """Begin the epoch anew on an executor that has taken another's place."""
-        generators, self._generators = self._generators, {}
-        if self.width != len(self._places) or not self.has_workers:
-            first = self._places[0].cursor if not self._order.is_shared else None
-            self._places = [_Place(first, has_history=self.has_workers) for _ in range(self.width)]
+        """Send all unfinished batches to the workers that have taken the others' place."""
+        if self._workers.take_over():
             self._schedule.move_to(self.width, self._depth())
-            self._readers, self._may_deepen = None, False
+            self._may_deepen = False
         for worker in range(self.width):
-            self._hand_over(worker, generators.get(worker))
+            self._schedule.recall(worker)
+        self._note_workers()
         self._submit_rest()
-        self._state.counters.num_workers = self.width if self.has_workers else 0
-
-    def _start_from_today(self) -> None:
-        """Persistent workers can't take on the dataset's changes, so new ones start from it as it is now."""
-        self._stop_workers(None)
-        self._ladder.close()
-        self._generators = {
-            worker: saved and generator_log.for_next_epoch(saved) for worker, saved in self._generators.items()
-        }
-        self._start_ladder()
-        self._take_over()
 
     def _start_anew(self) -> None:
         """This iterator is used again after a later one took its persistent workers."""
-        if not all(not place.has_produced or self._order.can_take_over(place.cursor) for place in self._places):
+        if not self._workers.all_keep_places():
             raise RuntimeError(
                 "A later iter() has taken this iterator's persistent workers, and with them its place in the "
                 "stream. Use persistent_workers=False to run two iterators of a stream side by side."
             )
-        self._start_ladder()
-        self._is_lent = False
+        self._workers.start(self._one_key)
         self._take_over()
 
     # Naming samples.
@@ -593,43 +497,34 @@ class Dispatcher:
 
         def taken() -> int:
             before = -1 if batch.result else self._schedule.unfinished(batch.worker).index(batch)
-            return max(0, (self._places[batch.worker].cursor or Cursor()).samples + batch.key * before)
+            return max(0, self._workers.samples_taken(batch.worker) + batch.key * before)
 
         return self._order.name(batch.sent_key, place, batch.worker, taken)
 
     def _whereabouts(self) -> str:
         owing = dict.fromkeys(batch.worker for batch in self._schedule.pending.values() if not batch.result)
-        found = [self._executor.report(worker) for worker in list(owing)[:_MAX_REPORTED]]
+        found = [self._workers.executor.report(worker) for worker in list(owing)[:_MAX_REPORTED]]
         return "\n".join(reports.whereabouts(title, report, self._name) for title, report in found)
 
     # The end.
 
     def usage(self) -> Usage:
-        return Usage() if self._is_lent else self._executor.usage()
+        return self._workers.usage()
 
     def rest(self) -> bool:
         """The epoch is over. Returns whether its workers can be kept for the next."""
-        if self._is_lent or not self.has_workers:
-            return False
-        self._executor.rest()
-        return True
+        return self._workers.rest()
 
     def lend(self) -> KeptWorkers | None:
         """Give the workers to a later epoch."""
-        if self._is_lent or not self.has_workers:
-            return None
-        self._is_lent = True
-        return KeptWorkers(self._ladder, self._executor, self._epoch_config)
+        return self._workers.lend()
 
     def interrupt(self) -> None:
         self.is_closing = True
-        self._executor.interrupt()
+        self._workers.executor.interrupt()
 
     def close(self, *, at_once: bool) -> None:
         try:
-            if not self._is_lent:
-                self._executor.close(at_once=at_once)
+            self._workers.close(at_once=at_once)
         finally:
-            if not self._is_lent:
-                self._ladder.close()
             self._schedule.clear()

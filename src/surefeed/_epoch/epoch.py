@@ -7,10 +7,9 @@ Invariants:
 """
 
 import contextlib
-import functools
-import itertools
 import os
 import threading
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NoReturn
 
@@ -20,31 +19,30 @@ from surefeed._base import cuda, torch_internals
 from surefeed._base.errors import warn
 from surefeed._base.options import Options
 from surefeed._batches import planned
-from surefeed._batches.carried import Carried
-from surefeed._batches.spec import BatchResult, EpochConfig
+from surefeed._batches.spec import BatchResult
 from surefeed._checkpoint.position import Position, PositionTracker
 from surefeed._config import LoaderConfig
 from surefeed._epoch import advice
-from surefeed._epoch.agreement import agreement_for
 from surefeed._epoch.changes import ChangesWithinEpoch
-from surefeed._epoch.device.delivery import Delivery, delivery_for
-from surefeed._epoch.dispatch import Dispatcher, KeptWorkers
+from surefeed._epoch.device.delivery import delivery_for
+from surefeed._epoch.dispatch import Dispatcher
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._epoch.opening import open_epoch
 from surefeed._epoch.readers import Tails
 from surefeed._epoch.schedule import PendingBatch
-from surefeed._epoch.skips import SkipBudget, stand_ins
+from surefeed._epoch.skips import SkipBudget, StandIns
+from surefeed._epoch.worker_group import Generators, KeptWorkers
 from surefeed._executors.protocol import StartMethod, open_batch
 from surefeed._introspection.objects import length_of
 from surefeed._order import samplers
 from surefeed._pickling import failures
 
-_DELIVERED_AHEAD = 2
 _COUNTING_SECONDS = 1.0
 
 
 class Epoch:
-    def __init__(self, config: LoaderConfig, state: LoaderState, kept: KeptWorkers | None = None) -> None:
+    def __init__(self, config: LoaderConfig, state: LoaderState, earlier: "Epoch | None" = None) -> None:
+        """`earlier` is an epoch whose persistent workers may serve this one."""
         self._began = perf_counter()
         self.config, self._state, self._counters = config, state, state.counters
         self._counters.begin_epoch()
@@ -53,62 +51,79 @@ class Epoch:
         self._over: str | None = None  # why no batch can follow; "" at the natural end
         self._is_between_steps, self._is_first = False, True
         self._first_copy_seconds = 0.0
-        self._last_good: PendingBatch | None = None
+        self._stand_ins = StandIns(config)
         self._same_samples = advice.SameSamples(config.num_workers, state.notices)
         self._delivery = delivery_for(config, state.gpu)
+        # Planned rows make persistent workers needless. Their seed is kept all the same, so that torch's draws are.
+        self._workerless_seed: int | None = None
         with contextlib.ExitStack() as on_failure:
+            kept = earlier._lend_workers(config) if earlier else None
             if kept:
                 on_failure.callback(kept.close)
-            self._open(kept, on_failure)
+                self._open(kept, kept.config.base_seed, on_failure)
+            else:
+                self._open(None, earlier._workerless_seed if earlier else None, on_failure)
             on_failure.pop_all()
-        state.resume, state.keeps_workers = None, True
-        self._agreement = state.agreement = agreement_for(config, state.agreement)
+        state.position.note_running()
+        self._agreement = state.agreement(config)
         self._ballot = self._agreement.begin() if self._agreement else 0
         advice.at_start(config, state.notices)
         state.epochs.add(self)
         self._counted_until = perf_counter()
-        self._counters.seconds += self._counted_until - self._began
-        self._counters.waited += self._counted_until - self._began
+        self._counters.add_opening(self._counted_until - self._began)
         self._opening_seconds: float | None = self._counted_until - self._began  # until the first batch is handed out
 
     # The start.
 
-    def _open(self, kept: KeptWorkers | None, on_failure: contextlib.ExitStack) -> None:
-        config, state, resume = self.config, self._state, self._state.resume
-        for earlier in list(state.epochs):
-            earlier.note_if_all_handed_out()
+    def _open(self, kept: KeptWorkers | None, kept_seed: int | None, on_failure: contextlib.ExitStack) -> None:
+        config, state = self.config, self._state
+        for other in list(state.epochs):
+            other.note_if_all_handed_out()
         if not kept:
-            state.carry_over()
-        progress, epoch_config = open_epoch(config, state, kept.config if kept else state.workerless)
-        self.progress, self._order = progress, progress.order
+            state.position.carry_over()
+        self.progress, epoch_config = open_epoch(config, state.position, kept_seed)
+        self._open_order()
+
+        generators: Generators = {}
+        patches = state.changes.patches(config.spec, kept.config.patches) if kept else ()
+        if kept and patches is None:
+            generators, kept = kept.make_way(), None
+        self._open_stream(needs_snapshot=config.persistent and not kept)
+
+        gpu = self._delivery.gpu if self._delivery else None
+        epoch_config = epoch_config._replace(patches=patches or (), sends_tails=self._tails is not None, gpu=gpu)
+        are_rows_planned = not kept and self._needs_no_workers(gpu)
+        if are_rows_planned and config.persistent:
+            self._workerless_seed = epoch_config.base_seed
+        dispatcher = Dispatcher(config, state, self._order, epoch_config)
+        dispatcher.start(kept, are_rows_planned=are_rows_planned)
+        on_failure.callback(dispatcher.close, at_once=True)
+        if config.persistent and not kept and state.start.method.name in ("fresh", "ray"):
+            state.changes.allow_for(0, are_fresh=True)
+            state.changes.note_same(config.spec)
+        self._begin(dispatcher, generators)
+        self._dispatcher: Dispatcher | None = dispatcher
+
+    def _open_order(self) -> None:
+        config, resume = self.config, self._state.position.resume
+        self._order = self.progress.order
         if resume and resume.started:
             self._order.resume(resume.order(config), resume.batches, resume.saved_cursors())
         if resume and resume.had_no_workers(config):
-            state.start.learn(StartMethod("none", "the checkpoint was saved by a loader that could use no workers"))
+            reason = "the checkpoint was saved by a loader that could use no workers"
+            self._state.start.learn(StartMethod("none", reason))
         if config.num_workers and not samplers.is_stock(config.index_sampler):
             asked = perf_counter()
             self._order.peek()  # a sampler may tell the dataset the epoch as it starts, which workers must hear
-            self._counters.sampling += perf_counter() - asked
-        generators: dict[int, bytes | None] = {}
-        patches = state.changes.patches(config.spec, kept.config.patches) if kept else ()
-        if kept and patches is None:
-            generators = kept.executor.stop(None).generators
-            kept.close()
-            kept = None
-        self._open_stream(needs_snapshot=config.persistent and not kept)
-        gpu = self._delivery.gpu if self._delivery else None
-        epoch_config = epoch_config._replace(patches=patches or (), sends_tails=self._tails is not None, gpu=gpu)
-        state.start.are_rows_planned = not kept and self._needs_no_workers(gpu)
-        state.workerless = epoch_config if state.start.are_rows_planned and config.persistent else None
-        self._dispatcher: Dispatcher | None = self._start_workers(epoch_config, kept, generators, on_failure)
+            self._counters.add_sampling(perf_counter() - asked)
 
     def _needs_no_workers(self, gpu: int | None) -> bool:
         """Planned rows are gathered sooner than a worker could send them, and straight into pinned memory."""
         config, options, spec = self.config, self.config.options, self.config.spec
-        is_free = (
-            config.num_workers and options.optimize and not (config.context or options.cluster or spec.worker_init_fn)
-        )
-        if not is_free or spec.kind != "map" or not samplers.is_stock(config.index_sampler):
+        asks_for_processes = config.context or options.cluster or spec.worker_init_fn
+        if not config.num_workers or not options.optimize or asks_for_processes:
+            return False
+        if spec.kind != "map" or not samplers.is_stock(config.index_sampler):
             return False
         is_for_gpu = gpu is not None and options == Options(device=options.device)
         if not is_for_gpu and cuda.runtime.chosen_device() is None:
@@ -119,40 +134,33 @@ class Epoch:
         """Give a stream the counters and generators that it should have by now, and note them for the checkpoint."""
         config, state, spec = self.config, self._state, self.config.spec
         self._tails: Tails | None = None
-        has_moved_on = state.carry_over()
+        has_moved_on = state.position.carry_over()
         if spec.kind == "stream":
-            if state.resume and state.resume.state["rank"] == config.rank:
-                Carried(spec).put(state.resume.state["carried"])
-            state.carried = Carried(spec)
-            self.progress.carried_at_start = state.carried.at_start
+            self.progress.carried_at_start = state.position.open_stream(config)
             if config.num_workers > 1 and (spec.batch_size or 1) > 1 and (length := length_of(spec.dataset)):
                 self._tails = Tails(length, spec.batch_size or 1, spec.drop_last)
         if needs_snapshot or (config.persistent and has_moved_on):
             state.changes.note_same(spec)
 
-    def _start_workers(
-        self, epoch_config: EpochConfig, kept: KeptWorkers | None, generators: Any, on_failure: contextlib.ExitStack
-    ) -> Dispatcher:
-        config, state, progress, resume = self.config, self._state, self.progress, self._state.resume
-        dispatcher = Dispatcher(config, state, self._order, epoch_config, kept)
-        on_failure.callback(dispatcher.close, at_once=True)
-        if config.persistent and not kept and state.start.method.name in ("fresh", "ray"):
-            state.changes.allow_for(0, are_fresh=True)
-            state.changes.note_same(config.spec)
-        width = dispatcher.width
-        progress.position = resume.position(config, width) if resume else Position(cursors=(None,) * width)
-        progress.sharing = resume.sharing if resume and resume.started else state.sharing
-        state.progress = progress  # before the clock moves, so that a signal handler's state never skips this epoch
-        state.told_epoch, state.clock.next = None, progress.epoch + 1
+    def _begin(self, dispatcher: Dispatcher, generators: Generators) -> None:
+        """The number of workers is known, so the position can be."""
+        config, position, progress = self.config, self._state.position, self.progress
+        if position.resume:
+            progress.position = position.resume.position(config, dispatcher.width)
+        else:
+            progress.position = Position(cursors=(None,) * dispatcher.width)
+        progress.sharing = position.sharing()
+        position.begin_epoch(progress)
         self._tracker = PositionTracker(progress.position, self._order)
-        self._skips = SkipBudget(config.options.max_skipped_samples, self._tracker, state.counters)
-        self._changes = ChangesWithinEpoch(config.spec, state.notices) if dispatcher.has_workers else None
+        self._skips = SkipBudget(config.options.max_skipped_samples, self._tracker, self._counters)
+        self._changes = ChangesWithinEpoch(config.spec, self._state.notices) if dispatcher.has_workers else None
         self._is_training = torch.is_grad_enabled()
-        state.counters.num_workers = config.num_workers if dispatcher.has_workers else 0
-        state.counters.num_workers_reason = config.auto.reason if config.auto else ""
         dispatcher.begin(progress.position, progress.sharing, self._skips, generators)
-        state.draws.note_draws()
-        return dispatcher
+        position.draws.note_draws()
+
+    def note_read_ahead(self, holds_one_back: Callable[[], bool]) -> None:
+        """The caller takes a batch ahead of its loop. The function says whether it holds one at the moment."""
+        self.progress.holds_one_back = holds_one_back
 
     # Handing out.
 
@@ -166,11 +174,11 @@ class Epoch:
                 self._is_between_steps = False
                 taken = self._take(dispatcher, asked)
                 if self._agreement and not self._agreement.all_go_on(self._ballot, bool(taken), dispatcher.timer):
-                    self._counters.batches_left += bool(taken) and 1 + self._count_rest(dispatcher)
+                    self._counters.add_left(1 + self._count_rest(dispatcher) if taken else 0)
                 elif taken:
                     pending, result, batch = taken
                     now, progress = perf_counter(), self.progress
-                    self._counters.count(pending.worker, result, self._counted_until, asked, now)
+                    self._counters.add_batch(pending.worker, result, self._counted_until, asked, now)
                     if self._opening_seconds is not None:
                         self._note_start(self._opening_seconds, now - asked, result)
                     self._counted_until = now
@@ -187,15 +195,13 @@ class Epoch:
     def _note_start(self, opening: float, waited: float, first: BatchResult) -> None:
         """What the loop has waited beyond the making of the first batch, it has waited for the start."""
         making = first.fetch_seconds + first.collate_seconds + first.send_seconds + self._first_copy_seconds
-        self._counters.note_start(opening + max(0.0, waited - making))
+        self._counters.add_start(opening + max(0.0, waited - making))
         self._opening_seconds = None
 
     def _take(self, dispatcher: Dispatcher, asked: float) -> tuple[PendingBatch, BatchResult, Any] | None:
         """Return the next batch, after its pending batch and its result, or None at the end."""
-        tracker = self._tracker
-        while batch := dispatcher.next_batch(asked, listens_first=self._delivery is not None) or self._join(
-            dispatcher, asked
-        ):
+        tracker, listens_first = self._tracker, self._delivery is not None
+        while batch := dispatcher.next_batch(asked, listens_first=listens_first) or self._join(dispatcher, asked):
             result, error = batch.result, None
             assert result
             if self._is_first or len(tracker.cursors) != dispatcher.width:
@@ -225,30 +231,24 @@ class Epoch:
 
     def _note_workers(self, dispatcher: Dispatcher) -> None:
         """By the first batch, it is known how they share a stream. Their number may change later."""
-        self._is_first, sharing = False, dispatcher.sharing
-        self._state.draws.note_draws()
-        self.progress.sharing = sharing
-        if sharing and sharing.kind in ("shares", "apart"):
-            self._state.sharing = sharing
-        self._counters.has_one_reader = sharing is not None and sharing.kind == "one"
+        self._is_first = False
+        self._state.position.draws.note_draws()
+        self.progress.sharing = dispatcher.sharing
         if len(self._tracker.cursors) != dispatcher.width:
             self._tracker.set_width(dispatcher.width)
 
     def _look_into(self, batch: PendingBatch, result: BatchResult) -> BaseException | None:
         """Take note of all that came with a batch. Returns the error to raise in its place."""
-        self._counters.retries += result.retries
-        self._counters.blocked += result.blocked_seconds
-        if result.plan:
-            self._counters.plan = result.plan
-        if result.slow:
-            self._counters.note_slow(result.slow)
+        self._counters.add_extras(result)
         if result.digest or result.end:
             self._same_samples.look_at(batch.worker, result)
         if result.carried is not None:
-            self._tracker.carried = result.carried
+            self._tracker.note_carried(result.carried)
         if result.error is not None:
             return failures.revive(result.error, batch.worker)
-        return self._skips.spend(batch, result) if result.skips or batch.skips else None
+        if (result.skips or batch.skips) and not self._stand_ins.fills(batch):
+            return self._skips.spend(batch, result)
+        return None
 
     def _is_put_off(self, dispatcher: Dispatcher, batch: PendingBatch, result: BatchResult) -> bool:
         """Say whether other samples have to join this batch's, or take their place, and see to that."""
@@ -257,14 +257,10 @@ class Epoch:
                 return False
             dispatcher.release(batch, ends_stream=True)
             return True
-        # A batch that has lost every sample is filled with another's, so that all ranks have as many batches.
         is_lost = not result.count and not batch.is_own_failure and self._order.is_shared
-        if not is_lost or not (torch_internals.is_distributed()):
+        if not is_lost or not torch_internals.is_distributed():
             return False
-        batch.stand_ins = batch.stand_ins or stand_ins(
-            batch, self._last_good, dispatcher.other_batches(batch), self.config
-        )
-        dispatcher.make_again(batch, *next(batch.stand_ins))
+        dispatcher.make_again(batch, *self._stand_ins.next_for(batch, dispatcher.other_batches(batch)))
         return True
 
     def _join(self, dispatcher: Dispatcher, asked: float) -> PendingBatch | None:
@@ -277,7 +273,7 @@ class Epoch:
         return dispatcher.next_batch(asked, listens_first=False) if keys else None
 
     def _hand_out(self, dispatcher: Dispatcher, batch: PendingBatch, result: BatchResult) -> Any:
-        self._last_good = batch
+        self._stand_ins.note_good(batch)
         if self._changes:
             self._changes.look()
         if self.config.reported_length is not None:
@@ -285,21 +281,14 @@ class Epoch:
         if not self._delivery:
             return open_batch(result)
         began = perf_counter()
-        delivered = self._deliver(dispatcher, self._delivery, batch, result)
+        if dispatcher.prefetches:
+            delivered = self._delivery.deliver(result, (later.result for later in dispatcher.ready_ahead()))
+        else:
+            delivered = self._delivery.deliver_now(result)
         seconds = perf_counter() - began
-        self._counters.copying += seconds
+        self._counters.add_copy(seconds)
         self._first_copy_seconds = self._first_copy_seconds or seconds
         return delivered
-
-    def _deliver(self, dispatcher: Dispatcher, delivery: Delivery, batch: PendingBatch, result: BatchResult) -> Any:
-        hand_out, batch.moving = batch.moving, None
-        if not dispatcher.prefetches:
-            return delivery.now(open_batch(result))
-        hand_out = hand_out or delivery.ahead(functools.partial(open_batch, result))
-        for later in itertools.islice(dispatcher.ready_ahead(), _DELIVERED_AHEAD):
-            if later.moving is None and later.result and later.result.count and later.result.error is None:
-                later.moving = delivery.ahead(functools.partial(open_batch, later.result))
-        return hand_out()
 
     def _check_length(self, reported: int) -> None:
         if (given := self._tracker.batches) > reported:
@@ -319,9 +308,10 @@ class Epoch:
         if lives_on and any(cursor and cursor.state for cursor in tracker.cursors):
             return 0
         count, deadline = 0, perf_counter() + _COUNTING_SECONDS
-        tracker.cursors = (None,) * len(tracker.cursors)
+        tracker.forget_cursors()
         while (batch := dispatcher.next_within(deadline - perf_counter())) and batch.result:
-            count += bool(batch.result.count)
+            if batch.result.count:
+                count += 1
             dispatcher.release(batch, ends_stream=batch.result.end)
         return count
 
@@ -349,7 +339,7 @@ class Epoch:
 
     def _note_whole_pass(self) -> None:
         """After a pass with gradients on, a `DistributedSampler` that nobody tells the epoch goes on to the next."""
-        if self._is_training and self._state.progress is self.progress:
+        if self._is_training and self._state.position.progress is self.progress:
             samplers.end_pass(self.config.index_sampler)
 
     def note_if_all_handed_out(self) -> None:
@@ -365,9 +355,10 @@ class Epoch:
         dispatcher, self._dispatcher = self._dispatcher, None
         if dispatcher is None:
             return
-        if self._state.progress is self.progress and not self.config.persistent:
-            self._state.carry_over()
+        if self._state.position.progress is self.progress and not self.config.persistent:
+            self._state.position.carry_over()
         self.note_if_all_handed_out()
+        self._stand_ins.close()
         if self._delivery:
             self._delivery.close()
         dispatcher.close(at_once=at_once)
@@ -377,7 +368,7 @@ class Epoch:
         if self._agreement and self._pid == os.getpid():
             self._agreement.leave(self._ballot)
 
-    def lend_workers(self, config: LoaderConfig) -> KeptWorkers | None:
+    def _lend_workers(self, config: LoaderConfig) -> KeptWorkers | None:
         """Give the persistent workers to the next epoch, if they can serve it."""
         if self._pid != os.getpid():
             return None
@@ -399,6 +390,7 @@ class Epoch:
         """This is safe from any thread, and from a signal handler."""
         if self._pid != os.getpid():
             return
+        self._workerless_seed = None
         if self._lock.acquire(blocking=False):
             try:
                 self._end("the loader was closed")

@@ -19,10 +19,12 @@ def what_happened(fault: Fault, name: reports.Namer, connections: list[str]) -> 
     elif fault.kind == "touched":
         others = " or others" if len(connections) > _NAMED_CONNECTIONS else ""
         text = f"used a connection of the training process (to {' or '.join(connections[:_NAMED_CONNECTIONS])}{others})"
+    elif fault.kind == "died":
+        text = reports.how_it_ended(fault.report)
+    elif fault.kind == "raised":
+        text = f"raised {fault.summary:.200}"
     else:
-        text = {"died": reports.how_it_ended(fault.report), "raised": f"raised {fault.summary:.200}"}.get(
-            fault.kind, fault.kind
-        )
+        text = fault.kind
     return f"a forked worker {text}" + (f" while loading {name(*fault.samples[0])}" if fault.samples else "")
 
 

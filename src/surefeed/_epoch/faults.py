@@ -118,9 +118,8 @@ def _needs_other_rung(fault: Fault, history: History, situation: Situation) -> O
         return Decision("wait"), history
     # The training process can't be killed, so it gets no sample that may be stuck by itself and has a time limit.
     has_limit = situation.options.sample_timeout_seconds is not None and situation.has_delivered
-    if not is_stuck or (
-        situation.lost_threads and not has_limit and (fault.kind, situation.rung) != ("stalled", Rung.FRESH)
-    ):
+    has_stalled_fresh = fault.kind == "stalled" and situation.rung == Rung.FRESH
+    if not is_stuck or (situation.lost_threads and not has_limit and not has_stalled_fresh):
         return _climb(climb.fault if climb else fault, history, Rung.HERE)
     return Decision("wait"), history._replace(climb=climb and climb._replace(is_own=True))
 
@@ -140,16 +139,12 @@ def _died(fault: Fault, history: History, situation: Situation) -> Outcome:
     # SIGKILL comes from outside, mostly for want of memory, and is never a fork's doing.
     on_forks = situation.is_guarded and situation.rung == Rung.FORK and fault.detail != str(-signal.SIGKILL)
     if suspect is None:
-        return _restart(
-            fault, history, situation, is_silent=on_forks and bool(situation.owed) and _may_come_late(fault)
-        )
+        may_be_forks_doing = on_forks and bool(situation.owed) and _may_come_late(fault)
+        return _restart(fault, history, situation, is_silent=may_be_forks_doing)
     history = history._replace(strikes=(*history.strikes, (suspect, fault.detail)))
     strikes = sum(sample == suspect for sample, _ in history.strikes)
-    if (
-        climb
-        and (climb.fault.kind, climb.fault.detail) == ("died", fault.detail)
-        and _lone_suspect(climb.fault) == suspect
-    ):
+    led_here = climb.fault if climb else None
+    if led_here and (led_here.kind, led_here.detail, _lone_suspect(led_here)) == ("died", fault.detail, suspect):
         return _convict(suspect, history._replace(climb=None), situation, Rung.FORK)
     if strikes < 2:
         return _restart(fault, history, situation, is_silent=on_forks)
@@ -198,7 +193,7 @@ def _restart(fault: Fault, history: History, situation: Situation, *, is_silent:
     history = _refilled(history, situation.delivered)
     suspects = frozenset(number for number, _ in fault.samples)
     if situation.options.concurrency > 1 or not suspects:
-        suspects = frozenset(situation.owed[: None if situation.options.concurrency > 1 else 1])
+        suspects = frozenset(situation.owed if situation.options.concurrency > 1 else situation.owed[:1])
     may_be_skipped = situation.may_skip and bool(fault.samples) and situation.options.max_restarts > 0
     awaits = suspects if is_silent or may_be_skipped else frozenset()
     is_incident = not _is_part_of_earlier(fault, history, situation)

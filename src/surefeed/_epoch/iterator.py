@@ -20,16 +20,15 @@ def start_iterator(loader: Any, read: Callable[[Any], LoaderConfig], state: Load
     config = read(loader)
     config.check()
     if config.num_workers and not config.options.cluster:
-        getattr(loader, "check_worker_number_rationality", int)()
+        if hasattr(loader, "check_worker_number_rationality"):  # fastai passes a stand-in that has none
+            loader.check_worker_number_rationality()
         if not system.abilities().passes_descriptors:
             plain = Options(max_restarts=config.options.max_restarts, optimize=config.options.optimize)
-            needs_engine = config.options != plain or state.resume
+            needs_engine = config.options != plain or state.position.resume
             instead = "loads in the training process" if needs_engine else "uses torch's own workers"
             text = f"On Windows, descriptors can't be passed between processes, so surefeed {instead}."
             state.notices.warn_once("windows", text, FallbackWarning)
-            state.start.method = state.start.learnt = StartMethod(
-                "none" if needs_engine else "torch", "this is Windows"
-            )
+            state.start.learn(StartMethod("none" if needs_engine else "torch", "this is Windows"))
             if not needs_engine:
                 return torch_internals.stock_iterator(loader)
     return LoaderIterator(Epoch(config, state), read, state)
@@ -63,12 +62,11 @@ class LoaderIterator:
         for framework in integrations.loaded():
             old, number = self._epoch, framework.epoch_being_started()
             if number is not None and old.is_other_than_start_of(number):
-                self._state.set_epoch(old.config, number)
-                kept = old.lend_workers(old.config) if old.config.persistent else None
-                self._epoch = Epoch(old.config, self._state, kept)
+                self._state.position.set_epoch(old.config, number)
+                self._epoch = Epoch(old.config, self._state, old if old.config.persistent else None)
                 old.close()
             if holds_one_back := framework.read_ahead():
-                self._epoch.progress.holds_one_back = holds_one_back
+                self._epoch.note_read_ahead(holds_one_back)
 
     def __len__(self) -> int:
         return len(self._epoch.config.index_sampler)
@@ -80,9 +78,9 @@ class LoaderIterator:
         """torch calls this for each later epoch of persistent workers, and returns `loader._iterator`."""
         config = self._read(loader)
         config.check()
-        if not self._state.keeps_workers:
+        if not self._state.position.keeps_workers:
             self._epoch.close()
-        epoch = Epoch(config, self._state, self._epoch.lend_workers(config))
+        epoch = Epoch(config, self._state, self._epoch)
         if loader._iterator is self:  # whoever still holds this iterator can go on with it
             loader._iterator = LoaderIterator(epoch, self._read, self._state)
         else:

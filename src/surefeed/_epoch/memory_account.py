@@ -18,15 +18,10 @@ _MANY_OBJECTS = 10_000
 
 def _objects_in(container: Any) -> int:
     """An estimate, from its first item."""
-    first = next(
-        iter(
-            container.values()
-            if type(container) is dict
-            else container.flat
-            if type(container) is np.ndarray
-            else container
-        )
-    )
+    if type(container) is dict:
+        first = next(iter(container.values()))
+    else:
+        first = next(iter(container.flat if type(container) is np.ndarray else container))
     return len(container) * (1 + sum(1 for _ in itertools.islice(reach.walk({"": first}), 200)))
 
 

@@ -1,6 +1,6 @@
 """Open an epoch: its number, its order and its seeds, in the sequence in which torch draws them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,9 +9,9 @@ from surefeed._batches import seeds
 from surefeed._batches.seeds import workers_seed
 from surefeed._batches.spec import EpochConfig
 from surefeed._checkpoint.format import Resume, stream_ranks
+from surefeed._checkpoint.loader_position import LoaderPosition
 from surefeed._checkpoint.position import Position, Progress
 from surefeed._config import LoaderConfig
-from surefeed._epoch.loader_state import LoaderState
 from surefeed._order import samplers
 from surefeed._order.by_kind import order_type
 from surefeed._order.order import Order
@@ -26,37 +26,32 @@ class Opening(NamedTuple):
     config: EpochConfig
 
 
-def open_epoch(config: LoaderConfig, state: LoaderState, kept: EpochConfig | None) -> Opening:
-    """`kept` is what persistent workers were told in the epoch before."""
-    resume, dataset, options = state.resume, config.spec.dataset, config.options
+def open_epoch(config: LoaderConfig, position: LoaderPosition, kept_seed: int | None) -> Opening:
+    """`kept_seed` is the seed of persistent workers that go on from the epoch before."""
+    resume, dataset, options = position.resume, config.spec.dataset, config.options
     within = resume if resume and resume.started else None
-    number = within.epoch if within else state.clock.next
-    is_untold = not within and state.told_epoch is None
-    if is_untold and state.progress and any(framework.is_cycling() for framework in integrations.loaded()):
-        number = state.progress.epoch + _CYCLE  # the following numbers belong to the framework's later epochs
+    number = within.epoch if within else position.next_epoch
+    is_untold = not within and position.told_epoch is None
+    if is_untold and position.progress and any(framework.is_cycling() for framework in integrations.loaded()):
+        number = position.progress.epoch + _CYCLE  # the following numbers belong to the framework's later epochs
     if not within:
         samplers.begin_pass(config.index_sampler, None if options.seed is None else number)
     if options.seed is not None and config.spec.kind == "stream":
         for library in integrations.loaded():
             library.follow_epoch(dataset, number)
-    told = own = None
     streams = config.spec.shard_streams()
-    plans = {path: each._begin(within.state["shards"].get(path) if within else None) for path, each in streams.items()}
-    if hasattr(type(dataset), "set_epoch") and "dataset" not in streams:
-        told = state.told_epoch
-        if within and within.dataset_epoch is not None and within.dataset_epoch != epoch_of(dataset):
-            dataset.set_epoch(told := within.dataset_epoch)
-        own = told if epoch_of(dataset) is None else epoch_of(dataset)
-    order = order_type(config)(config, number, state.rank_seeds(config), state.has_resumed)
+    plans = {path: each.begin(within.state["shards"].get(path) if within else None) for path, each in streams.items()}
+    told, own = (None, None) if "dataset" in streams else _dataset_epoch(dataset, position.told_epoch, within)
+    order = order_type(config)(config, number, position.rank_seeds(config), position.has_resumed)
     if resume and not within:
         order.follow(resume.order(config))
     is_replay = bool(within and not all(map(order.can_take_over, within.saved_cursors())))
     if options.seed is None:
-        state.draws.begin_epoch(config.generator, may_move=not is_replay)
-    pipe_seed, base_seed = _draw_seeds(config, order, number, within, kept)
+        position.draws.begin_epoch(config.generator, may_move=not is_replay)
+    pipe_seed, base_seed = _draw_seeds(config, order, number, within, kept_seed)
     draws_by_rank = bool(within and within.state["draws_by_rank"])
     follows_seeds = config.spec.kind == "stream" and config.world_size > 1 and not draws_by_rank
-    rank_seeds = state.rank_seeds(config) if follows_seeds else None
+    rank_seeds = position.rank_seeds(config) if follows_seeds else None
     if rank_seeds and options.seed is not None:
         base_seed = workers_seed(options.seed, number, rank_seeds[0])
     epoch_config = EpochConfig(
@@ -74,13 +69,33 @@ def open_epoch(config: LoaderConfig, state: LoaderState, kept: EpochConfig | Non
         first_position=sum(each.batches_left_out(config.index_sampler) for each in integrations.loaded()),
         dataset_epoch=own if told is not None else None,
         pipe_seed=pipe_seed,
-        may_be_spent=state.has_resumed,
+        may_be_spent=position.has_resumed,
         fresh_seed=_seed_for_rest_of_stream(config, within) if within and not is_replay else None,
     )
-    progress = Progress(number, order, Position(), base_seed=base_seed, pipe_seed=pipe_seed, dataset_epoch=own)
-    progress.shard_streams, progress.shard_plans = streams, plans
-    progress.stream_ranks, progress.draws_by_rank = stream_ranks(config), draws_by_rank
+    progress = Progress(
+        number,
+        order,
+        Position(),
+        base_seed=base_seed,
+        pipe_seed=pipe_seed,
+        dataset_epoch=own,
+        shard_streams=streams,
+        shard_plans=plans,
+        stream_ranks=stream_ranks(config),
+        draws_by_rank=draws_by_rank,
+    )
     return Opening(progress, epoch_config)
+
+
+def _dataset_epoch(dataset: Any, told: int | None, within: Resume | None) -> tuple[int | None, int | None]:
+    """Return the epoch that the loader has told a dataset with `set_epoch`, and the one that the dataset is in."""
+    if not hasattr(type(dataset), "set_epoch"):
+        return None, None
+    if within and within.dataset_epoch is not None and within.dataset_epoch != epoch_of(dataset):
+        told = within.dataset_epoch
+        dataset.set_epoch(told)
+    own = epoch_of(dataset)
+    return told, told if own is None else own
 
 
 def _seed_for_rest_of_stream(config: LoaderConfig, within: Resume) -> int | None:
@@ -92,7 +107,7 @@ def _seed_for_rest_of_stream(config: LoaderConfig, within: Resume) -> int | None
 
 
 def _draw_seeds(
-    config: LoaderConfig, order: Order, epoch: int, within: Resume | None, kept: EpochConfig | None
+    config: LoaderConfig, order: Order, epoch: int, within: Resume | None, kept_seed: int | None
 ) -> tuple[int | None, int]:
     """A DataPipe's seed and the workers'. `within` is a state to go on from."""
     dataset, seed = config.spec.dataset, config.options.seed
@@ -103,8 +118,8 @@ def _draw_seeds(
         return pipe_seed, workers_seed(seed, epoch, config.rank)
     if within:
         return within.pipe_seed, order.seed_on_resume(within.base_seed, within.batches)
-    if kept:
-        pipe_seed, base_seed = None, kept.base_seed
+    if kept_seed is not None:
+        pipe_seed, base_seed = None, kept_seed
     else:
         pipe_seed = torch_internals.draw_pipe_seed(dataset, config.generator)
         order.open_early()
@@ -112,5 +127,5 @@ def _draw_seeds(
     if config.num_workers:  # torch starts the sampler a second time
         order.open_early()
         second = torch_internals.draw_pipe_seed(dataset, config.generator)
-        pipe_seed = second if kept else pipe_seed  # new workers never hear of the second
+        pipe_seed = pipe_seed if kept_seed is None else second  # new workers never hear of the second
     return pipe_seed, base_seed

@@ -3,7 +3,7 @@
 import bisect
 import collections
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from surefeed._batches.spec import BatchRequest, BatchResult, Key, Skip, State
@@ -23,8 +23,6 @@ class PendingBatch:
     is_sent = False  # a living worker has been asked for it
     is_own_failure = False  # the sampler raised in its place
     skips: tuple[Skip, ...] = ()  # samples that killed their worker
-    stand_ins: Iterator[tuple[Key, tuple[int, ...]]] | None = None  # keys to try, once all its own samples are lost
-    moving: Callable[[], Any] | None = None  # hands it out, if its delivery has begun
 
     def __init__(self, position: int, key: Key, worker: int) -> None:
         self.number = next(_numbers)
@@ -107,7 +105,8 @@ class Schedule:
     def remove(self, batch: PendingBatch) -> None:
         del self.pending[batch.number]
         self._loads[batch.worker] -= 1
-        self.busy[batch.worker] -= not batch.result
+        if not batch.result:
+            self.busy[batch.worker] -= 1
         if not self._in_order and batch.result:
             self._arrived.remove(batch)
 
@@ -115,7 +114,7 @@ class Schedule:
         """The batch is to be made again."""
         if not self._in_order:
             self._arrived.remove(batch)
-        batch.result, batch.moving, batch.is_sent = None, None, False
+        batch.result, batch.is_sent = None, False
         self.busy[batch.worker] += 1
 
     def retire(self, worker: int) -> None:
@@ -145,7 +144,8 @@ class Schedule:
         for batch in self.pending.values():
             batch.worker = batch.position % workers
             self._loads[batch.worker] += 1
-            self.busy[batch.worker] += not batch.result
+            if not batch.result:
+                self.busy[batch.worker] += 1
 
     def serve_from(self, worker: int) -> None:
         """Only this worker is given further batches."""
@@ -153,10 +153,6 @@ class Schedule:
             self.retire(other)
         self._active = [worker]
         self.set_depth(self._depth)
-
-    @property
-    def has_workers(self) -> bool:
-        return bool(self._active)
 
     def widen(self) -> None:
         self.window = max(self.window, len(self.pending)) + 1
@@ -167,3 +163,10 @@ class Schedule:
 
     def unfinished(self, worker: int) -> list[PendingBatch]:
         return [batch for batch in self.pending.values() if batch.worker == worker and not batch.result]
+
+    def recall(self, worker: int) -> list[PendingBatch]:
+        """The worker has ended. Return its unfinished batches, which are to be sent again."""
+        batches = self.unfinished(worker)
+        for batch in batches:
+            batch.is_sent = False
+        return batches

@@ -6,8 +6,8 @@ from surefeed._base.errors import add_note, warn
 from surefeed._batches.spec import BatchResult, Key, Located
 from surefeed._checkpoint.position import PositionTracker
 from surefeed._config import LoaderConfig
+from surefeed._epoch.counters import Counters
 from surefeed._epoch.schedule import PendingBatch
-from surefeed._epoch.stats import Counters
 from surefeed._pickling import failures
 from surefeed._pickling.failures import Failure, summarize
 
@@ -30,8 +30,7 @@ class SkipBudget:
     def spend(self, batch: PendingBatch, result: BatchResult) -> BaseException | None:
         """Warn of each of a batch's bad samples, once an epoch. Returns the error to raise, if one is too many."""
         skips, tracker = sorted(batch.skips + result.skips, key=lambda skip: skip.place), self._tracker
-        batch.skips, batch.omit = (), tuple(skip.place for skip in skips)
-        for skip in skips if batch.stand_ins is None else ():  # another batch's are counted there
+        for skip in skips:
             if not self.allows(skip.sample):
                 error = failures.revive(skip.error, batch.worker)
                 add_note(
@@ -41,22 +40,48 @@ class SkipBudget:
             if skip.sample.identity not in tracker.skipped_samples:
                 cause = skip.error.summary if isinstance(skip.error, Failure) else summarize(skip.error)
                 tracker.note_skipped(skip.sample.identity)
-                self._counters.note_skipped(skip.sample, cause)
+                self._counters.add_skipped(skip.sample, cause)
                 warn(f"Skipped sample {skip.sample} ({tracker.skipped} of at most {self._limit}). {cause}")
         return None
 
 
-def stand_ins(
-    batch: PendingBatch, last_good: PendingBatch | None, later: Iterator[PendingBatch], config: LoaderConfig
-) -> Iterator[tuple[Key, tuple[int, ...]]]:
-    """Yield other batches' keys, each with the places to leave out: the last one's, later ones', the first indices."""
-    if last_good:
-        yield last_good.sent_key, last_good.omit
+StandIn = tuple[Key, tuple[int, ...]]  # another batch's key, and the places in it to leave out
+
+
+class StandIns:
+    """Finds other samples for a batch that has lost all of its own, so that all ranks have as many batches."""
+
+    def __init__(self, config: LoaderConfig) -> None:
+        self._config = config
+        self._last_good: PendingBatch | None = None
+        self._untried: dict[int, Iterator[StandIn]] = {}  # by the number of the batch that was lost
+
+    def note_good(self, batch: PendingBatch) -> None:
+        self._last_good = batch
+
+    def fills(self, batch: PendingBatch) -> bool:
+        """Say whether the batch holds another's samples. Bad ones among those are counted in their own batch."""
+        return batch.number in self._untried
+
+    def next_for(self, batch: PendingBatch, later: Iterator[PendingBatch]) -> StandIn:
+        """Return the next key to try. `later` has the epoch's other batches."""
+        if batch.number not in self._untried:
+            self._untried[batch.number] = _stand_ins(batch.key, self._last_good, later, self._config)
+        return next(self._untried[batch.number])
+
+    def close(self) -> None:
+        self._untried.clear()
+
+
+def _stand_ins(
+    key: Key, last_good: PendingBatch | None, later: Iterator[PendingBatch], config: LoaderConfig
+) -> Iterator[StandIn]:
+    """Yield the last good batch, then later ones, and then the first indices, as after a resume at the last batch."""
+    if last_good and last_good.result:
+        yield last_good.sent_key, last_good.omit + tuple(skip.place for skip in last_good.result.skips)
     yield from ((other.key, other.omit) for other in later)
-    if type(batch.key) is list and all(
-        type(index) is int for index in batch.key
-    ):  # as after a resume at the last batch
-        size, length = len(batch.key), len(config.spec.dataset)
+    if type(key) is list and all(type(index) is int for index in key):
+        size, length = len(key), len(config.spec.dataset)
         for start in range(0, min(length - size + 1, _LAST_RESORTS * size), size):
             yield list(range(start, start + size)), ()
     raise RuntimeError("Every sample of this rank's epoch is bad, so there is none to fill a batch with.")

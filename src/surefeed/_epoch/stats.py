@@ -1,14 +1,12 @@
-"""What a loader has done so far."""
+"""What `DataLoader.stats` returns, and how that prints."""
 
 import dataclasses
-import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from surefeed._base.system import megabytes
-from surefeed._batches.fetcher import SLOWEST_KEPT
-from surefeed._batches.spec import BatchResult, Located
+from surefeed._epoch.counters import Counters
 from surefeed._epoch.verdict import Figures, Setup, judge
 from surefeed._executors.protocol import StartMethod
 
@@ -126,100 +124,36 @@ class Stats:
             rows["cache"] = f"{self.cache_hits:,} hits, {self.cache_misses:,} misses, {megabytes(self.cache_bytes)}"
         lines = [f"{name:<17}{text}" for name, text in rows.items()]
         lines += [f"{'skipped':<17}sample {sample}: {error.splitlines()[0]}" for sample, error in self.skipped[:_SHOWN]]
-        return "\n".join(
-            lines + [f"{'':<17}and {len(self.skipped) - _SHOWN} more, in .skipped"] * (len(self.skipped) > _SHOWN)
-        )
+        if len(self.skipped) > _SHOWN:
+            lines.append(f"{'':<17}and {len(self.skipped) - _SHOWN} more, in .skipped")
+        return "\n".join(lines)
 
 
-class Traced(NamedTuple):
-    worker: int
-    result: BatchResult
-    asked: float
-    given: float
-
-
-class Counters:
-    def __init__(self) -> None:
-        self.samples = self.batches = self.restarts = self.skipped = 0
-        self.seconds = self.waited = self.fetching = self.collating = self.sending = 0.0
-        self.sampling = self.starting = self.blocked = self.copying = 0.0
-        self._at_start = self._previous = Figures()  # the totals when the latest epoch began, and the epoch before
-        self.retries = self.timeouts = self.batches_left = self.num_workers = 0
-        self.num_workers_reason = self.plan = ""
-        self.has_one_reader = False
-        self.errors: dict[Located, str] = {}  # of skipped samples
-        self.slowest: dict[str, float] = {}
-        self.trace: list[Traced] | None = None  # if set, gets an entry for each batch
-
-    def count(self, worker: int, result: BatchResult, since: float, asked: float, now: float) -> None:
-        """A batch is handed out. Time has been counted up to `since`."""
-        self.samples += result.count
-        self.batches += 1
-        self.waited += now - asked
-        self.seconds += now - since
-        self.fetching += result.fetch_seconds
-        self.collating += result.collate_seconds
-        self.sending += result.send_seconds
-        if self.trace is not None:
-            self.trace.append(Traced(worker, result, asked, now))
-
-    def totals(self) -> Figures:
-        waits = self.waited, self.sampling, self.starting
-        work = self.fetching, self.blocked, self.collating, self.sending, self.copying
-        return Figures(self.samples, self.batches, self.seconds, *waits, *work)
-
-    def latest(self) -> Figures:
-        """Return the figures of the latest epoch that has handed out a batch."""
-        figures = self.totals().since(self._at_start)
-        return figures if figures.batches else self._previous
-
-    def begin_epoch(self) -> None:
-        self._previous, self._at_start = self.latest(), self.totals()
-
-    def note_start(self, seconds: float) -> None:
-        """An epoch has waited this long before work on its first batch began."""
-        self.starting += max(0.0, seconds - (self.sampling - self._at_start.sampler_seconds))
-
-    def note_skipped(self, sample: Located, error: str) -> None:
-        self.skipped += 1
-        self.errors[sample] = error
-
-    def note_slow(self, slow: tuple[tuple[float, str], ...]) -> None:
-        merged = self.slowest | {name: max(seconds, self.slowest.get(name, 0)) for seconds, name in slow}
-        self.slowest = dict(heapq.nlargest(SLOWEST_KEPT, merged.items(), key=lambda item: item[1]))
-
-    def freeze(self, shared_bytes: int, method: StartMethod, caches: Sequence[Any], setup: Setup) -> Stats:
-        seconds = self.seconds or float("inf")
-        return Stats(
-            samples=self.samples,
-            batches=self.batches,
-            seconds=self.seconds,
-            samples_per_second=self.samples / seconds,
-            wait_fraction=min(self.waited / seconds, 1.0),
-            fetch_seconds=self.fetching,
-            collate_seconds=self.collating,
-            send_seconds=self.sending,
-            slowest_samples=tuple(self.slowest.items()),
-            shared_memory_bytes=shared_bytes,
-            restarts=self.restarts,
-            skipped_samples=self.skipped,
-            start_method=method.name,
-            start_reason=method.reason + (_ONE_READER if self.has_one_reader else ""),
-            skipped=tuple((str(sample), error) for sample, error in self.errors.items()),
-            retries=self.retries,
-            sample_timeouts=self.timeouts,
-            batches_left=self.batches_left,
-            num_workers=1 if self.has_one_reader else self.num_workers,
-            num_workers_reason=self.num_workers_reason,
-            cache_hits=sum(cache.hits for cache in caches),
-            cache_misses=sum(cache.misses for cache in caches),
-            cache_bytes=sum(cache.bytes for cache in caches),
-            plan=self.plan,
-            verdict=judge(self.latest(), setup).text,
-            wait_seconds=self.waited,
-            sampler_seconds=self.sampling,
-            start_seconds=self.starting,
-            blocked_seconds=self.blocked,
-            copy_seconds=self.copying,
-            last_epoch=self.latest(),
-        )
+def stats_of(
+    counters: Counters, setup: Setup, method: StartMethod, count_reason: str, shared_bytes: int, caches: Sequence[Any]
+) -> Stats:
+    """`count_reason` says why `num_workers="auto"` chose its number, and `caches` has each cache's usage."""
+    totals, latest = counters.totals(), counters.latest()
+    return Stats(
+        **vars(totals),
+        samples_per_second=totals.samples_per_second,
+        wait_fraction=totals.wait_fraction,
+        slowest_samples=tuple(counters.slowest.items()),
+        shared_memory_bytes=shared_bytes,
+        restarts=counters.restarts,
+        skipped_samples=counters.skipped_samples,
+        start_method=method.name,
+        start_reason=method.reason + (_ONE_READER if counters.has_one_reader else ""),
+        skipped=tuple((str(sample), error) for sample, error in counters.errors.items()),
+        retries=counters.retries,
+        sample_timeouts=counters.sample_timeouts,
+        batches_left=counters.batches_left,
+        num_workers=1 if counters.has_one_reader else counters.num_workers,
+        num_workers_reason=count_reason,
+        cache_hits=sum(cache.hits for cache in caches),
+        cache_misses=sum(cache.misses for cache in caches),
+        cache_bytes=sum(cache.bytes for cache in caches),
+        plan=counters.plan,
+        verdict=judge(latest, setup).text,
+        last_epoch=latest,
+    )

@@ -5,7 +5,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from surefeed._base import system
-from surefeed._epoch.stats import Counters
+from surefeed._epoch.counters import Counters
 from surefeed._executors.local import liveness
 from surefeed._executors.protocol import Usage
 from surefeed._executors.worker_count import Measured, WorkerCount
@@ -31,7 +31,8 @@ class Tuner:
         self._from_batch = self._counters.batches + self._choice.count  # each worker has delivered by then
 
     def _totals(self, now: float, usage: Usage) -> _Totals:
-        return _Totals(now, self._counters.batches, self._counters.waited, sum(map(liveness.cpu_seconds, usage.pids)))
+        cpu = sum(map(liveness.cpu_seconds, usage.pids))
+        return _Totals(now, self._counters.batches, self._counters.wait_seconds, cpu)
 
     def new_count(self, usage: Callable[[], Usage], largest_worker_bytes: int) -> int | None:
         """Call this before each batch. It returns the number of workers when that is to change."""
@@ -54,7 +55,6 @@ class Tuner:
             room=system.memory_bytes()[0] / system.ranks_on_machine() / 2 / each,
         )
         choice.judge(found)
-        counters.num_workers, counters.num_workers_reason = choice.count, choice.reason
         if choice.count != count:
             self._begin_stretch()
             return choice.count

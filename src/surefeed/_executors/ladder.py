@@ -80,17 +80,18 @@ class Ladder:
         """Return the path of a lock of the dataset's that an ended worker may have taken with it."""
         return shared_objects.held_lock(self._spec.reached)
 
+    def for_planned_rows(self) -> Executor:
+        """Return the executor for an epoch that needs no workers."""
+        self._state.start_as(StartMethod("none", "the rows are planned, and go straight to the GPU or lie there"))
+        return InProcessExecutor(self._spec)
+
     def first(self, one_key: OneKey) -> Executor:
         """Return the executor with which an epoch starts."""
         options, state = self._options, self._state
-        if state.are_rows_planned:
-            state.method = StartMethod("none", "the rows are planned, and go straight to the GPU or lie there")
-            return self.open(Rung.HERE, 0, one_key)
         if options.num_workers:
             self._found = evidence.gather(self._spec, options.num_workers)
             self._spec.log_handlers = self._own_handlers()
-        state.method = choose(options, state.learnt, self._found, system.abilities())
-        _log.debug("Workers start as %r: %s", *state.method)
+        state.start_as(choose(options, state.learnt, self._found, system.abilities()))
         if state.method.name == "none" and options.num_workers and not state.learnt:
             state.fall_back(state.method.reason)
         self.is_guarded = state.method.name == "fork" and options.context != "fork"
@@ -112,7 +113,7 @@ class Ladder:
         if context:
             advice = "Forking the training process instead. Leave multiprocessing_context out to accept that."
             warn(f"You asked for {context!r}, but {text}: {self.refusal}. {advice}", FallbackWarning)
-        state.learnt = StartMethod("fork", f"the dataset can't be shipped: {self.refusal}")
+        state.learn(StartMethod("fork", f"the dataset can't be shipped: {self.refusal}"))
 
     def _own_handlers(self) -> list[logs.PlacedHandler]:
         """Return the log handlers that the dataset holds, or whose stream it does."""
@@ -156,10 +157,9 @@ class Ladder:
     def _remembering_refusal(self) -> Iterator[None]:
         try:
             yield
-        except CannotShip as refusal:  # passed on. Its traceback would keep the payload, so a copy is remembered.
-            self._state.unshippable = CannotShip(str(refusal), refusal.needs_this_process)
+        except CannotShip as refusal:  # passed on
+            self._state.note_unshippable(refusal)
             self._drop_fresh()
-            _log.debug("The dataset can't go to fresh workers: %s", self.refusal)
             raise
 
     def _fresh_launcher(self) -> ShippingLauncher:
@@ -188,7 +188,7 @@ class Ladder:
         launcher = self._fresh_launcher()
         if not self._state.is_checked and (key := one_key()) is not None:
             self._check(launcher, key)
-            self._state.is_checked = True
+            self._state.note_checked()
         launcher.give_cautions(launcher.shipment.summary.cautions)
         executor = WorkerExecutor(cast(Launcher, launcher), width, self._timer, self._guarding())
         with contextlib.ExitStack() as on_failure:

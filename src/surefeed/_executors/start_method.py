@@ -1,6 +1,7 @@
 """On which rung a loader's workers start. `choose` decides, with no I/O, and the `Ladder` acts on it."""
 
 import contextlib
+import logging
 import sys
 from typing import NamedTuple
 
@@ -9,12 +10,14 @@ from surefeed._base.errors import FallbackWarning, Notices, warn
 from surefeed._batches.spec import DatasetSpec
 from surefeed._executors import evidence
 from surefeed._executors.evidence import Evidence
-from surefeed._executors.protocol import StartMethod
+from surefeed._executors.protocol import Fault, StartMethod
 from surefeed._executors.ray.cluster import IdleActors, RayCluster
 from surefeed._executors.server import server
 from surefeed._introspection import origins, reach
 from surefeed._introspection.objects import attributes_of
 from surefeed._shipping.steps import CannotShip
+
+_log = logging.getLogger("surefeed")
 
 
 class WorkerOptions(NamedTuple):
@@ -30,15 +33,34 @@ class StartState:
         self.method = StartMethod("none", "no epoch has started")
         self.learnt: StartMethod | None = None  # once found necessary, it holds for every epoch
         self.unshippable: CannotShip | None = None
-        self.are_rows_planned = False  # in this epoch, so that it needs no workers
         self.is_checked = False  # fresh workers have been compared with the training process
         self.own_errors: set[str] = set()  # kinds that are known not to be the fork's doing
         self.stall_factor = 1  # it grows with each stall that proves to be the sample's own
         self.idle_actors = IdleActors()
         self.notices = notices
 
+    def start_as(self, method: StartMethod) -> None:
+        """This holds for one epoch."""
+        _log.debug("Workers start as %r: %s", *method)
+        self.method = method
+
     def learn(self, method: StartMethod) -> None:
+        """This holds for every epoch from now on."""
         self.method = self.learnt = method
+
+    def note_checked(self) -> None:
+        self.is_checked = True
+
+    def note_unshippable(self, refusal: CannotShip) -> None:
+        """A copy is remembered, as the refusal's traceback would keep the packed dataset."""
+        _log.debug("The dataset can't go to fresh workers: %s", refusal)
+        self.unshippable = CannotShip(str(refusal), refusal.needs_this_process)
+
+    def note_own(self, fault: Fault) -> None:
+        """Fresh workers have had this fault too, so it is no reason to leave forks again."""
+        self.own_errors.add(fault.detail)
+        if fault.kind == "stalled":
+            self.stall_factor *= 3
 
     def fall_back(self, reason: str) -> None:
         text = f"{reason[:1].upper()}{reason[1:]}" if reason.startswith(("the ", "a ")) else reason

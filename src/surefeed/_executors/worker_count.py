@@ -40,10 +40,19 @@ class WorkerCount:
     def __init__(self, cores: float) -> None:
         self._cores = max(cores, 1.0)
         self.count, self.reason = min(int(self._cores), _FIRST), "a first guess, from this rank's share of the cores"
-        self.seed: DrawnSeed | None = None  # for a loader that can hold none of its own
+        self._seed: DrawnSeed | None = None
         self.is_fixed = self.is_settled = False
         self._doubts = 0
         self._before: tuple[int, float] | None = None  # the number and the rate before the last rise
+
+    def seed(self) -> DrawnSeed:
+        """Return the seed for a loader that can hold none of its own. It is drawn once."""
+        if self._seed is None:
+            self._seed = draw_seed()
+        return self._seed
+
+    def take_seed(self, saved: DrawnSeed) -> None:
+        self._seed = saved
 
     def fix(self, count: int | None = None) -> None:
         """For a dataset whose data or state depends on the number."""

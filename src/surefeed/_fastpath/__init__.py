@@ -3,7 +3,7 @@
 `entry.FastPath` is the one way in. The parts, in the order in which they work:
 
 - `tracer` runs a copy of `__getitem__` on stand-ins (`symbols`), and gives up at anything that it does not know.
-- `values`, `functions`, `concat` and `pictures` turn each operation that it meets into a node of a `plan`.
+- `values`, `functions`, `casts`, `concat` and `pictures` turn each operation that it meets into a node of a `plan`.
 - `guards` notes all that the trace has read, so that a change to the dataset is noticed before the next batch.
 - `fused` speeds up the known runs of transforms in a dataset that has no plan.
 

@@ -32,9 +32,7 @@ def sample_of(trace: Builder, dataset: Any, index: Any, new_trace: Callable[...,
     if not isinstance(index, Value) or index.is_tensor or guards.equal(len, parts) > _MOST_PARTS:
         raise GaveUp(f"a ConcatDataset has more than {_MOST_PARTS} parts, or an unusual index")
     index, starts = index.positions(), np.array([0, *ends[:-1]])
-    plans = [new_trace(guards) for _ in parts]
-    for plan in plans:
-        plan.takes_pictures = trace.takes_pictures
+    plans = [new_trace(guards, takes_pictures=trace.takes_pictures) for _ in parts]
     samples = [
         outputs.opened(plan.sample_of(guards.same(operator.getitem, parts, place), type(index.example)(0)))
         for place, plan in enumerate(plans)
@@ -42,7 +40,7 @@ def sample_of(trace: Builder, dataset: Any, index: Any, new_trace: Callable[...,
     if len({(repr(outputs.mapped(s, _form)), plan.words, plan.draws_in_turn) for s, plan in zip(samples, plans)}) > 1:
         raise GaveUp("the parts of a ConcatDataset differ in their samples or their draws")
     first_word, words, in_turn = trace.words, plans[0].words, any(p.draws_in_turn or p.reads_files for p in plans)
-    _take_on(trace, plans)
+    trace.take_on(plans)
     numbers = [[value.number for value in outputs.values_in(sample)] for sample in samples]
 
     for plan, used in zip(plans, numbers):
@@ -73,16 +71,6 @@ def sample_of(trace: Builder, dataset: Any, index: Any, new_trace: Callable[...,
         return proxy_of(together.then(lambda _, merged: merged[place], value.example))
 
     return outputs.mapped(samples[0], merged_value)
-
-
-def _take_on(trace: Builder, plans: list[Builder]) -> None:
-    trace.words += plans[0].words
-    trace.drawing_nodes += plans[0].drawing_nodes
-    trace.fewest_samples = max(trace.fewest_samples, sum(plan.fewest_samples for plan in plans))
-    for plan in plans:
-        trace.parts |= plan.parts
-        for name in ("draws_in_turn", "reads_files", "maps_files", "is_on_gpu", "has_pictures", "unread_files"):
-            setattr(trace, name, getattr(trace, name) or getattr(plan, name))
 
 
 def _empty_like(column: Any, count: int) -> Any:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import operator
 import os
-import random
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +12,11 @@ import numpy as np
 import torch
 
 from surefeed._base import torch_internals, worker_context
-from surefeed._fastpath import gather, outputs, pictures, tables, tracer
+from surefeed._fastpath import gather, outputs, tables, tracer
+from surefeed._fastpath.draws import Generators, draw_words, undrawn
 from surefeed._fastpath.fused import Fusion
 from surefeed._fastpath.guards import Guards
-from surefeed._fastpath.plan import Run, Tools, Unfit, draw_words
+from surefeed._fastpath.plan import Run, Tools, Unfit
 from surefeed._fastpath.symbols import GaveUp
 from surefeed._fastpath.tables import Deferred
 from surefeed._fastpath.values import Value
@@ -25,6 +25,7 @@ _CHECKED_SAMPLES = 4
 _LARGEST_ROW_BYTES = 64 * 1024  # for a larger one the copy is all that costs, and a plan might copy it twice
 _MOST_PLANS = 8  # in an epoch, for a dataset that keeps changing
 _SPARE_MISSES = 3
+_MISS_WEIGHT = 4  # so many batches that a plan makes win back one that it could not
 _log = logging.getLogger("surefeed")
 
 Collate = Callable[[list[Any]], Any]
@@ -34,8 +35,7 @@ class Plan:
     """Raises GaveUp. It is made only for a dataset whose code has proved to have no effect."""
 
     def __init__(self, dataset: Any, indices: list[Any], guards: Guards, collate: Collate, rows_only: bool) -> None:
-        self.trace = trace = tracer.Trace(guards)
-        trace.takes_pictures = not rows_only
+        self.trace = trace = tracer.Trace(guards, takes_pictures=not rows_only)
         self._index_type = type(indices[0])
         guards.same(torch.get_default_dtype)
         if guards.same(torch_internals.has_modes) or self._index_type not in (int, np.int64):
@@ -64,11 +64,11 @@ class Plan:
         if self.trace.reads_files:  # each step then runs for real, and files are too slow to be read twice
             return collate([outputs.mapped(self._sample, lambda value: value.example)] * 2)
         indices = (indices * 2)[:_CHECKED_SAMPLES]
-        with pictures.undrawn() if self.draws else contextlib.nullcontext():
+        with undrawn() if self.draws else contextlib.nullcontext():
             self._model = collate([dataset[index] for index in indices])
-            theirs = _contents(self._model), self.draws and _generators()
-        with pictures.undrawn() if self.draws else contextlib.nullcontext():
-            ours = _contents(self.make(indices, Tools())), self.draws and _generators()
+            theirs = _contents(self._model), self.draws and Generators.now()
+        with undrawn() if self.draws else contextlib.nullcontext():
+            ours = _contents(self.make(indices, Tools())), self.draws and Generators.now()
         if ours != theirs:
             raise GaveUp("its plan gives other values than its own code, as after a change in a library")
         return self._model
@@ -117,10 +117,6 @@ def _contents(batch: Any) -> Any:
     return (type(batch), [*map(_contents, batch)]) if isinstance(batch, (list, tuple)) else (type(batch), batch)
 
 
-def _generators() -> tuple[bytes, Any]:
-    return torch.default_generator.get_state().numpy().tobytes(), random.getstate()
-
-
 def _place_of(error: BaseException) -> str:
     """Return the line of the dataset's code at which the trace has ended."""
     frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if tracer.MARK in frame.f_globals]
@@ -144,11 +140,12 @@ class FastPath:
         if self.plan is None:
             self._guards = None
 
-    def summary(self) -> str:
+    def summary(self, untried: str) -> str:
+        """Say what makes the batches. `untried` is the reason to give if no plan has been attempted."""
         if self.plan:
             return f"a plan makes whole batches: {', '.join(self.plan.trace.parts)}"
         fused = f". One table stands for {', '.join(names)}" if (names := self.fusion.names()) else ""
-        return f"the dataset's own code runs, because {self._refusal or 'there is too little to plan'}{fused}"
+        return f"the dataset's own code runs, because {self._refusal or untried}{fused}"
 
     def _drop(self, reason: str) -> None:
         self.plan, self._refusal = None, reason
@@ -165,7 +162,7 @@ class FastPath:
         token = worker_context.is_checking.set(True)
         try:
             self.plan = Plan(self._dataset, indices, self._guards, self._collate, rows_only)
-            _log.debug("Planned: %s", self.summary())
+            _log.debug("Planned: %s", ", ".join(self.plan.trace.parts))
         except GaveUp as refusal:
             self._drop(f"{_place_of(refusal)}{refusal}")
         except Exception as error:  # the dataset's own code is about to meet it, and raises it in the usual way
@@ -181,18 +178,16 @@ class FastPath:
         plan = self.prepare(indices)
         if plan is None or len(indices) < plan.trace.fewest_samples:
             return None
-        torch_state = torch.default_generator.get_state() if plan.draws else None
-        random_state = random.getstate() if plan.trace.draws_in_turn else None
+        before = Generators.now() if plan.draws else None
         try:
             batch = plan.make(indices, tools)
         except Exception as error:  # the dataset's own code now meets the same sample, and raises or skips it
-            if torch_state is not None:
-                torch.default_generator.set_state(torch_state)
-            if random_state is not None:
-                random.setstate(random_state)
-            self._misses += 4
-            if self._misses > 4 * _SPARE_MISSES:
+            if before:
+                before.restore()
+            self._misses += _MISS_WEIGHT
+            if self._misses > _MISS_WEIGHT * _SPARE_MISSES:
                 self._drop(f"in many batches {error}"[:160])
             return None
-        self._misses -= self._misses > 0
+        if self._misses:
+            self._misses -= 1
         return batch

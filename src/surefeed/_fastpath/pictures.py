@@ -5,10 +5,9 @@ known step, and the reading of a file, runs for real, sample by sample. Both way
 """
 
 import contextlib
-import random
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ import torch
 
 from surefeed._base import integrations, torch_internals
 from surefeed._fastpath import functions, tables
+from surefeed._fastpath.draws import undrawn
 from surefeed._fastpath.guards import Guards
 from surefeed._fastpath.moves import Move
 from surefeed._fastpath.plan import Builder, Run, Unfit
@@ -63,17 +63,6 @@ def steps_of(trace: Builder, transform: Any) -> list[Step] | None:
     return steps
 
 
-@contextlib.contextmanager
-def undrawn() -> Iterator[None]:
-    """Afterwards, the generators that steps draw from are as they were."""
-    states = torch.default_generator.get_state(), random.getstate()
-    try:
-        yield
-    finally:
-        torch.default_generator.set_state(states[0])
-        random.setstate(states[1])
-
-
 class Picture(Symbol):
     """A Pillow picture that `load` makes of a value: of a file's path, or of an array of bytes."""
 
@@ -96,7 +85,8 @@ class Picture(Symbol):
     def use_file(self) -> None:
         if self._is_used:  # a plan would decode the file for each use
             self.give_up("makes two views of")
-        self._is_used, self.trace.unread_files = True, self.trace.unread_files - 1
+        self._is_used = True
+        self.trace.unread_files -= 1
 
     def _convert(self, mode: str) -> "Picture":
         if mode not in MODES or (self.source.is_stacked and mode != self.example.mode):
@@ -109,7 +99,8 @@ class Picture(Symbol):
 
 def _counted(picture: Picture) -> Picture:
     """A file that no step reads might still raise, so such a sample gets no plan."""
-    picture.trace.unread_files += not picture.source.is_stacked
+    if not picture.source.is_stacked:
+        picture.trace.unread_files += 1
     return picture
 
 
@@ -139,7 +130,7 @@ def from_array(convert: Callable[[Any], Any], given: Any) -> Picture:
     if not isinstance(value, Value) or not value.is_stacked or not isinstance(value.example, np.ndarray):
         raise GaveUp("it makes a picture of something that is no array")
     example = convert(value.example)
-    shape = (example.height, example.width, *(3,) * (example.mode == "RGB"))
+    shape = (example.height, example.width, 3) if example.mode == "RGB" else (example.height, example.width)
     if value.example.dtype != np.uint8 or example.mode not in MODES or value.example.shape != shape:
         value.give_up(f"makes a picture of mode {example.mode} of")
     return Picture(value, convert, example)
@@ -222,7 +213,8 @@ def transformed(steps: list[Step], *arguments: Any, **keywords: Any) -> Value:
         for step in steps:
             examples.append(step.transform(examples[-1]))
     trace.parts |= dict.fromkeys(type(step.transform).__name__ for step in steps)
-    trace.drawing_nodes += draws
+    if draws:
+        trace.drawing_nodes += 1
     source = given.source if isinstance(given, Picture) else given
     moves = _moves(steps, examples) if source.is_stacked else None
     if moves is not None:
@@ -272,17 +264,13 @@ def _sample_by_sample(given: Picture | Value, steps: list[Step], examples: list[
     middle, head = examples[split], [step.transform for step in steps[:split]]
     table, _ = table_of(steps[split:], middle)
     shape, is_pillow = _planes(middle).shape, is_picture(middle)
-    load = given.load if isinstance(given, Picture) else None
-    if (
-        load is None
-        and isinstance(given, Value)
-        and not (isinstance(given.example, np.ndarray) or type(given.example) is torch.Tensor)
-    ):
+    load, decoded = None, {}
+    if isinstance(given, Picture):
+        load = given.load
+        if not given.source.is_stacked:  # the example's file has been decoded, and its sample is the next one
+            decoded = {given.source.example: given.example}
+    elif not isinstance(given.example, np.ndarray) and type(given.example) is not torch.Tensor:
         given.give_up("transforms a subclass of Tensor,")
-    # The example's file has been decoded, and its sample is the next one.
-    decoded = (
-        {given.source.example: given.example} if isinstance(given, Picture) and not given.source.is_stacked else None
-    )
 
     def compute(run: Run, column: Any) -> Any:
         out = _room(run, table, shape)
@@ -301,8 +289,7 @@ def _sample_by_sample(given: Picture | Value, steps: list[Step], examples: list[
                     room[:] = plane
             else:
                 table.look_up_one(planes, places[place])
-        if decoded:
-            decoded.clear()
+        decoded.clear()
         return out
 
     return compute

@@ -13,6 +13,7 @@ import torch
 
 from surefeed._fastpath.guards import Guards
 
+FEWEST_SAMPLES = 4  # in a batch that any plan takes
 _MOST_NODES = 256
 
 
@@ -57,10 +58,14 @@ class Node:
 
 
 class Builder:
-    """What a trace has recorded so far. Node 0 stands for the index."""
+    """What a trace has recorded so far. Its symbols add to it, and it never changes after the trace.
 
-    def __init__(self, guards: Guards) -> None:
-        self.guards = guards
+    Node 0 stands for the index.
+    """
+
+    def __init__(self, guards: Guards, *, takes_pictures: bool) -> None:
+        """Without `takes_pictures`, the trace gives up at the first, before it reads a file or draws."""
+        self.guards, self.takes_pictures = guards, takes_pictures
         self.nodes = [Node(int, (), is_needed=False)]
         self.refusal = ""
         self.words = 0  # that each sample takes from torch's generator
@@ -68,9 +73,8 @@ class Builder:
         self.drawing_nodes = 0
         self.reads_files = self.maps_files = self.is_on_gpu = False
         self.has_pictures = False
-        self.takes_pictures = True  # else the trace gives up at the first, before it reads a file or draws
         self.unread_files = 0  # pictures that were opened and not yet transformed
-        self.fewest_samples = 4  # a smaller batch gains nothing
+        self.fewest_samples = FEWEST_SAMPLES  # a smaller batch gains nothing
         self.parts: dict[str, None] = {}  # what the plan covers, in words
 
     def add(self, node: Node) -> int:
@@ -82,6 +86,20 @@ class Builder:
     def stand_in(self, thing: Any) -> Any:
         """Return what traced code gets in place of an object."""
         raise NotImplementedError
+
+    def take_on(self, parts: Sequence["Builder"]) -> None:
+        """One of this trace's nodes runs these others, each for some of the samples. They all draw alike."""
+        self.words += parts[0].words
+        self.drawing_nodes += parts[0].drawing_nodes
+        self.fewest_samples = max(self.fewest_samples, sum(part.fewest_samples for part in parts))
+        for part in parts:
+            self.parts |= part.parts
+            self.draws_in_turn |= part.draws_in_turn
+            self.reads_files |= part.reads_files
+            self.maps_files |= part.maps_files
+            self.is_on_gpu |= part.is_on_gpu
+            self.has_pictures |= part.has_pictures
+            self.unread_files += part.unread_files
 
     def mark_outputs(self, outputs: Sequence[int]) -> None:
         uses = [*outputs, *(number for node in self.nodes for number in node.inputs)]
@@ -109,25 +127,3 @@ class Builder:
                 raise Unfit(f"a value has become {column.dtype} of shape {tuple(column.shape[1:])}")
             columns.append(column)
         return columns
-
-
-def draw_words(count: int, each: int) -> Any:
-    """Take from torch's generator what `count` samples would, if each drew `each` times 32 bits."""
-    if not each:
-        return None
-    total = count * each
-    pairs = torch.empty(total // 2, dtype=torch.int64).random_(-(1 << 63), None).numpy()
-    words = np.empty(total, np.int64)
-    words[: total - total % 2] = pairs.astype(">u8").view(">u4")  # of 64 bits, the high half is drawn first
-    if total % 2:
-        words[-1] = _one_word()
-    return words.reshape(count, each)
-
-
-def _one_word() -> int:
-    """torch has no call that gives one whole word, so it is read as the first half of a pair."""
-    state = torch.default_generator.get_state()
-    word = int(torch.empty((), dtype=torch.int64).random_(-(1 << 63), None)) >> 32 & 0xFFFFFFFF
-    torch.default_generator.set_state(state)
-    torch.rand(())
-    return word

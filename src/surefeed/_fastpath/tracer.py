@@ -47,10 +47,8 @@ def _unseen_step(code: types.CodeType) -> str | None:
             if is_outer or step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
                 return f"it assigns to {step.argval}"
             # Python 3.14 asks whether `tuple` is the builtin before `tuple(...)`, and calls it either way.
-            is_harmless = before.opname == "LOAD_COMMON_CONSTANT" or (before.opname, before.argval) == (
-                "LOAD_CONST",
-                None,
-            )
+            is_with_none = before.opname == "LOAD_CONST" and before.argval is None
+            is_harmless = is_with_none or before.opname == "LOAD_COMMON_CONSTANT"
             if step.opname == "IS_OP" and not is_harmless:
                 return "it compares by identity"
             if step.opname.startswith(("MATCH_", "IMPORT_")):
@@ -59,8 +57,8 @@ def _unseen_step(code: types.CodeType) -> str | None:
 
 
 class Trace(Builder):
-    def __init__(self, guards: Guards) -> None:
-        super().__init__(guards)
+    def __init__(self, guards: Guards, *, takes_pictures: bool) -> None:
+        super().__init__(guards, takes_pictures=takes_pictures)
         self._known: dict[int, tuple[Any, Any]] = {}
         self._depth = 0
         self.libraries = integrations.loaded()
@@ -202,9 +200,8 @@ class Known(Symbol):
 
     def plain(self) -> Any:
         is_path = type(self.thing) is pathlib.PosixPath
-        is_dtype = isinstance(self.thing, type) and (
-            self.thing in (int, float, bool) or np.generic in self.thing.__mro__
-        )
+        is_class = isinstance(self.thing, type)
+        is_dtype = is_class and (self.thing in (int, float, bool) or np.generic in self.thing.__mro__)
         return self.thing if is_path or is_dtype else self.give_up("passes")
 
     def _member(self, name: str) -> Any:
@@ -305,11 +302,9 @@ class Known(Symbol):
             return pictures.transformed(steps, *arguments, **keywords)
         if hasattr(type(thing), "__surefeed_cache__"):
             inner = symbol_of(self.trace.stand_in(self.trace.guards.same(getattr, thing, "__wrapped__")))
-            return (
-                pictures.Reader(self.trace, thing).call(*arguments)
-                if type(inner) is pictures.Reader
-                else inner.give_up("caches")
-            )
+            if type(inner) is not pictures.Reader:
+                inner.give_up("caches")
+            return pictures.Reader(self.trace, thing).call(*arguments)
         if type(thing) is types.FunctionType and origins.is_own_function(thing):
             return self.trace.run(thing, *arguments, **keywords)
         if origins.is_own_class(type(thing)) and not isinstance(thing, (type, torch.nn.Module)):

@@ -53,9 +53,8 @@ class Value(Symbol):
         super().__init__(trace)
         self.number, self.example, self.is_constant = number, example, is_constant
         self.is_stacked = not is_constant and gather.stacks(example)
-        self.offset = (
-            0 if number == 0 else None
-        )  # by how much it is above the index, if it is the index plus a constant
+        # By how much it is above the index, if it is the index plus a constant.
+        self.offset = 0 if number == 0 else None
         self._array: Value | None = None  # the same values in NumPy, which slices a small batch several times as fast
         if not is_dense(example):
             self.give_up("uses a sparse, complex or tracked tensor as")
@@ -86,9 +85,9 @@ class Value(Symbol):
         """As `then`, where `compute` gives one real object for each sample."""
         if example is None:  # no stand-in could answer `is None` for it
             self.give_up("takes None from")
-        if getattr(example, "nbytes", 0) > _LARGEST_COPIED_BYTES or (
-            isinstance(example, (torch.Tensor, np.ndarray)) and (type(example) not in ARRAYS or example.ndim > 3)
-        ):
+        is_array = isinstance(example, (torch.Tensor, np.ndarray))
+        is_special = is_array and (type(example) not in ARRAYS or example.ndim > 3)
+        if is_special or getattr(example, "nbytes", 0) > _LARGEST_COPIED_BYTES:
             self.give_up("takes a large or special array from")
         return self.then(lambda *given: gather.column_of(compute(*given), example), example, *others)
 
@@ -128,9 +127,8 @@ class Value(Symbol):
         is_data = gather.stacks(self.example) or type(self.example) in ARRAYS
         if member is None or not is_data or not hasattr(type(self.example), name):
             return super().attribute(name)
-        if type(self.trace.guards.same(getattr, type(self.example), name)).__module__ != "builtins" or hasattr(
-            getattr(type(self.example), name), "__code__"
-        ):
+        method = self.trace.guards.same(getattr, type(self.example), name)
+        if type(method).__module__ != "builtins" or hasattr(method, "__code__"):
             self.give_up(f"uses a patched .{name} of")
         return member(self, name)
 

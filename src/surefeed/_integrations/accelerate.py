@@ -15,9 +15,8 @@ from typing import Any
 from surefeed._base import torch_internals
 from surefeed._base.callers import frames_in
 from surefeed._base.integrations import Integration, is_instance
-from surefeed._checkpoint import other_ranks
 from surefeed._introspection import reach
-from surefeed._loader import DataLoader
+from surefeed._loader import DataLoader, hand_on
 
 _MODULE = "accelerate.data_loader"
 
@@ -27,16 +26,31 @@ class _Prepared(DataLoader[Any]):
 
     adapter: "weakref.ref[Any] | None" = None
     whole: "weakref.ref[Any] | None" = None  # the adapter whose epoch this one finishes, after `skip_first_batches`
-    states_asked = 0
+    _states_asked = 0
+
+    def serve(self, adapter: Any, source: Any, *, chose_prefetch: bool, is_shared_out: bool) -> None:
+        """`source` is the loader whose arguments this one was built from, if that is one of ours."""
+        self.adapter, self.whole = weakref.ref(adapter), getattr(source, "adapter", None)
+        self._chose_prefetch = chose_prefetch
+        if is_shared_out and torch_internals.kind_of(self) == "stream":
+            self._loader_state.position.leave_sharding_to_framework()
 
     def __iter__(self) -> Any:
-        adapter, state = self.adapter() if self.adapter else None, self._loader_state
-        if adapter is not None and state.resume is None:
-            state.clock.next = adapter.iteration
-        if adapter is not None and self.whole and (whole := self.whole()) is not None:
-            whole.iteration = adapter.iteration + 1
-        self.states_asked = 0
+        adapter = self.adapter() if self.adapter else None
+        if adapter is not None:
+            self._loader_state.position.follow_count(adapter.iteration)
+            if self.whole and (whole := self.whole()) is not None:
+                whole.iteration = adapter.iteration + 1
+        self._states_asked = 0
         return super().__iter__()
+
+    def is_first_of(self, turns: int) -> bool:
+        """Count one question for the state. Say whether it is the first of a round of this many."""
+        self._states_asked += 1
+        return (self._states_asked - 1) % turns == 0
+
+    def with_other_ranks(self, state: dict[str, Any]) -> dict[str, Any]:
+        return self._loader_state.position.with_other_ranks(state, on_every_rank=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"adapter": None, "whole": None}
@@ -66,31 +80,22 @@ def _dispatches(adapter: Any) -> bool:
 
 def _update_state(stock: Any, adapter: Any) -> None:
     """A dispatcher reads a batch for each process in turn, and asks before each. Only the first answer counts."""
-    loader, turns = adapter.base_dataloader, 1
-    if _dispatches(adapter) and not (
-        adapter.split_batches or adapter.end_of_dataloader or vars(adapter).get("submesh_tp")
-    ):
+    reads_once = adapter.split_batches if _dispatches(adapter) else True
+    if reads_once or adapter.end_of_dataloader or vars(adapter).get("submesh_tp"):
+        turns = 1
+    else:
         turns = adapter.state.num_processes
-    if not loader.states_asked % turns:
-        adapter.dl_state_dict = loader.state_dict()
-    loader.states_asked += 1
+    if adapter.base_dataloader.is_first_of(turns):
+        adapter.dl_state_dict = adapter.base_dataloader.state_dict()
 
 
 def _state_dict(stock: Any, adapter: Any) -> Any:
     """Every process writes it to the same file, so it must hold them all if each has a stream of its own."""
-    state, loader = adapter.dl_state_dict, adapter.base_dataloader
-    is_own_rank = (
-        state["kind"] == "stream" and state["world_size"] > 1 and not loader._loader_state.is_same_on_all_ranks
-    )
-    return other_ranks.gathered(state, loader._loader_state.gathering, on_every_rank=True) if is_own_rank else state
+    return adapter.base_dataloader.with_other_ranks(adapter.dl_state_dict)
 
 
 def _load_state_dict(stock: Any, adapter: Any, state_dict: dict[str, Any]) -> None:
-    loader = adapter.base_dataloader
-    if any(frames_in("accelerate.checkpointing")):
-        loader._load(state_dict, is_unasked=True)
-    else:
-        stock(adapter, state_dict)
+    stock(adapter, state_dict)
     adapter.dl_state_dict = adapter.base_dataloader.state_dict()
     adapter.iteration = adapter.dl_state_dict["epoch"]
 
@@ -132,12 +137,11 @@ class Support(Integration):
         is_shared_out = _dispatches(adapter) or is_instance(dataset, _MODULE, "IterableDatasetShard")
         for _, thing in reach.near({"dataset": dataset}) if is_shared_out else ():
             if hasattr(type(thing), "__surefeed_shards__"):
-                thing._place.leave_to_framework()
+                thing.__surefeed_shards__().leave_to_framework()
         source = vars(self._read).pop("loader", type(None))()
         is_source = source is not None and source.collate_fn == given.get("collate_fn")
         if is_source and any(source.dataset is each for each in (dataset, getattr(dataset, "dataset", None))):
-            arguments = source._own_arguments()
-            source._loader_state.drop_resume()  # the new loader skips those batches in its own way
+            arguments = hand_on(source)
         elif self._installed and self._installed.options.seed is not None and given.get("generator") is None:
             arguments = self._installed.arguments(dataset)
         else:
@@ -148,10 +152,18 @@ class Support(Integration):
         # Under a dispatcher only the main process reads, so no other may write its state over that one's.
         adapter.use_stateful_dataloader = not _dispatches(adapter) or torch_internals.rank_and_world()[0] == 0
         adapter.base_dataloader = loader = _Prepared(dataset, batch_sampler=batch_sampler, **given | arguments)
-        loader.adapter, loader._chose_prefetch = weakref.ref(adapter), given.get("prefetch_factor") not in (None, 2)
-        loader.whole = getattr(source, "adapter", None)
-        loader._loader_state.is_same_on_all_ranks = is_shared_out and torch_internals.kind_of(loader) == "stream"
+        chose_prefetch = given.get("prefetch_factor") not in (None, 2)
+        loader.serve(adapter, source, chose_prefetch=chose_prefetch, is_shared_out=is_shared_out)
         adapter.dl_state_dict = loader.state_dict()
+
+    def is_restoring(self) -> bool:
+        return any(frame.f_code.co_name == "load_accelerator_state" for frame in frames_in("accelerate.checkpointing"))
+
+    def shares_out_later(self) -> bool:
+        """Only the loader within a `DataLoaderShard` is known to have been sharded."""
+        state = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
+        callers = [type(frame.f_locals.get("self")).__name__ for frame in frames_in(_MODULE)]
+        return bool(state and state._shared_state) and "DataLoaderShard" not in callers
 
     def batches_left_out(self, sampler: Any) -> int:
         return int(sampler.skip_batches) if is_instance(sampler, _MODULE, "SkipBatchSampler") else 0

@@ -22,7 +22,7 @@ class Stretch(NamedTuple):
 
 
 def _shards_by_chunk(sampler: Any) -> bool:
-    return hasattr(type(sampler), "_indices_of")
+    return hasattr(type(sampler), "__surefeed_indices__")
 
 
 def describe(config: LoaderConfig) -> dict[str, Any] | None:
@@ -30,7 +30,7 @@ def describe(config: LoaderConfig) -> dict[str, Any] | None:
     outer = config.index_sampler
     sampler: Any = outer.sampler if type(outer) is BatchSampler else outer
     if _shards_by_chunk(sampler):
-        return {"replicas": sampler.num_replicas, "sampler": sampler._order_settings()}
+        return {"replicas": sampler.num_replicas, "sampler": sampler.__surefeed_order__()}
     if getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__:
         settings = {"seed": int(sampler.seed), "shuffle": bool(sampler.shuffle), "drop_last": bool(sampler.drop_last)}
         return {"replicas": int(sampler.num_replicas), "sampler": settings}
@@ -46,7 +46,7 @@ def _share_out(sampler: Any, indices: np.ndarray, replicas: int) -> np.ndarray:
 
 def _whole_order(sampler: Any, epoch: int) -> np.ndarray:
     if _shards_by_chunk(sampler):
-        return np.asarray(sampler._indices_of(epoch, 0, 1))
+        return np.asarray(sampler.__surefeed_indices__(epoch, 0, 1))
     alone = copy.copy(sampler)
     alone.num_replicas, alone.rank, alone.epoch = 1, 0, epoch
     alone.num_samples = alone.total_size = len(sampler.dataset)
@@ -59,7 +59,7 @@ def own_share(sampler: Any, epoch: int, earlier: Sequence[Stretch]) -> np.ndarra
     seen = np.zeros(len(rest), bool)
     for number, (replicas, samples) in enumerate(earlier):
         if not number and _shards_by_chunk(sampler):
-            shares = np.stack([sampler._indices_of(epoch, rank, replicas) for rank in range(replicas)])
+            shares = np.stack([sampler.__surefeed_indices__(epoch, rank, replicas) for rank in range(replicas)])
         else:
             shares = _share_out(sampler, rest, replicas)
         seen[shares[:, :samples]] = True

@@ -30,7 +30,9 @@ def unnamed_seeds(world_size: int) -> tuple[int, int]:
 def torch_seed(world_size: int) -> int:
     """In a world of one, a seed that no one chose does not count, so that `seed` alone fixes the order."""
     seed = torch.default_generator.initial_seed()
-    return seed >> 1 if seed > _LARGEST_CHOSEN_SEED and world_size > 1 else seed * (seed <= _LARGEST_CHOSEN_SEED)
+    if seed <= _LARGEST_CHOSEN_SEED:
+        return seed
+    return seed >> 1 if world_size > 1 else 0
 
 
 class SamplerDraws:

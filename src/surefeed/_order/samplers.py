@@ -22,7 +22,7 @@ def nested(sampler: Any) -> list[Any]:
 
 
 def counts_its_passes(sampler: Any) -> bool:
-    return getattr(type(sampler), "_counts_its_passes", False)
+    return getattr(type(sampler), "__surefeed_counts_passes__", False)
 
 
 def check_of(key: Any) -> int:

@@ -11,10 +11,13 @@ from surefeed._order.permutation import Permutation
 
 
 class Clock:
-    """The number of the next epoch."""
+    """The number of the next epoch. A loader and its `Shuffle` share one, as a framework may use the sampler alone."""
 
     def __init__(self) -> None:
         self.next = 0
+
+    def set(self, epoch: int) -> None:
+        self.next = epoch
 
     def tick(self) -> int:
         self.next += 1
@@ -38,7 +41,7 @@ class Shuffle(RandomSampler):
         return self.clock.next
 
     def set_epoch(self, epoch: int) -> None:
-        self.clock.next = whole_number("epoch", epoch)
+        self.clock.set(whole_number("epoch", epoch))
 
     def __iter__(self) -> Iterator[int]:
         yield from permuted(len(self), self.seed, self.clock.tick())

@@ -39,9 +39,8 @@ def iterate(sampler: Any) -> Iterator[Any]:
     """As `iter(sampler)`."""
     if type(sampler) is RandomSampler and sampler.generator is None and not sampler.replacement:
         size, method = len(sampler.data_source), RandomSampler.__iter__
-        is_stock = getattr(method, "__module__", None) == RandomSampler.__module__ and not hasattr(
-            method, "__wrapped__"
-        )
+        is_torchs = getattr(method, "__module__", None) == RandomSampler.__module__
+        is_stock = is_torchs and not hasattr(method, "__wrapped__")
         if size > BLOCK and sampler.num_samples == size and is_stock and _is_known(method):
             return itertools.chain.from_iterable(_blocks(size))
     return iter(sampler)

@@ -31,9 +31,8 @@ class StreamOrder(Order):
 
     def resume(self, saved: SavedOrder, batches: int, cursors: Sequence[Cursor | None]) -> None:
         if not all(map(self.can_take_over, cursors)):
-            is_checked = all(
-                cursor.check is not None for cursor in cursors if cursor and not self.can_take_over(cursor)
-            )
+            replayed = [cursor for cursor in cursors if cursor and not self.can_take_over(cursor)]
+            is_checked = all(cursor.check is not None for cursor in replayed)
             caveat = "" if is_checked else "That is right only if it gives the same order each time. "
             warn(
                 f"This stream has no exact state of its own, so its first {batches} batches are loaded again and "

@@ -96,9 +96,8 @@ def main() -> NoReturn:
     if given.module is None and not os.path.exists(words[0]):
         parser.error(f"can't find the script {words[0]!r}. For a module, put -m before its name.")
     if given.command == "doctor":
-        files = [
-            path and os.path.abspath(os.path.expanduser(path)) for path in (given.trace, given.output * given.scan)
-        ]
+        named = given.trace, given.output if given.scan else None
+        files = [os.path.abspath(os.path.expanduser(path)) if path else None for path in named]
         for path in filter(None, files):
             if not os.path.isdir(os.path.dirname(path)):
                 parser.error(f"the folder of {path!r} does not exist")

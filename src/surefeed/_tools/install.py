@@ -19,7 +19,6 @@ from surefeed._config import LoaderConfig
 from surefeed._epoch.iterator import start_iterator
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._executors.start_method import warm_up
-from surefeed._executors.worker_count import DrawnSeed
 from surefeed._loader import DataLoader
 from surefeed._order.samplers import watch_epoch
 from surefeed._tools import environment
@@ -63,10 +62,9 @@ class Installation:
 
     def load_state_dict(self, loader: Any, state_dict: dict[str, Any]) -> None:
         config = self.read(loader)
-        if config.auto and config.auto.seed is not None and isinstance(state_dict.get("seed"), int):
-            config.auto.seed = DrawnSeed(state_dict["seed"])
-        state, is_unasked = self._state_of(loader), any(each.is_restoring() for each in integrations.loaded())
-        (state.load_nearest if is_unasked else state.load)(self.read(loader), state_dict)
+        seed = self._state_of(loader).load(config, state_dict)
+        if config.auto and seed is not None:
+            config.auto.take_seed(seed)
 
     def activate(self) -> None:
         base: Any = torch.utils.data.DataLoader
@@ -101,7 +99,7 @@ class Installation:
             if not isinstance(loader, DataLoader) and id(loader) not in self._states:
                 config = self.read(loader)
                 watch_epoch(config.index_sampler)
-                self._state_of(loader).note_seeds(config)
+                self._state_of(loader).position.note_seeds(config)
                 warm_up(config.spec, config.workers)
 
         base.__iter__, base.check_worker_number_rationality = iterate, check

@@ -32,9 +32,8 @@ class ChunkCache:
     def __init__(self, reader: Reader, slots: int) -> None:
         assert reader.grid
         self._reader, self._grid = reader, reader.grid
-        self.store = (
-            SharedChunkStore(slots, self._grid.count, self._grid.most_rows * reader.row_bytes) if slots else None
-        )
+        slot_bytes = self._grid.most_rows * reader.row_bytes
+        self.store = SharedChunkStore(slots, self._grid.count, slot_bytes) if slots else None
         self._threads: _Threads | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -181,8 +180,8 @@ class ChunkCache:
         if head["warned"] or head["evicted"] < _EVICTIONS_JUDGED or head["wasted"] < _WASTE_FACTOR * head["used"]:
             return
         with store.lock():
-            warned, head["warned"] = head["warned"], 1
-        if not warned:
+            is_first = store.is_first_to_warn()
+        if is_first:
             needed = self._grid.length * self._reader.row_bytes
             fix = "Pass sampler=surefeed.ChunkSampler(dataset) in place of shuffle=True"
             if head["window"]:

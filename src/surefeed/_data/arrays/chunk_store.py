@@ -22,28 +22,23 @@ EMPTY, LOADING, READY = range(3)
 _PAGE = 4096
 _SLOTS_SEARCHED = 512
 _UNTOUCHABLE = (1 << 31) - 1
-_HEAD = np.dtype(
-    [
-        (name, "i8")
-        for name in (
-            "first",
-            "window",
-            "full",
-            "hand",
-            "queued",
-            "taken",
-            "decodes",
-            "evicted",
-            "wasted",
-            "used",
-            "warned",
-        )
-    ]
+_HEAD_FIELDS = (
+    "first",  # the number of this pass's first window
+    "window",  # the number of the latest window that was announced
+    "full",  # reading ahead has found no slot
+    "hand",  # where the search for a slot begins
+    "queued",  # chunks in the queue for reading ahead
+    "taken",  # those of them that have been begun
+    "decodes",
+    "evicted",  # chunks that no window had announced, and that were evicted
+    "wasted",  # the rows of those chunks
+    "used",  # the rows that were served from them
+    "warned",
 )
+_HEAD = np.dtype([(name, "i8") for name in _HEAD_FIELDS])
 _SLOT = np.dtype([(name, "i8") for name in ("state", "chunk", "version", "rows", "served", "planned", "reserved")])
-_CHUNK = np.dtype(
-    [("slot", "i4"), ("window", "i4"), ("pending", "i8"), ("owed", "i8")]
-)  # owed: pieces announced, not served
+# "pending" is 1 while the chunk is in the queue. "owed" counts its pieces that were announced and not yet served.
+_CHUNK = np.dtype([("slot", "i4"), ("window", "i4"), ("pending", "i8"), ("owed", "i8")])
 
 
 class SharedChunkStore:
@@ -177,6 +172,12 @@ class SharedChunkStore:
         pending[new] = 1
         self.queue[: len(waiting) + len(new)] = np.concatenate([waiting, new])
         head["taken"], head["queued"] = 0, len(waiting) + len(new)
+
+    def is_first_to_warn(self) -> bool:
+        """Of all processes that share the store, one gets True, once."""
+        is_first = not self.head["warned"]
+        self.head["warned"] = 1
+        return is_first
 
     def next_wanted(self) -> int | None:
         head = self.head

@@ -27,9 +27,8 @@ class Converted(Reader):
         self.grid, self.labels = stored.grid, stored.labels
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        self._stored.read(
-            start, stop, values := np.empty((stop - start, *self._stored.sample_shape), self._stored.dtype)
-        )
+        values = np.empty((stop - start, *self._stored.sample_shape), self._stored.dtype)
+        self._stored.read(start, stop, values)
         out[...] = self._change(values)
 
     def take(self, rows: np.ndarray) -> torch.Tensor:

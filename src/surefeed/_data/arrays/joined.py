@@ -26,7 +26,7 @@ class JoinedReader(Reader):
     def __init__(self, parts: Sequence[Reader], stretches: list[int], *, cached: bool) -> None:
         first, self._stretches = parts[0], stretches
         self._parts, self._starts = parts, [0, *itertools.accumulate(part.length for part in parts)]
-        name = first.name + f" and {len(parts) - 1:,} more" * (len(parts) > 1)
+        name = f"{first.name} and {len(parts) - 1:,} more" if len(parts) > 1 else first.name
         super().__init__(name, (self._starts[-1], *first.sample_shape), first.dtype)
         if cached:
             grids = [part.grid or part.virtual_grid() for part in parts]
@@ -90,7 +90,7 @@ def _in_units_of(name: str, own: Coordinate, wanted: Coordinate) -> np.ndarray:
 def _are_close(one: np.ndarray, other: np.ndarray) -> bool:
     """One file may have in single precision what another has in double."""
     if one.dtype.kind == other.dtype.kind == "f" and one.shape == other.shape:
-        return bool(np.allclose(one, other, 2e-7 * (one.dtype != other.dtype), 0, equal_nan=True))
+        return bool(np.allclose(one, other, 0 if one.dtype == other.dtype else 2e-7, 0, equal_nan=True))
     return bool(np.array_equal(one, other))
 
 

@@ -204,7 +204,7 @@ class NpyUrlReader(Reader):
     def __init__(self, files: Any, key: str = "", *, is_one_chunk: bool = False) -> None:
         self._files, self._key = files, key
         shape, self._fortran, self._stored, self._offset = npy_header(files, key)
-        super().__init__(files.name + f":{key}" * bool(key), shape, self._stored)
+        super().__init__(f"{files.name}:{key}" if key else files.name, shape, self._stored)
         self.grid = Grid(self.length, self.length) if self._fortran or is_one_chunk else self.virtual_grid()
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:

@@ -55,8 +55,13 @@ def without_query(address: str) -> str:
     return address.partition("?")[0] if address.startswith(("http://", "https://")) else address
 
 
+def joined_to(folder: str, key: str) -> str:
+    """With no key, it is the folder itself."""
+    return f"{folder}/{key}" if key else folder
+
+
 def retrying(read: Callable[[], _T]) -> _T:
-    result: _T = retries.Retrier(_RETRIES, None, lambda: int).call(lambda _: read(), None)
+    result: _T = retries.Retrier(_RETRIES).call(lambda _: read(), None)
     return result
 
 
@@ -88,14 +93,14 @@ class RemoteFiles:
         return self._made[1]
 
     def _place(self, key: str) -> str:
-        return str(self._path) + f"/{key}" * bool(key) + self._query
+        return joined_to(str(self._path), key) + self._query
 
     def _fail(self, key: str, error: Exception) -> NoReturn:
         """FileNotFoundError is kept for the storage's own "not found"."""
         if self._is_http and isinstance(error, FileNotFoundError) and isinstance(error.__cause__, Exception):
             error = error.__cause__  # when fsspec asks a server for a size, it calls every failure "not found"
         status = getattr(error, "status", None)
-        text = f"{self.name}{f'/{key}' * bool(key)}: {type(error).__name__} {error}"
+        text = f"{joined_to(self.name, key)}: {type(error).__name__} {error}"
         text = text.replace(self._query, "") if self._query else text
         if self._query:  # a client quotes the URL in its own way, and a traceback would show the cause
             text = re.sub(r"\?[^\s'\"]+", "", text)
@@ -139,7 +144,9 @@ class RemoteFiles:
         return int(size)
 
     def children(self, key: str = "") -> list[str]:
-        folder = self._place(key).removesuffix(self._query) + "/" * self._is_http  # a page's links are relative to it
+        folder = self._place(key).removesuffix(self._query)
+        if self._is_http:  # a page's links are relative to it
+            folder += "/"
         try:
             found = self._system().ls(folder + self._query, detail=False)
         except Exception as error:  # passed on
@@ -192,5 +199,7 @@ class _RangeFile(io.RawIOBase):
 
 def _cut(data: bytes, start: int | None, end: int | None) -> bytes:
     """A server may ignore the range, and send the whole file."""
-    asked = None if start is None else -start if start < 0 else None if end is None else end - start
-    return data[start:end] if asked is not None and len(data) > asked else data
+    if start is None or (start >= 0 and end is None):
+        return data
+    asked = -start if start < 0 or end is None else end - start
+    return data[start:end] if len(data) > asked else data

@@ -28,7 +28,7 @@ class ChunkSampler(ShardedSampler):
     `torch.distributed` at the time of use; ranks are padded to one length, or cut with `drop_last`.
     """
 
-    _counts_its_passes = True
+    __surefeed_counts_passes__ = True
 
     def __init__(
         self,
@@ -68,15 +68,16 @@ class ChunkSampler(ShardedSampler):
         self._start = self._start if epoch == self.epoch else 0
         self.epoch, self._cursor = epoch, None
 
-    def _order_settings(self) -> dict[str, Any]:
+    def __surefeed_order__(self) -> dict[str, Any]:
+        """Return what the order follows from, beside the epoch and the ranks. The loader's state holds it."""
         table = self._table
         shape = {"format": _FORMAT, "seed": self.seed, "length": len(table.rows), "chunks": table.units}
         return shape | {"window": self._window(), "drop_last": self.drop_last}
 
     def _shape(self) -> dict[str, Any]:
-        return self._order_settings() | {"num_replicas": self.num_replicas}
+        return self.__surefeed_order__() | {"num_replicas": self.num_replicas}
 
-    def _indices_of(self, epoch: int, rank: int, replicas: int) -> np.ndarray:
+    def __surefeed_indices__(self, epoch: int, rank: int, replicas: int) -> np.ndarray:
         """Any rank's whole order, with nothing read ahead."""
         return np.concatenate([np.empty(0, np.int64), *self._blocks(epoch, 0, rank, replicas, lambda *_, **__: None)])
 
@@ -88,7 +89,7 @@ class ChunkSampler(ShardedSampler):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for name, value in self._shape().items():
             if state_dict.get(name) != value:
-                hint = " The window follows from the dataset's cache_bytes." * (name == "window")
+                hint = " The window follows from the dataset's cache_bytes." if name == "window" else ""
                 raise ValueError(
                     f"The state doesn't fit this ChunkSampler: it was saved with {name}={state_dict.get(name)!r}, "
                     f"and here {name}={value!r}.{hint}"

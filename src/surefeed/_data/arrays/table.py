@@ -71,9 +71,9 @@ class Table:
         lengths = self.readers[0].file_lengths()
         if self.window is not None:
             if self.window > max(lengths):
+                where = " in the longest file or stretch" if len(lengths) > 1 else ""
                 raise ValueError(
-                    f"window={self.window} is longer than {self.readers[0].name}, which has {max(lengths)} rows"
-                    + " in the longest file or stretch" * (len(lengths) > 1)
+                    f"window={self.window} is longer than {self.readers[0].name}, which has {max(lengths)} rows{where}"
                 )
             for reader in self.readers:
                 if reader.is_sparse:

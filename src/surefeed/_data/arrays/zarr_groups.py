@@ -16,7 +16,8 @@ from surefeed._data.arrays.zarrs import ZarrReader
 
 
 def _whole(reader: Reader) -> np.ndarray:
-    reader.read(0, reader.length, values := np.empty((reader.length, *reader.sample_shape), reader.dtype))
+    values = np.empty((reader.length, *reader.sample_shape), reader.dtype)
+    reader.read(0, reader.length, values)
     return values
 
 

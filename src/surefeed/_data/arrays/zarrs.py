@@ -21,7 +21,7 @@ from surefeed._data.arrays import conversions
 from surefeed._data.arrays.grid import Grid
 from surefeed._data.arrays.labels import Labels, units_of
 from surefeed._data.arrays.readers import NoRows, Reader, SlicingReader
-from surefeed._data.arrays.remote import RemoteFiles, is_installed, is_url, require, retrying, without_query
+from surefeed._data.arrays.remote import RemoteFiles, is_installed, is_url, joined_to, require, retrying, without_query
 from surefeed._data.arrays.zarr_store import open_store
 
 # TensorStore's default is to try for minutes, which looks like a hang.
@@ -92,7 +92,7 @@ class IsGroup(ValueError):
 
 
 def refuse_group(name: str, arrays: list[str]) -> IsGroup:
-    shown = ", ".join(arrays[:_MAX_LISTED]) + ", ..." * (len(arrays) > _MAX_LISTED)
+    shown = ", ".join([*arrays[:_MAX_LISTED], "..."] if len(arrays) > _MAX_LISTED else arrays)
     found = f"It holds: {shown}. Pass one of them, or a dict of several." if arrays else "No array was found in it."
     error = IsGroup(f"{name} is a group, not an array. {found}")
     error.arrays = arrays
@@ -145,13 +145,19 @@ def _attributes_on_disk(folder: str) -> dict[str, Any]:
     return _as_xarray_sees(attributes, fill, found["zarr.json"].get("dimension_names"))
 
 
+class _OpenZarr(SlicingReader):
+    def __init__(self, name: str, array: Any) -> None:
+        super().__init__(name, array, array.chunks[0] if array.shape else None)
+        self.attributes = attributes_of(array)
+
+
 class ZarrReader(Reader):
     """Holds the address, and opens it in each process that reads. `key` is the array's path in a remote group."""
 
     def __init__(self, place: Any, key: str = "") -> None:
         self._place, self._key = place, key
         self._opened: dict[int, Reader] = {}  # by process
-        self.name = place if isinstance(place, str) else place.name + f"/{key}" * bool(key)
+        self.name = place if isinstance(place, str) else joined_to(place.name, key)
         if isinstance(place, str) and not is_url(place):
             if not any(os.path.exists(os.path.join(place, name)) for name in ("zarr.json", ".zarray", ".zgroup")):
                 raise ValueError(f"{place} is not a Zarr array: it has neither zarr.json nor .zarray.")
@@ -162,9 +168,7 @@ class ZarrReader(Reader):
         first = self._open()
         super().__init__(self.name, (first.length, *first.sample_shape), first.dtype)
         self.grid = first.grid
-        self.attributes = (
-            _attributes_on_disk(self.name) if type(first) is TensorStoreReader else vars(first)["attributes"]
-        )
+        self.attributes = first.attributes if isinstance(first, _OpenZarr) else _attributes_on_disk(self.name)
         self.axes: tuple[str, ...] = tuple(self.attributes.get("_ARRAY_DIMENSIONS") or ())
         self.labels = Labels(self.axes, {}, units_of(self.attributes)) if self.axes else None
 
@@ -195,9 +199,7 @@ class ZarrReader(Reader):
             missing = isinstance(error, FileNotFoundError) or str(error).count("NOT_FOUND") == 2
             kind = FileNotFoundError if missing else PermissionError if isinstance(error, PermissionError) else OSError
             raise kind(f"Can't open a Zarr array at {name}: {error}") from error
-        reader = SlicingReader(name, array, array.chunks[0] if array.shape else None)
-        vars(reader)["attributes"] = attributes_of(array)
-        return reader
+        return _OpenZarr(name, array)
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         opened = self._open()

@@ -53,6 +53,6 @@ class ZipFiles:
         return await asyncio.to_thread(self.read, key, start, end)
 
     def children(self, key: str = "") -> list[str]:
-        folder = self._root + key.strip("/") + "/" * bool(key.strip("/"))
+        folder = self._root + f"{key.strip('/')}/".lstrip("/")
         inside = (name[len(folder) :].partition("/")[0] for name in self._file.namelist() if name.startswith(folder))
         return [name for name in dict.fromkeys(inside) if name]

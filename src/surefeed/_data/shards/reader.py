@@ -21,13 +21,8 @@ class Reader:
         self, own: list[Any], open_piece: Callable[[Any], ShardReader], size: int, shuffle: tuple[int, ...], take: Take
     ) -> None:
         """`shuffle` is the seed, the pass, and the reader's number. `take(function, count)` may try again."""
-        self._own, self._open_piece, self._size, self._shuffle, self._take = (
-            own,
-            open_piece,
-            max(size, 1),
-            shuffle,
-            take,
-        )
+        self._own, self._open_piece, self._shuffle, self._take = own, open_piece, shuffle, take
+        self._size = max(size, 1)
         self._turn = max(1, self._size // _TURNS_IN_BLOCK)
         self._width = _SHARDS_MIXED if size > 1 else 1
         self._open: dict[int, ShardReader] = {}  # by the piece's place, in the order of their turns

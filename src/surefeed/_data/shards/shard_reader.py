@@ -116,4 +116,5 @@ class ShardReader:
 
     def close(self) -> None:
         iterator, self._iterator = self._iterator, None
-        getattr(iterator, "close", int)()
+        if iterator is not None and hasattr(iterator, "close"):
+            iterator.close()

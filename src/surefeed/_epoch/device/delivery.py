@@ -1,10 +1,12 @@
 """Pin batches, or copy them to a device, ahead of the loop."""
 
 import contextlib
+import itertools
 import os
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol, cast
 
 import torch
@@ -12,9 +14,13 @@ import torch
 from surefeed._base import cuda
 from surefeed._base.errors import warn
 from surefeed._batches import collate, samples
+from surefeed._batches.spec import BatchResult
 from surefeed._config import LoaderConfig
 from surefeed._epoch.device.pinning import Pinner
+from surefeed._executors.protocol import open_batch
 from surefeed._fastpath.tables import Deferred
+
+_DELIVERED_AHEAD = 2
 
 
 class Step(Protocol):
@@ -106,15 +112,28 @@ class Delivery:
         """`gpu` is the CUDA device for which batches are pinned. Pictures may then come as bytes and a table."""
         self._step, self._pinner, self.gpu = step, pinner, gpu
         self._thread: ThreadPoolExecutor | None = None
+        # A result that is never handed out takes its batch with it.
+        self._begun: weakref.WeakKeyDictionary[BatchResult, Future[Any]] = weakref.WeakKeyDictionary()
 
-    def ahead(self, open_batch: Callable[[], Any]) -> Callable[[], Any]:
-        """Begin on a batch. Returns the function that hands it out, or raises its error."""
-        self._thread = self._thread or ThreadPoolExecutor(1, "surefeed-delivery")
-        future = self._thread.submit(lambda: self._step.prepare(open_batch()))
-        return lambda: self._step.finish(future.result())
+    def _begin(self, result: BatchResult) -> None:
+        if result not in self._begun:
+            self._thread = self._thread or ThreadPoolExecutor(1, "surefeed-delivery")
+            self._begun[result] = self._thread.submit(self._prepare, result)
 
-    def now(self, batch: Any) -> Any:
-        return self._step.finish(self._step.prepare(batch))
+    def _prepare(self, result: BatchResult) -> Any:
+        return self._step.prepare(open_batch(result))
+
+    def deliver(self, result: BatchResult, upcoming: Iterable[BatchResult | None]) -> Any:
+        """Return this result's batch, and begin on the first of those that follow it."""
+        self._begin(result)
+        for later in itertools.islice(upcoming, _DELIVERED_AHEAD):
+            if later and later.count and later.error is None:
+                self._begin(later)
+        return self._step.finish(self._begun.pop(result).result())
+
+    def deliver_now(self, result: BatchResult) -> Any:
+        """As `deliver`, on the loop's own thread."""
+        return self._step.finish(self._prepare(result))
 
     def close(self) -> None:
         thread, self._thread = self._thread, None

@@ -1,14 +1,13 @@
 """The doctor's examination of one loader."""
 
 import cProfile
-import dataclasses
 import os
 import pstats
 import re
 import time
 import traceback
 import warnings
-from typing import Any, Literal
+from typing import Any
 
 from surefeed import _loader
 from surefeed._base import system
@@ -20,6 +19,7 @@ from surefeed._shipping.packer import size_of
 from surefeed._tools import install
 from surefeed._tools.doctor import own_time, repeats
 from surefeed._tools.doctor.comparison import compare
+from surefeed._tools.doctor.ranks import Ranks
 from surefeed._tools.doctor.report import Findings, ProgressBar
 from surefeed._tools.doctor.trials import Trials
 
@@ -35,16 +35,10 @@ _SAMPLE_ADVICE = (
 )
 
 
-# Whether other ranks are to be compared with this one, and if so whether a doctor runs on them too.
-Ranks = Literal["not compared", "with doctors", "without doctors"]
-
-
 def config_of(loader: Any) -> LoaderConfig:
     """As for a run by itself: no other rank takes part."""
     config = _loader.read(loader) if isinstance(loader, _loader.DataLoader) else install.installation.read(loader)
-    config.options = dataclasses.replace(config.options, uneven_ranks=None)
-    config.rank, config.world_size, config.auto = 0, 1, None
-    return config
+    return config.with_options(uneven_ranks=None).with_settings(rank=0, world_size=1, auto=None)
 
 
 class Checkup:
@@ -76,7 +70,7 @@ class Checkup:
                 del said[heard:]  # they would be about settings that the user did not choose
             except Exception as error:  # finding it is the doctor's job
                 is_of_sample = re.search(r"\bsamples? [\[\d]", "".join(traceback.format_exception_only(error)))
-                report.fault(_describe(error) + f"\n{_SAMPLE_ADVICE}" * bool(is_of_sample))
+                report.fault(f"{_describe(error)}\n{_SAMPLE_ADVICE}" if is_of_sample else _describe(error))
         for warning in said:
             if issubclass(warning.category, LoaderWarning) and not str(warning.message).startswith("Skipped sample"):
                 report.fault(str(warning.message))
@@ -96,16 +90,16 @@ class Checkup:
         largest = sorted(sizes.items(), key=lambda item: -(1 << 62 if item[1] is None else item[1]))[:5]
         total = size_of(spec.dataset)
         texts = [f"{name} {_size(size)}" for name, size in [("dataset", total), *largest]]
-        self._report.rows.append(("shipped", "; ".join(texts)))
+        self._report.add("shipped", "; ".join(texts))
 
     def _compare(self) -> None:
         """Workers go first, so that a crash or a hang takes one of them and not the doctor."""
         self._progress.show(0.2, "comparing workers with num_workers=0")
-        trials, rows, is_stream = self._trials, self._report.rows, not self._trials.has_keys
-        theirs = trials.first_batches(2, _COMPARED_BATCHES + 2 * is_stream)
-        rows.append(("workers", ": ".join(trials.state.start.method)))
+        trials, report, is_stream = self._trials, self._report, not self._trials.has_keys
+        theirs = trials.first_batches(2, _COMPARED_BATCHES + 2 if is_stream else _COMPARED_BATCHES)
+        report.add("workers", ": ".join(trials.state.start.method))
         if trials.state.counters.plan:
-            rows.append(("fast path", trials.state.counters.plan))
+            report.add("fast path", trials.state.counters.plan)
         if is_stream:  # one worker has the whole stream, as the training process does
             theirs = trials.first_batches(1, _COMPARED_BATCHES)
         self._had_workers = trials.state.start.method.name != "none"
@@ -114,7 +108,7 @@ class Checkup:
         except Exception as error:  # passed on, or reported
             if self._config.spec.worker_init_fn is None:
                 raise
-            rows.append(("data", f"not compared: without worker_init_fn, {_describe(error)}"))
+            report.add("data", f"not compared: without worker_init_fn, {_describe(error)}")
             return
         if not ours:
             raise RuntimeError("The loader gives no batch. Check the dataset's length, and drop_last.")
@@ -123,14 +117,10 @@ class Checkup:
         self._unsteady = {field for field, is_same in fields if not is_same}
         if difference := self._first_difference(theirs):
             if is_stream and any(name == "get_worker_info" for _, _, name in self._calls()):
-                rows.append(
-                    (
-                        "data",
-                        "not compared: the stream calls get_worker_info(), so a worker may rightly give another order",
-                    )
-                )
+                why = "the stream calls get_worker_info(), so a worker may rightly give another order"
+                report.add("data", f"not compared: {why}")
                 return
-            rows.append(("data", "DIFFERS between workers and num_workers=0"))
+            report.add("data", "DIFFERS between workers and num_workers=0")
             self._report.fault(
                 f"Workers give other data than num_workers=0 under one seed: first {difference}. Look for state "
                 "that the dataset keeps between samples, or for a use of the process's id or of worker_init_fn."
@@ -144,17 +134,19 @@ class Checkup:
             text = "no field could be compared"
         if self._unsteady:
             text += f"; not compared, as no seed fixes them: {', '.join(sorted(self._unsteady)[:4])}"
-        rows.append(("data", text))
+        report.add("data", text)
 
     def _look_for_repeats(self, caches: dict[str, int]) -> None:
         config, trials = self._config, self._trials
         if cache := repeats.lost_cache(config, caches):
-            self._report.rows.append(("note", cache))
+            self._report.add("note", cache)
         faults = [repeats.repeated_order(config, trials) if trials.has_keys else None]
         if self._baseline is not None and config.options.seed is None and not self._report.faults:
             faults.append(repeats.repeated_draws(trials))
-        if self._ranks != "not compared":
-            faults.append(repeats.shared_with_other_rank(config, trials, has_peer_doctor=self._ranks == "with doctors"))
+        if self._ranks.are_comparable:
+            faults.append(repeats.shared_with_other_rank(config, trials, self._ranks))
+        elif self._ranks.world > 1:
+            self._report.add("note", "The ranks are not compared, as a framework shares out this loader's batches.")
         for fault in filter(None, faults):
             self._report.fault(fault)
 
@@ -186,21 +178,19 @@ class Checkup:
         lines = [f"{fetch:.3g} ms to fetch a sample, {collate:.3g} ms to collate it; {self._busy_share:.0%} on a core"]
         shares = own_time.shares(lambda: self._trials.first_batches(0, _COMPARED_BATCHES, optimize=False))
         lines += [f"{share:.0%} {label}" for label, share in shares[:4] if share >= 0.01]
-        self._report.rows.append(("time", "\n".join(lines)))
+        self._report.add("time", "\n".join(lines))
         decoding = sum(seconds for seconds, (_, _, name) in theirs if _DECODING.search(name))
         if decoding > total / 2:
-            self._report.rows.append(
-                (
-                    "note",
-                    f"{decoding / total:.0%} of the time is decoding. surefeed.cached(function) around the "
-                    f"function that decodes keeps its results for later epochs; leave random augmentation outside it.",
-                )
+            self._report.add(
+                "note",
+                f"{decoding / total:.0%} of the time is decoding. surefeed.cached(function) around the function that "
+                "decodes keeps its results for later epochs; leave random augmentation outside it.",
             )
 
     def _count_cores(self) -> None:
         machine, allowed, quota = os.cpu_count() or 1, system.allowed_cores(), system.quota_cores()
         text = f"{machine} on the machine, {allowed} allowed by affinity, "
-        self._report.rows.append(("cores", text + (f"a quota of {quota:g}" if quota else "no quota")))
+        self._report.add("cores", text + (f"a quota of {quota:g}" if quota else "no quota"))
         workers = self._config.num_workers
         if self._cores < min(workers, machine) and self._busy_share > _MOSTLY_WAITING:
             self._report.fault(
@@ -226,19 +216,20 @@ class Checkup:
                     raise
                 result = f"fails ({type(error).__name__}): not thread-safe"
             lines.append(f"{workers:<13}{width:<13}{result}")
-        self._report.rows.append(("speed", "\n".join(lines)))
+        self._report.add("speed", "\n".join(lines))
         best = settings[0]
         for setting, rate in rates.items():
             if rate > rates[best] * _WORTH_MORE:
                 best = setting
-        self._report.paste = f"num_workers={best[0]}"
-        if best[1] > 1:
-            self._report.paste += f", concurrency={best[1]}"
-            self._report.rows.append(("note", "concurrency needs a dataset that is thread-safe"))
+        if best[1] == 1:
+            self._report.recommend(f"num_workers={best[0]}")
+        else:
+            self._report.recommend(f"num_workers={best[0]}, concurrency={best[1]}")
+            self._report.add("note", "concurrency needs a dataset that is thread-safe")
         if trace:
             self._trials.rate(self._config.num_workers or max(best[0], 1), self._config.options.concurrency)
             self._trials.write_trace(trace)
-            self._report.rows.append(("trace", f"{trace} (open it in Perfetto)"))
+            self._report.add("trace", f"{trace} (open it in Perfetto)")
 
 
 def _size(size: int | None) -> str:

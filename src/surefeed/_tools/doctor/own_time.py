@@ -22,11 +22,9 @@ def _label(frame: FrameType) -> str | None:
         return None
     if origins.is_own_name(frame.f_globals.get("__name__")):
         name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
-        return (
-            None
-            if name in ("<listcomp>", "<dictcomp>")
-            else f"{name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
-        )
+        if name in ("<listcomp>", "<dictcomp>"):
+            return None
+        return f"{name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
     kind = type(frame.f_locals.get("self")) if code.co_name in _ENTRIES else object
     return kind.__name__ if _OF_TRANSFORMS.search(kind.__module__) and kind.__name__ != "Compose" else None
 

@@ -1,22 +1,20 @@
 """What a loader can't see from one rank or one epoch: samples on two ranks, repeated orders and draws, lost caches."""
 
-import datetime
 import itertools
-import pickle
 import zlib
 from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from surefeed._base import torch_internals
 from surefeed._batches import samples, seeds
 from surefeed._config import LoaderConfig
 from surefeed._introspection import sketch
 from surefeed._order.samplers import innermost
 from surefeed._tools.doctor.comparison import compare
+from surefeed._tools.doctor.ranks import Ranks
 from surefeed._tools.doctor.trials import Trials
 
-_BATCHES, _WAIT_SECONDS, _FEWEST_TO_TELL = 4, 20, 12
+_BATCHES, _FEWEST_TO_TELL = 4, 12
 
 
 def _indices(keys: list[Any], config: LoaderConfig) -> list[Any]:
@@ -35,20 +33,13 @@ def marks_of(config: LoaderConfig, trials: Trials) -> set[Any]:
     return set(map(_digest, trials.first_batches(max(config.num_workers, 1), _BATCHES, seeded=False)))
 
 
-def publish(marks: set[Any]) -> None:
-    """On another rank than the first, which reports."""
-    torch_internals.default_store().set(f"surefeed/doctor/{torch_internals.rank_and_world()[0]}", pickle.dumps(marks))
-
-
-def shared_with_other_rank(config: LoaderConfig, trials: Trials, *, has_peer_doctor: bool) -> str | None:
-    world, sampler = torch_internals.rank_and_world()[1], innermost(config.index_sampler)
-    if world == 1 or getattr(sampler, "replacement", False):
+def shared_with_other_rank(config: LoaderConfig, trials: Trials, ranks: Ranks) -> str | None:
+    world, sampler = ranks.world, innermost(config.index_sampler)
+    if getattr(sampler, "replacement", False):
         return None
     own = marks_of(config, trials)
-    if has_peer_doctor:  # the last rank is no tensor-parallel peer of the first, unless all are
-        store, key = torch_internals.default_store(), f"surefeed/doctor/{world - 1}"
-        store.wait([key], datetime.timedelta(seconds=_WAIT_SECONDS))
-        both = len(own & pickle.loads(store.get(key)))
+    if ranks.have_doctors:
+        both = len(own & ranks.marks_of_last())
         if both < (world if trials.has_keys else _BATCHES):  # so many may be padding
             return None
         what = "samples" if trials.has_keys else "batches"
@@ -71,7 +62,7 @@ def repeated_order(config: LoaderConfig, trials: Trials) -> str | None:
     falls = sum(later < earlier for earlier, later in itertools.pairwise(numbers))
     if falls < len(first) / 4:  # it does not shuffle
         return None
-    if [*map(seeds.key_bytes, trials.draw_keys())] != [*map(seeds.key_bytes, trials.keys)]:
+    if [*map(seeds.key_bytes, trials.draw_keys(len(trials.keys)))] != [*map(seeds.key_bytes, trials.keys)]:
         return None
     name = type(sampler).__name__
     return f"{name} shuffles, but gives the same order in every epoch. Seed its generator once, not in __iter__."

@@ -3,28 +3,39 @@
 import sys
 import textwrap
 
-_SCREEN_COLUMNS = 100
+_TEXT_COLUMNS = 90
+_MOST_LINES = 16  # of one finding
 
 
 class Findings:
     def __init__(self) -> None:
-        self.rows: list[tuple[str, str]] = []
+        self._rows: list[tuple[str, str]] = []
         self.faults: list[str] = []
-        self.paste = self.verdict = ""
+        self._arguments = self._verdict = ""
+
+    def add(self, title: str, text: str) -> None:
+        self._rows.append((title, text))
 
     def fault(self, text: str) -> None:
         if text not in self.faults:
             self.faults.append(text)
 
+    def recommend(self, arguments: str) -> None:
+        """These were the fastest, and are printed for the user to paste."""
+        self._arguments = arguments
+
+    def conclude(self, limit: str, verdict: str) -> None:
+        self._verdict = verdict
+        if limit in ("model", "sampler"):  # no other arguments would help
+            self._arguments = ""
+
     def __str__(self) -> str:
-        rows = [*self.rows, *(("FAULT", text) for text in self.faults)]
-        rows += [("faults", "no fault found")] * (not self.faults)
-        rows += [("verdict", self.verdict)] * bool(self.verdict)
+        faults = [("FAULT", text) for text in self.faults] or [("faults", "no fault found")]
         lines = []
-        for title, text in rows:
-            parts = [textwrap.wrap(line, _SCREEN_COLUMNS - 10) for line in text.splitlines()]
-            lines += [f"{'' if i else title:<10}{line}" for i, line in enumerate(sum(parts, [])[:16])]  # noqa: RUF017
-        return "\n".join(lines + [f"{'use':<10}{self.paste}"] * bool(self.paste))
+        for title, text in (*self._rows, *faults, ("verdict", self._verdict), ("use", self._arguments)):
+            wrapped = [part for line in text.splitlines() for part in textwrap.wrap(line, _TEXT_COLUMNS)]
+            lines += [f"{'' if place else title:<10}{part}" for place, part in enumerate(wrapped[:_MOST_LINES])]
+        return "\n".join(lines)
 
 
 class ProgressBar:
@@ -35,7 +46,10 @@ class ProgressBar:
 
     def show(self, fraction: float, what: str) -> None:
         line = f"[{'#' * round(20 * fraction):<20}] {fraction:4.0%} {what}"
-        print(f"\r\x1b[K{line}" if self._redraws else line, end="\n" * (not self._redraws), file=sys.stderr, flush=True)
+        if self._redraws:
+            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+        else:
+            print(line, file=sys.stderr, flush=True)
 
     def clear(self) -> None:
         if self._redraws:

@@ -27,6 +27,7 @@ from surefeed._epoch.loader_state import LoaderState
 from surefeed._order.by_kind import order_type
 from surefeed._pickling.failures import summarize
 from surefeed._tools.doctor.report import Findings
+from surefeed._tools.doctor.trials import for_trial
 
 _STUCK_SECONDS = 120.0
 _VOTERS, _SHOWN = 2000, 3
@@ -69,30 +70,24 @@ def _keys(config: LoaderConfig) -> tuple[Any, Any]:
 
 def _one_by_one(given: LoaderConfig) -> tuple[LoaderConfig, Any]:
     """Settings under which a bad sample is skipped whatever it does, and the keys, unless it is a stream."""
-    config, dataset, keys = copy.copy(given), given.spec.dataset, None
-    batched = config.spec.batched
-    config.num_workers = max(given.num_workers, 1)  # a stream may count on its number of workers
+    dataset, keys, batched = given.spec.dataset, None, given.spec.batched
+    workers = max(given.num_workers, 1)  # a stream may count on its number of workers
     if order_type(given).is_shared:
         dataset, keys = _keys(given)
-        config.num_workers = system.usable_cores()
-    sampler: Any = itertools.repeat(None) if keys is None else keys
-    config.index_sampler = torch.utils.data.BatchSampler(sampler, 1, False) if batched else sampler
+        workers = system.usable_cores()
+    indices: Any = itertools.repeat(None) if keys is None else keys
+    sampler = torch.utils.data.BatchSampler(indices, 1, False) if batched else indices
     collate_fn = _inspect if batched else _inspect_unbatched
-    config.spec = dataclasses.replace(
-        config.spec, dataset=dataset, collate_fn=collate_fn, batch_size=1 if batched else None, drop_last=False
+    spec = dataclasses.replace(
+        given.spec, dataset=dataset, collate_fn=collate_fn, batch_size=1 if batched else None, drop_last=False
     )
-    config.options = dataclasses.replace(
-        config.options,
+    config = for_trial(given, spec=spec, index_sampler=sampler, num_workers=workers, timeout=0).with_options(
         seed=None,
-        device=None,
-        cluster=None,
         max_skipped_samples=sys.maxsize,
         max_restarts=sys.maxsize,
         refill_skipped=False,
-        sample_timeout_seconds=config.options.sample_timeout_seconds or _STUCK_SECONDS,
+        sample_timeout_seconds=given.options.sample_timeout_seconds or _STUCK_SECONDS,
     )
-    config.keyed = config.wants_persistent = config.pin_memory = False
-    config.timeout, config.in_order, config.generator, config.reported_length = 0, True, None, None
     return config, keys
 
 
@@ -141,7 +136,8 @@ class _Scan:
 
 def _as_text(cell: str) -> str:
     """A spreadsheet would run a cell that begins as a formula does."""
-    return "'" * (cell.lstrip().startswith(_FORMULA_STARTS) or cell.startswith(("\t", "\r"))) + cell
+    is_formula = cell.lstrip().startswith(_FORMULA_STARTS) or cell.startswith(("\t", "\r"))
+    return f"'{cell}" if is_formula else cell
 
 
 def run(config: LoaderConfig, path: str, report: Findings) -> None:
@@ -156,7 +152,7 @@ def run(config: LoaderConfig, path: str, report: Findings) -> None:
     with open(path, "w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         cells = [[_as_text(cell) for cell in (sample.identity, sample.path or "", text)] for sample, text in rows]
         csv.writer(file).writerows([["index", "path", "error"], *cells])
-    report.rows.append(("scan", f"{scan.count:,} samples loaded; {len(rows):,} bad, listed in {path}"))
+    report.add("scan", f"{scan.count:,} samples loaded; {len(rows):,} bad, listed in {path}")
     if rows:
         shown = [f"sample {sample}: {text.splitlines()[0]:.200}" for sample, text in rows[:_SHOWN]]
         advice = f"Mend or remove them. max_skipped_samples={len(rows)} with refill_skipped=True gets past all but NaN."

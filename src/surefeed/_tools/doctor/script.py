@@ -6,17 +6,16 @@ import os
 import runpy
 import sys
 import threading
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import psutil
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from surefeed._base import system
 from surefeed._tools import inherit
 from surefeed._tools.doctor.report import Findings, ProgressBar
 
 if TYPE_CHECKING:
+    from surefeed._config import LoaderConfig
     from surefeed._tools.doctor.loaders import Built, Loaders
+    from surefeed._tools.doctor.ranks import Ranks
     from surefeed._tools.doctor.steps import Steps
 
 _OTHERS_NAMED = 4
@@ -32,31 +31,6 @@ class _Examined(BaseException):
     """Ends the script."""
 
 
-def _other_ranks() -> list[psutil.Process]:
-    """Those that the script has started, as Lightning does, with their own children."""
-    found = []
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if child.environ().get("LOCAL_RANK", "0") != "0":
-                found += [child, *child.children(recursive=True)]
-    return found
-
-
-@contextlib.contextmanager
-def _alone() -> Iterator[bool]:
-    """Other ranks are paused, and ended only afterwards: their launcher would answer by ending this one."""
-    ranks = _other_ranks()
-    try:
-        for rank in ranks:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                rank.suspend()
-        yield bool(ranks)
-    finally:
-        for rank in ranks:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                rank.kill()
-
-
 class _Visit:
     """Nothing imports torch before the script does."""
 
@@ -69,6 +43,7 @@ class _Visit:
         self._findings: Findings | None = None  # until they are printed
         self._waiting: Built | None = None  # the loader whose steps are yet to be timed
         self._steps: Steps | None = None
+        self._ranks: Ranks | None = None
 
     def _is_scripts(self) -> bool:
         """Not so a loader of the dataset's own."""
@@ -83,93 +58,92 @@ class _Visit:
 
     def on_iterating(self, loader: Any) -> Any:
         """Return the iterator that the script gets in place of the loader's own, if any."""
-        if self._waiting and loader is self._waiting.loader and os.getpid() == self._pid:
-            return self._take_steps(self._waiting)
+        if self._waiting and os.getpid() == self._pid and self._waiting.is_served_by(loader):
+            return self._take_steps(loader)
         chosen = self._is_scripts() and self.loaders and self.loaders.choose(loader)
         if not chosen or not self._busy.acquire(blocking=False):
             return None
-        self._examine(chosen, may_step=True)
-        if self._waiting is None:
-            raise _Examined
+        if not self._examine(chosen, may_step=threading.current_thread() is threading.main_thread()):
+            self._end_script()
+        self._waiting = chosen
         self.progress.show(1, "taking a few of the script's steps")
-        return self._take_steps(chosen) if loader is chosen.loader else None
-
-    def _take_steps(self, chosen: "Built") -> "Steps":
-        from surefeed._tools.doctor import checkup, steps
-
-        def end() -> None:
-            self.finish()
-            raise _Examined
-
-        if self._steps is not None:
-            self._steps.verdict()  # the script has only peeked at it
-        self._steps = steps.Steps(checkup.config_of(chosen.loader), end)
-        return self._steps
+        return self._take_steps(loader) if loader is chosen.loader else None
 
     def on_end(self) -> None:
         if self.loaders and (chosen := self.loaders.choose(None)) and self._busy.acquire(blocking=False):
             self._examine(chosen, may_step=False)
-
-    def _examine(self, chosen: "Built", *, may_step: bool) -> None:
-        """Examine the loader. The script then goes on for a few steps, if it is sound and needs no other rank."""
-        from surefeed._base import torch_internals
-        from surefeed._tools.doctor import checkup, repeats, steps, trials
-
-        world, is_first = torch_internals.rank_and_world()[1], os.environ.get("RANK", "0") == "0"
-        compares = (
-            world > 1 and "accelerate" not in sys.modules and not self._request.scan
-        )  # it shards after the loader
-        if not is_first:  # under torchrun, each rank has a doctor
-            if compares:
-                config = checkup.config_of(chosen.loader)
-                repeats.publish(repeats.marks_of(config, trials.Trials(config, {})))
-            self.status = 0
-            return
-        with _alone() as had_ranks:
-            has_doctors = not had_ranks and "TORCHELASTIC_RUN_ID" in os.environ
-            ranks = "not compared" if not compares else "with doctors" if has_doctors else "without doctors"
-            self._findings = report = self._report(chosen, ranks)
-            is_sound = not report.faults and not self._request.scan
-            is_main = threading.current_thread() is threading.main_thread()
-            if is_sound and may_step and is_main and world == 1 and not had_ranks:
-                self._waiting = chosen
-                return
-            if is_sound:
-                self._steps = steps.Steps(checkup.config_of(chosen.loader), lambda: None)
-                collections.deque(self._steps, maxlen=0)
-                report.rows.append(("note", "The verdict is of the loader alone, without the script's steps."))
             self.finish()
-        if had_ranks or not is_main:
-            sys.stdout.flush()
-            os._exit(self.status or 0)  # unwinding would wait for the ranks, or not stop the script
 
-    def finish(self) -> None:
-        """Print the report, if there is one that has not been printed."""
-        report, self._findings, self._waiting = self._findings, None, None
-        if report is None:
-            return
+    def _take_steps(self, loader: Any) -> "Steps":
+        from surefeed._tools.doctor import checkup, steps
+
+        assert self._ranks
         if self._steps is not None:
-            limit, report.verdict = self._steps.verdict()
-            report.paste = "" if limit in ("model", "sampler") else report.paste  # no other setting would help
-        self.progress.clear()
-        print(report, file=sys.__stdout__, flush=True)
-        self.status = int(bool(report.faults))
+            self._steps.close()  # the script has only peeked at it
+        self._steps = steps.Steps(checkup.config_of(loader), self._ranks.all_go_on, self._end_script)
+        return self._steps
 
-    def _report(self, chosen: "Built", ranks: Any) -> Findings:
+    def _examine(self, chosen: "Built", *, may_step: bool) -> bool:
+        """Examine the loader. Returns whether the script goes on for a few steps, as it does if that is sound."""
+        from surefeed._tools.doctor import checkup, repeats, steps, trials
+        from surefeed._tools.doctor.ranks import Ranks
+
+        self._ranks = ranks = Ranks()
+        config = checkup.config_of(chosen.loader)
+        may_step = may_step and ranks.can_step and not self._request.scan
+        if not ranks.is_first:  # it reports nothing
+            self.status = 0
+            if ranks.have_doctors and not self._request.scan:
+                ranks.publish(repeats.marks_of(config, trials.Trials(config, {})))
+            return ranks.all_go_on(may_step)
+
+        with ranks.paused():
+            self._findings = report = self._report(chosen, config, ranks)
+        if ranks.all_go_on(may_step and not report.faults):
+            return True
+        if not report.faults and not self._request.scan:
+            self._steps = steps.Steps(config, bool, lambda: None)
+            collections.deque(self._steps, maxlen=0)
+            report.add("note", "The verdict is of the loader alone, without the script's steps.")
+        return False
+
+    def _report(self, chosen: "Built", config: "LoaderConfig", ranks: "Ranks") -> Findings:
         from surefeed._tools.doctor import checkup, scan
 
         assert self.loaders
-        report, config = Findings(), checkup.config_of(chosen.loader)
-        settings = f"batch_size={config.batch_size}, num_workers={config.num_workers}"
-        report.rows.append(("loader", f"{chosen}; {settings}"))
+        report = Findings()
+        report.add("loader", f"{chosen}; batch_size={config.batch_size}, num_workers={config.num_workers}")
         if others := [f"--loader {built}" for built in self.loaders.built if built is not chosen]:
-            report.rows.append(("others", "\n".join(others[:_OTHERS_NAMED])))
+            report.add("others", "\n".join(others[:_OTHERS_NAMED]))
         if self._request.scan:
             self.progress.clear()
             scan.run(config, self._request.scan, report)
         else:
             checkup.Checkup(config, report, self.progress, ranks).run(self._request.trace)
         return report
+
+    def _end_script(self) -> NoReturn:
+        self.finish()
+        has_started_ranks = self._ranks is not None and self._ranks.were_started_here
+        if has_started_ranks or threading.current_thread() is not threading.main_thread():
+            sys.stdout.flush()
+            os._exit(self.status or 0)  # unwinding would wait for the ranks, or not stop the script
+        raise _Examined
+
+    def finish(self) -> None:
+        """Print the report, if there is one that has not been printed, and end the ranks that the script started."""
+        report, steps = self._findings, self._steps
+        self._findings = self._steps = self._waiting = None
+        if steps is not None:
+            steps.close()
+        if report is not None:
+            if steps is not None:
+                report.conclude(*steps.verdict())
+            self.progress.clear()
+            print(report, file=sys.__stdout__, flush=True)
+            self.status = 1 if report.faults else 0
+        if self._ranks:
+            self._ranks.end()
 
 
 def examine_script(words: list[str], is_module: bool, request: Request) -> int:

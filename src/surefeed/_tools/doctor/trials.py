@@ -1,8 +1,6 @@
 """Short runs of a loader's dataset with other settings, and what can be read off them."""
 
 import contextlib
-import copy
-import dataclasses
 import itertools
 import json
 import time
@@ -11,6 +9,7 @@ from typing import Any
 
 from surefeed._batches.spec import Located
 from surefeed._config import LoaderConfig
+from surefeed._epoch.counters import Counters
 from surefeed._epoch.epoch import Epoch
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._order.by_kind import order_type
@@ -19,6 +18,13 @@ from surefeed._order.order import END
 _KEYS_DRAWN, _FEWEST_KEYS = 2000, 8
 _TIMEOUT_SECONDS = 30.0
 _TRIAL_SECONDS = 1.0
+
+
+def for_trial(config: LoaderConfig, **settings: Any) -> LoaderConfig:
+    """Return a copy that loads on this machine, in order, for one epoch, and draws from no generator of the user's."""
+    plain = {"keyed": False, "wants_persistent": False, "pin_memory": False, "in_order": True}
+    plain_config = config.with_options(device=None, cluster=None).with_settings(**plain)
+    return plain_config.with_settings(generator=None, reported_length=None, **settings)
 
 
 class _Endless:
@@ -39,14 +45,13 @@ class Trials:
         self.keys = self.draw_keys() if self.has_keys else []
         self.state = LoaderState()
 
-    def draw_keys(self) -> list[Any]:
-        """Return the first keys of a pass, or as many as a slow sampler gives in a moment."""
+    def draw_keys(self, count: int | None = None) -> list[Any]:
+        """Return the first keys of a pass. With no `count`, a slow sampler gives as many as it can in a moment."""
         order, deadline = order_type(self._config)(self._config, 0), time.perf_counter() + _TRIAL_SECONDS
         keys: list[Any] = []
-        wanted = len(vars(self).get("keys", ())) or _KEYS_DRAWN
-        while len(keys) < wanted and (key := order.draw()) is not END:
+        while len(keys) < (count or _KEYS_DRAWN) and (key := order.draw()) is not END:
             keys.append(key)
-            if wanted == _KEYS_DRAWN and len(keys) >= _FEWEST_KEYS and time.perf_counter() > deadline:
+            if count is None and len(keys) >= _FEWEST_KEYS and time.perf_counter() > deadline:
                 break
         return keys
 
@@ -54,24 +59,18 @@ class Trials:
     def _running(
         self, workers: int, concurrency: int, *, timed: bool, seeded: bool = True, optimize: bool = True
     ) -> Iterator[Iterator[Any]]:
-        config = copy.copy(self._config)
-        config.options = dataclasses.replace(
-            config.options,
+        given = self._config
+        timeout = (given.timeout or _TIMEOUT_SECONDS) if workers else 0
+        sampler = given.index_sampler
+        if self.has_keys:
+            sampler = _Endless(self.keys, getattr(sampler, "batch_size", None)) if timed else self.keys
+        config = for_trial(given, num_workers=workers, timeout=timeout, index_sampler=sampler).with_options(
             seed=0 if seeded and not timed else None,
-            optimize=optimize and config.options.optimize,
+            optimize=optimize and given.options.optimize,
             concurrency=concurrency,
-            device=None,
-            cluster=None,
             stall_warning_seconds=None,
         )
-        config.num_workers, config.timeout = workers, (config.timeout or _TIMEOUT_SECONDS) * bool(workers)
-        config.keyed = config.wants_persistent = config.pin_memory = False
-        config.generator, config.reported_length, config.in_order = None, None, True
-        if self.has_keys:
-            size = getattr(config.index_sampler, "batch_size", None)
-            config.index_sampler = _Endless(self.keys, size) if timed else self.keys
-        self.state = LoaderState()
-        self.state.counters.trace = []
+        self.state = LoaderState(counters=Counters(keeps_trace=True))
         epoch = Epoch(config, self.state)
 
         def batches() -> Iterator[Any]:
