@@ -42,13 +42,14 @@ def fresh_loader(*arguments, **options):
 
 
 def unchecked(loader):
-    loader._loader_state.start.is_checked = True
+    loader._loader_state.start.note_checked()
     return loader
 
 
 def in_worker(function, workers=1, checked=False):
     loader = fresh_loader(Calling(lambda _: function()), None, collate_fn=lambda x: x, num_workers=workers)
-    loader._loader_state.start.is_checked = not checked
+    if not checked:
+        unchecked(loader)
     return next(iter(loader))
 
 

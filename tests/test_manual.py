@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,15 +10,16 @@ from support import PROGRAMS, run_apart, write
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-# The page on Ray is left out, as its examples need a cluster.
 PAGES = [p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if EXAMPLE.search(p.read_text())]
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "cluster.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples(page, tmp_path):
     source = "\n".join([(PROGRAMS / "manual_setup.py").read_text(), *EXAMPLE.findall(page.read_text())])
-    assert "Traceback" not in run_apart(write(tmp_path / "examples.py", source), cwd=tmp_path)[1]
+    with tempfile.TemporaryDirectory() as short:  # Ray's sockets need a short path
+        _, errors = run_apart(write(tmp_path / "examples.py", source), cwd=tmp_path, env={"RAY_TMPDIR": short})
+    assert "Traceback" not in errors
 
 
 def test_the_api_page_is_current():

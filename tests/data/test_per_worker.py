@@ -6,6 +6,7 @@ import threading
 import pytest
 from support import Calling, flat
 
+import surefeed
 from surefeed import PerWorker
 
 
@@ -39,3 +40,11 @@ def test_each_process_and_thread_opens_its_own(Loader, concurrency):
     assert dataset[3] == 3
     assert flat(Loader(dataset, num_workers=2, concurrency=concurrency)) == list(range(40))
     base.close()
+
+
+def test_the_advice_for_a_connection_names_the_function_that_opens_one():
+    connection = pytest.importorskip("psycopg2.extensions").connection
+    dataset = Calling(int)
+    dataset.database = connection.__new__(connection)  # the real class, with no server behind it
+    with pytest.warns(surefeed.FallbackWarning, match=r"dataset\.database to surefeed\.PerWorker\(psycopg2\.connect, "):
+        assert flat(surefeed.DataLoader(dataset, num_workers=1, multiprocessing_context="spawn")) == [*range(8)]

@@ -3,12 +3,14 @@
 import json
 import os
 import signal  # noqa: F401
+import time  # noqa: F401
 import warnings  # noqa: F401
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import xarray
+import zarr
 from PIL import Image
 
 import surefeed  # noqa: F401
@@ -25,3 +27,5 @@ for day in range(3):
     weather = xarray.Dataset(dict.fromkeys(("t2m", "msl"), (("time", "y"), np.ones((24, 3)))), {"time": hours})
     weather.to_netcdf(f"data/day{day}.nc")
 np.save("data/clips.npy", np.zeros((64, 2, 4, 4), "u1"))
+np.save("data/labels.npy", np.arange(64))
+zarr.create_array("data/frames.zarr", data=np.zeros((1000, 8, 8), "u1"), chunks=(50, 8, 8))

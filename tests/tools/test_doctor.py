@@ -110,6 +110,7 @@ lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, lo
 def test_under_lightning_with_two_ranks(tmp_path):
     report = examine(tmp_path, LIGHTNING, status=0, runner=run_apart)
     assert "Tensor, built at train.py:7; batch_size=8" in report and "built at train.py:9" in report
+    assert "verdict The" in report and "without the script's steps" not in report
 
 
 @pytest.mark.long
@@ -200,6 +201,13 @@ def test_an_order_and_draws_that_repeat(tmp_path):
     assert "same order in every epoch" in report and "batch[1] changes from epoch to epoch" in report
 
 
+def on_two_ranks(folder, source, status):
+    launcher = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 -m surefeed doctor".split()
+    out, err = run_apart(*launcher, write(folder / "train.py", source), status=status)
+    assert status or "Traceback" not in err
+    return " ".join(out.split())
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("seed", "status"), [("0", 0), ("dist.get_rank()", 1)])
 def test_samples_that_two_ranks_train_on(tmp_path, seed, status):
@@ -208,6 +216,74 @@ dist.init_process_group("gloo")
 sampler = torch.utils.data.DistributedSampler(range(64), seed={seed})
 list(torch.utils.data.DataLoader(range(64), 4, sampler=sampler))
 """
-    launcher = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 -m surefeed doctor".split()
-    out, _ = run_apart(*launcher, write(tmp_path / "train.py", source), status=status)
-    assert ("both train on" in out) == bool(status)
+    assert ("both train on" in on_two_ranks(tmp_path, source, status)) == bool(status)
+
+
+@pytest.mark.long
+def test_two_ranks_take_real_steps_until_the_first_runs_out(tmp_path):
+    source = """import time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+own = range(0, 400, 2) if dist.get_rank() == 0 else range(1, 49, 2)
+for batch in torch.utils.data.DataLoader(range(400), 4, sampler=own):
+    time.sleep(0.05)
+    dist.all_reduce(batch)
+    print(f"step of {dist.get_rank()}.", flush=True)
+"""
+    report = on_two_ranks(tmp_path, source, 0)
+    assert report.count("step of 0.") == report.count("step of 1.") == 6
+    assert report.count("verdict The loader is not the limit") == 1
+
+
+ACCELERATE = """import accelerate, time, torch
+class Numbers(torch.utils.data.IterableDataset):
+    def __iter__(self): return iter(range(640))
+accelerator = accelerate.Accelerator(cpu=True)
+loader = torch.utils.data.DataLoader(%s)
+for batch in %s:
+    time.sleep(0.05)
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("range(640), 4, shuffle=True", "no fault found verdict The loader is not the limit"),
+        ("Numbers(), 4", "The ranks are not compared"),  # rank 0 reads for all
+    ],
+)
+def test_under_accelerate_with_two_ranks(tmp_path, arguments, words):
+    report = on_two_ranks(tmp_path, ACCELERATE % (arguments, "accelerator.prepare(loader)"), 0)
+    assert words in report and report.count("not compared") == words.count("not compared")
+
+
+@pytest.mark.long
+def test_ranks_are_compared_where_accelerate_is_only_imported(tmp_path):
+    source = """import accelerate, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+list(torch.utils.data.DataLoader(range(64), 4, shuffle=True))
+"""
+    assert "both train on 64 of the 64 samples" in on_two_ranks(tmp_path, source, 1)
+
+
+@pytest.mark.long
+def test_a_peek_before_prepare_does_not_let_the_script_train_to_its_end(tmp_path):
+    source = ACCELERATE % ("range(6400), 4, shuffle=True", "(next(iter(loader)), accelerator.prepare(loader))[1]")
+    report = examine(tmp_path, source + "print('finished')", status=0)
+    assert "verdict The loader is not the limit" in report and "finished" not in report
+
+
+def test_time_goes_to_the_transform_and_never_to_what_it_calls(tmp_path):
+    pytest.importorskip("albumentations")
+    source = """import os
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+import albumentations as A, numpy as np, torch
+class Data:
+    transform = A.Compose([A.HorizontalFlip(p=1), A.MedianBlur(blur_limit=(9, 9), p=1)])
+    picture = np.random.default_rng(0).integers(0, 256, (256, 256, 3), "u1")
+    def __len__(self): return 32
+    def __getitem__(self, i): return self.transform(image=self.picture)["image"][0, 0]
+list(torch.utils.data.DataLoader(Data(), 4))
+"""
+    shares = examine(tmp_path, source, status=0).partition("on a core ")[2].split()
+    assert shares[1] == "MedianBlur" and "cv2" not in shares

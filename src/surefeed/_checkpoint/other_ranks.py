@@ -59,7 +59,9 @@ def adapted(config: LoaderConfig, state: dict[str, Any]) -> tuple[dict[str, Any]
     if (replicas, state["batch_size"], state["world_size"]) == (now["replicas"], config.batch_size, config.world_size):
         return state, ""
     origin = state["order"]["origin"]
-    epochs = [None] * (config.batch_size is not None) + origin["epochs"][-1:]
+    epochs = origin["epochs"][-1:]
+    if config.batch_size is not None:  # the batch sampler comes first, and has no epoch
+        epochs = [None, *epochs]
     order = {"origin": {"epochs": epochs, "states": [None] * len(epochs), "generators": {}}}
     stretch = [[replicas, state["batches"] * size]] if state["batches"] else []
     return state | {

@@ -250,3 +250,16 @@ def test_a_default_device_is_obeyed(options):
     loader = DataLoader(Calling(lambda i: (torch.ones(2), i, np.ones(2)), 600), 200, **options)
     with torch.device("meta"):
         assert {part.device.type for batch in loader for part in batch} == {"meta"}
+
+
+def test_planned_rows_draw_a_new_seed_after_close_as_new_workers_do(gpu):
+    rows = torch.utils.data.TensorDataset(torch.arange(600))
+
+    def second_epoch(**options):
+        torch.manual_seed(0)
+        with DataLoader(rows, 50, shuffle=True, num_workers=2, persistent_workers=True, **options) as loader:
+            list(loader)
+            loader.close()
+            return list(loader), torch.rand(())
+
+    assert_same(second_epoch(pin_memory=True), second_epoch())

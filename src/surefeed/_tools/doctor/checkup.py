@@ -4,7 +4,6 @@ import cProfile
 import os
 import pstats
 import re
-import time
 import traceback
 import warnings
 from typing import Any
@@ -167,11 +166,10 @@ class Checkup:
         if self._baseline is None:
             return
         self._progress.show(0.35, "timing samples")
-        wall, busy = time.perf_counter(), time.process_time()
         calls = self._calls()
-        self._busy_share = min(1.0, (time.process_time() - busy) / (time.perf_counter() - wall))
         stats = self._trials.state.stats(self._config)
-
+        # Time in which other programs had the core is no waiting of the samples'.
+        self._busy_share = 1 - stats.blocked_seconds / (stats.fetch_seconds + stats.collate_seconds)
         total = sum(entry[2] for entry in calls.values())
         theirs = [(entry[2], where) for where, entry in calls.items() if not where[0].startswith(PACKAGE)]
         fetch, collate = (1000 * seconds / stats.samples for seconds in (stats.fetch_seconds, stats.collate_seconds))
