@@ -1,11 +1,15 @@
-"""What recovery, seeds and checkpoints cost on the rows workload."""
+"""What recovery, seeds, checkpoints and `stats()` cost on the rows workload."""
 
 import operator
 import statistics
+import timeit
 from collections.abc import Iterator
+from time import perf_counter
 from typing import Any
 
 import surefeed
+from surefeed._batches.spec import BatchResult
+from surefeed._epoch.counters import Counters
 
 from . import measure, peers
 from .workloads import Rows
@@ -16,6 +20,30 @@ def _saving(dataset: Rows) -> Iterator[Any]:
         for batch in loader:
             loader.state_dict()
             yield batch
+
+
+def _counting_seconds() -> float:
+    """Return what the training process spends on `stats()` for each batch, with its readings of the clock."""
+    counters, result = Counters(), BatchResult()
+
+    def count() -> None:
+        asked = perf_counter()
+        began = perf_counter()
+        counters.add_sampling(perf_counter() - began)
+        counters.add_batch(0, result, asked, asked, perf_counter())
+
+    return statistics.median(timeit.repeat(count, number=10_000, repeat=21)) / 10_000
+
+
+def _counting() -> str:
+    """It is too small to show in a comparison of rates, so it is timed by itself."""
+    dataset, rows = Rows(), []
+    for workers in (2, 0):
+        with surefeed.DataLoader(dataset, dataset.batch_size, num_workers=workers) as loader:
+            batch = dataset.batch_size / measure.steady_rate(loader, dataset.check)
+        counting = _counting_seconds()
+        rows.append([workers, measure.number(batch * 1e6), measure.number(counting * 1e6), f"{counting / batch:.1%}"])
+    return measure.table("Counting for `stats()`, on rows", ["workers", "a batch (µs)", "counting (µs)", "share"], rows)
 
 
 def run() -> Iterator[str]:
@@ -39,3 +67,5 @@ def run() -> Iterator[str]:
     shares = {name: statistics.median(map(operator.truediv, found, first)) for name, found in rates.items()}
     rows = [[name, measure.Figure(found), f"{shares[name]:.0%}"] for name, found in rates.items()]
     yield measure.table("Bookkeeping, on rows", ["setting", "samples/s", "of the first, turn by turn"], rows)
+    running.clear()
+    yield _counting()
