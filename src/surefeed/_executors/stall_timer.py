@@ -15,8 +15,8 @@ _IMPORT_GRACE_SECONDS = 120.0
 class Stopwatch:
     """Counts only the time in which someone kept looking at it. A job that was suspended has not been waiting."""
 
-    def __init__(self) -> None:
-        self.seconds, self._last = 0.0, time.perf_counter()
+    def __init__(self, seconds: float = 0.0) -> None:
+        self.seconds, self._last = seconds, time.perf_counter()
 
     def tick(self) -> float:
         now = time.perf_counter()
@@ -42,8 +42,7 @@ class Wait:
 
     def __init__(self, timer: StallTimer, waited: float = 0.0) -> None:
         """`waited` is how long ago it began."""
-        self._timer, self._stopwatch = timer, Stopwatch()
-        self._stopwatch.seconds = min(waited, timer.interval)
+        self._timer, self._stopwatch = timer, Stopwatch(min(waited, timer.interval))
         self._quiet_from, self._has_warned = 0.0, False
 
     def heard(self) -> None:

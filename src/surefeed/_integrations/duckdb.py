@@ -63,7 +63,7 @@ def reduce_duckdb(connection: Any, packer: Packing) -> Any:
         changed = dict(set(rows(settings)) - set(fresh.sql(settings).fetchall()))
     for name in ("access_mode", "temp_directory", "allocator_flush_threshold", "max_temp_directory_size"):
         changed.pop(name, None)
-    packer.sent.reopens = True
+    packer.sent.note_reopening()
     return _duckdb, (path and existing_file(path, connection, packer), changed)
 
 

@@ -41,7 +41,7 @@ def reduce_h5py(node: Any, packer: Packing) -> Any:
         raise Unshippable(node, "an HDF5 object whose file is no longer found")
     if file.mode != "r":
         raise Unshippable(node, 'in an HDF5 file that is open for writing; open it with mode "r"')
-    packer.sent.reopens = True
+    packer.sent.note_reopening()
     _, slots, size, weight = file.id.get_access_plist().get_cache()
     options = {"swmr": file.swmr_mode, "rdcc_nslots": slots, "rdcc_nbytes": size, "rdcc_w0": weight}
     access = file.id.get_access_plist()

@@ -86,10 +86,8 @@ class Contents:
                 importlib.import_module(name)
         settings.apply(manifest.settings, defaults, forward_log)
         if manifest.tracker is not None:
-            importlib.import_module("multiprocessing.resource_tracker")._resource_tracker._fd = self._descriptors[
-                manifest.tracker
-            ]
-
+            tracker = importlib.import_module("multiprocessing.resource_tracker")._resource_tracker
+            tracker._fd = self._descriptors[manifest.tracker]
         sys.meta_path.insert(0, _Finder(manifest))  # type: ignore[arg-type]
         spec: DatasetSpec = self.load(received)[1]
         for library in integrations.loaded():

@@ -38,18 +38,19 @@ class Packing(Protocol):
 class SentDescriptors:
     """With `remote`, the payload goes to another machine, and nothing can be shared with it."""
 
-    def __init__(self, remote: bool) -> None:
-        self.remote = remote
+    def __init__(self, remote: bool, imports: set[str]) -> None:
+        """`imports` gathers the libraries that the server is to import ahead."""
+        self.remote, self.imports = remote, imports
         self.descriptors: list[int] = []
         self.reopens = False  # something is opened on arrival, which forked workers must not share
-        self.shares = False  # some of it is the same thing in both processes, not a copy
-        self.imports: set[str] = set()  # libraries for the server to import ahead
         self._numbers: dict[int, int] = {}
         self._owners: list[Any] = []
 
+    def note_reopening(self) -> None:
+        self.reopens = True
+
     def share(self, culprit: Any, what: str) -> None:
         """Called for everything that is shared rather than copied. Raises if that can't be."""
-        self.shares = True
         if self.remote:
             raise Unshippable(culprit, f"{what}, which can't cross machines")
 

@@ -11,7 +11,7 @@ import sys
 import threading
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cloudpickle
@@ -48,17 +48,25 @@ class Packer(cloudpickle.Pickler):
     A class may take charge with `__surefeed_reduce__(sent)`.
     """
 
-    def __init__(self, file: Any, *, remote: bool, known: CodePacker | None = None) -> None:
+    def __init__(
+        self,
+        file: Any,
+        *,
+        remote: bool,
+        known: CodePacker | None = None,
+        offers: Sequence[changes.Setting] = (),
+        trail: list[Any] | None = None,
+    ) -> None:
+        """Each of the `offers` travels once the code is seen to use it. `trail` gets each object that is no builtin."""
         self.large: list[memoryview] = []
         super().__init__(file, protocol=5, buffer_callback=functools.partial(_keep_inline, self.large))
-        self.sent = SentDescriptors(remote)
         self.code = CodePacker(self.can_ship, known)
-        self.sent.imports = self.code.libraries
+        self.sent = SentDescriptors(remote, self.code.libraries)
         self.buffers = BufferPacker(self.sent)
-        self.offers: list[changes.Setting] = []  # each travels once the code is seen to use it
+        self.offers = list(offers)  # those that have not travelled yet
 
         self.lent: dict[int, Any] = {}
-        self.trail: list[Any] | None = None  # if set, gets every object that is not a builtin
+        self._trail = trail
         self._tried: dict[int, tuple[Any, bool]] = {}
         self._losses = lossy.Losses(self.can_ship)
         self._singletons = instances.singletons()
@@ -80,10 +88,13 @@ class Packer(cloudpickle.Pickler):
     def _remainder(self) -> list[Any]:
         """What the things shipped so far call for. It ends with a further round."""
         steps = self.code.remainder() + self._losses.steps(self.code.names | self.code.strings)
-        offers, self.offers = self.offers, []
-        for change in offers:
-            steps.append(step_of(change)) if self.code.uses(change) else self.offers.append(change)
+        steps += [step_of(change) for change in self.offers if self.code.uses(change)]
+        self.offer(self.offers)
         return [*steps, Later(self._remainder)] if steps else []
+
+    def offer(self, settings: Sequence[changes.Setting]) -> None:
+        """Keep those of these settings that the code shipped so far does not use, for later payloads."""
+        self.offers = [change for change in settings if not self.code.uses(change)]
 
     def can_ship(self, thing: Any) -> bool:
         """For the parts that may stay behind, such as a cache's entries."""
@@ -106,8 +117,8 @@ class Packer(cloudpickle.Pickler):
         kind = type(thing)
         if kind is Call:
             return NotImplemented
-        if self.trail is not None:
-            self.trail.append(thing)
+        if self._trail is not None:
+            self._trail.append(thing)
         if id(thing) in self._singletons:
             return self._singletons[id(thing)]
         try:

@@ -97,8 +97,7 @@ class Payload:
         self._roots = roots | _by_path(patches)
         for tries_left in reversed(range(_TRIES)):
             self._dump = io.BytesIO()
-            self.packer = Packer(self._dump, remote=remote, known=known)
-            self.packer.offers = self._offers
+            self.packer = Packer(self._dump, remote=remote, known=known, offers=self._offers)
             # `__main__` is always there, for pickles that the dataset reads to find their classes in.
             main = self.packer.code.namespace(origins.namespace_of(sys.modules["__main__"]))
             parts = [main, *(step_of(change) for change in patches)], content
@@ -126,9 +125,8 @@ class Payload:
                 f"something that it holds keeps changing while it is copied ({error}); let the thread that "
                 "writes to it finish before the epoch starts"
             )
-        tracer = Packer(io.BytesIO(), remote=self.remote)
         trail: list[Any] = []
-        tracer.trail, tracer.offers = trail, self._offers
+        tracer = Packer(io.BytesIO(), remote=self.remote, offers=self._offers, trail=trail)
         roots = self._roots | _by_path(filter(self.packer.code.uses, self._offers))
         with contextlib.suppress(Exception):  # it fails again on purpose, to leave its trail
             tracer.pack(*parts)
@@ -294,7 +292,7 @@ def pack(spec: DatasetSpec, importer: Importer, workers: int, remote: bool = Fal
     code = payload.packer.code
     if may_change:
         code.frozen = FrozenGlobals(code.namespaces)
-    payload.packer.offers = [change for change in changes if not code.uses(change)]  # for later payloads
+    payload.packer.offer(changes)
     found = settings.capture(code.strings if remote else None)
     tracker = found.get("machine", {}).get("tracker")
     if tracker is not None:  # with its own, a worker would unlink the shared memory that it attaches to

@@ -161,7 +161,7 @@ class _Loop:
         for number, storage in self._link.received.synced_storages:
             tensors.storage_bytes(storage).data[:] = begin.synced[number]
         if not self._patch(config):
-            self._sender.is_done = True
+            self._sender.stop_serving()
             self._link.send(Outdated())
         else:
             self._start_epoch(config)

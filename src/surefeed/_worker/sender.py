@@ -56,6 +56,9 @@ class Sender:
         if self._logs_generators:
             self._generators.at_start()
 
+    def stop_serving(self) -> None:
+        self.is_done = True
+
     def log_generators(self) -> None:
         """Save the generators' states now, so that a successor goes on from here."""
         if self._logs_generators:

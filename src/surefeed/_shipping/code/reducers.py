@@ -114,14 +114,8 @@ class CodePacker:
         if name is None:
             space = self.namespace(namespace_of(module))
             space.is_reached = True
-            return (
-                _same,
-                (space,),
-                [self._bind(space, [n for n in space.values if n in self.names])],
-                None,
-                None,
-                ignore,
-            )
+            steps = [self._bind(space, [each for each in space.values if each in self.names])]
+            return _same, (space,), steps, None, None, ignore
         self.libraries.add(name)
         self._library_modules[name] = module
         return importlib.import_module, (name,)

@@ -59,7 +59,7 @@ def reduce_file(file: Any, packer: Packing) -> Any:
             return getattr, (sys, name)
     if file.closed:
         return _closed, (getattr(file, "name", None),)
-    packer.sent.reopens = True
+    packer.sent.note_reopening()
     if isinstance(file, io.FileIO):
         return _reduce_raw(file, packer)
     if file.writable():
@@ -159,5 +159,5 @@ def _closed(name: Any) -> io.FileIO:
 def existing_file(path: str, culprit: Any, packer: Packing) -> FileIdentity:
     if not os.path.exists(path):
         raise Unshippable(culprit, f"a handle of {path!r}, which is no longer found")
-    packer.sent.reopens = True
+    packer.sent.note_reopening()
     return FileIdentity.of(path, os.stat(path), packer.sent.remote)

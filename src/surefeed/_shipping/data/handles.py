@@ -39,7 +39,7 @@ def _process_pool(pool: Any, _: Packing) -> Any:
 
 
 def _pool(pool: Any, packer: Packing) -> Any:
-    packer.sent.reopens = True
+    packer.sent.note_reopening()
     return type(pool), (pool._processes, pool._initializer, pool._initargs)
 
 
@@ -117,7 +117,7 @@ def _reopen_connection(kind: type, fd: int, readable: bool, writable: bool) -> A
 def _local_only(what: str) -> Reducer:
     def reduce(thing: Any, packer: Packing) -> Any:
         packer.sent.share(thing, what)
-        packer.sent.reopens = True
+        packer.sent.note_reopening()
         return NotImplemented
 
     return reduce

@@ -48,11 +48,8 @@ class Regions:
         region = _parse(self._lines[at])
         for line in self._lines[at + 1 :] if region.end < address + size else ():  # advice splits a mapping
             more = _parse(line)
-            if (more.start, more.inode, more.offset - more.start) != (
-                region.end,
-                region.inode,
-                region.offset - region.start,
-            ):
+            is_same_file = more.inode == region.inode and more.offset - more.start == region.offset - region.start
+            if more.start != region.end or not is_same_file:
                 break
             region = region._replace(end=more.end)
         return region if address + size <= region.end and SLAB_NAME not in region.path else None

@@ -32,6 +32,7 @@ _STATE_WORDS = re.compile(r"init(ed|ialized)|pid$|started|running|loaded|counter
 _THREAD_COUNT = re.compile(r"threads$", re.I)
 _SETTER = re.compile(r"(set|enable|disable|use|configure)(_|[A-Z]|$)")
 _COLLATE_TABLE = "torch.utils.data._utils.collate:default_collate_fn_map"
+_FILLED_IN_PLACE = (dict, list, set, collections.OrderedDict, collections.defaultdict)
 ABSENT = ("absent",)
 
 _originals: dict[tuple[str, str], Any] = {}
@@ -189,7 +190,10 @@ def _apply(module: str, owner: str, name: str, value: Any, merge: bool) -> None:
     target = getattr(target, owner) if owner else target
     if name.endswith("()"):
         function = getattr(target, name[:-2])
-        function(**value) if merge else function(value)
+        if merge:
+            function(**value)
+        else:
+            function(value)
         return
     if name.endswith("="):
         setattr(target, name[:-1], value)
@@ -201,13 +205,14 @@ def _apply(module: str, owner: str, name: str, value: Any, merge: bool) -> None:
             target.register(kind, function)
     elif merge and current is not None:
         (current.extend if isinstance(current, list) else current.update)(value)
-    elif type(value) in (dict, list, set, collections.OrderedDict, collections.defaultdict) and type(current) is type(
-        value
-    ):
+    elif type(value) in _FILLED_IN_PLACE and type(current) is type(value):
         current.clear()  # in place: other modules may have imported it by name
         (current.extend if isinstance(current, list) else current.update)(value)
     elif _is_same_kind_of_state(current, value):
-        current.__setitem__(..., value) if type(value) is np.ndarray else vars(current).update(vars(value))
+        if type(value) is np.ndarray:
+            current[...] = value
+        else:
+            vars(current).update(vars(value))
     elif isinstance(target, type):
         type.__setattr__(target, name, value)
     else:
