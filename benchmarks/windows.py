@@ -16,6 +16,7 @@ import surefeed
 from . import measure
 
 ROWS, CHUNK, FRAME, WINDOW, BATCH, FILES = 65_536, 64, (32, 32), 20, 32, 128
+ALONG_FILES = (1, 10, 80)
 CACHE_BYTES = 128 << 20  # half of the data
 
 
@@ -91,6 +92,30 @@ def _limit(root: str) -> float:
     return ROWS / (time.perf_counter() - began)
 
 
+def _write_days(root: str) -> None:
+    """Write the same 1,920 hours as one NetCDF file, as 10, and as 80."""
+    import xarray
+
+    values = np.random.default_rng(0).integers(0, 64, (1920, 96, 96), "u1").astype("f4")
+    values[:, 0, 0] = np.arange(len(values))
+    hours = np.datetime64("2020-01-01", "ns") + np.arange(len(values)) * np.timedelta64(1, "h")
+    whole = xarray.Dataset({"v": (("time", "y", "x"), values)}, {"time": hours, "y": range(96), "x": range(96)})
+    for files in ALONG_FILES:
+        for number, part in enumerate(np.split(np.arange(len(values)), files)):
+            encoding = {"v": {"zlib": True, "chunksizes": (24, 96, 96)}}
+            whole.isel(time=part).to_netcdf(f"{root}/{files}_{number}.nc", encoding=encoding)
+
+
+def _along() -> str:
+    with tempfile.TemporaryDirectory() as root:
+        _write_days(root)
+        options = {"variables": "v", "along": "time"}
+        trials = {str(files): functools.partial(_epoch, f"{root}/{files}_*.nc", **options) for files in ALONG_FILES}
+        found = {files: rate for files, (rate, _) in measure.interleaved(trials, times=3).items()}
+    rows = [[files, rate, f"{rate.median / found['1'].median:.0%}"] for files, rate in found.items()]
+    return measure.table("NetCDF files along one time axis", ["files", "windows/s", "of one file"], rows)
+
+
 def run() -> Iterator[str]:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as root:
@@ -113,3 +138,4 @@ def run() -> Iterator[str]:
     yield measure.table(
         "Shuffled windows", ["source", "windows/s", "of the limit", "÷ best peer", "decodes a chunk"], rows
     )
+    yield _along()

@@ -2,12 +2,14 @@
 
 import collections
 import contextlib
+import functools
 import importlib
+import inspect
 import os
 import posixpath
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,6 +21,15 @@ from surefeed._data.arrays.readers import Reader, Static, of_xarray
 from surefeed._data.arrays.remote import RemoteFiles, is_installed, require
 
 _MAX_OPEN = 32
+
+
+@functools.cache
+def _options_for(opener: Callable[..., Any]) -> dict[str, bool]:
+    """xarray's indexes take half the time of opening a small file, and nothing here looks up a label."""
+    options = {"cache": False, "decode_times": False, "decode_timedelta": False}
+    if "create_default_indexes" in inspect.signature(opener).parameters:  # since xarray 2025.7
+        options["create_default_indexes"] = False
+    return options
 
 
 class Container(NamedTuple):
@@ -38,9 +49,8 @@ class Container(NamedTuple):
             file = require("h5py", self.name).File(target, "r")
         else:
             xarray = require("xarray", self.name, "'surefeed[netcdf]'")
-            options = {"cache": False, "decode_times": False, "decode_timedelta": False}
-            options |= {"group": self.group} if self.group else {}  # type: ignore[dict-item]
-            file = (xarray.open_groups if all_groups else xarray.open_dataset)(target, **options)
+            opener = xarray.open_groups if all_groups else xarray.open_dataset
+            file = opener(target, **_options_for(opener), **({"group": self.group} if self.group else {}))
         _open_files.hold_over_forks("h5py" in sys.modules)
         return file
 
