@@ -47,7 +47,8 @@ def unchecked(loader):
 
 
 def in_worker(function, workers=1, checked=False):
-    loader = fresh_loader(Calling(lambda _: function()), None, collate_fn=lambda x: x, num_workers=workers)
+    options = {"collate_fn": lambda x: x, "num_workers": workers, "multiprocessing_context": "spawn"}
+    loader = surefeed.DataLoader(Calling(lambda _: function()), None, **options)
     if not checked:
         unchecked(loader)
     return next(iter(loader))
