@@ -128,7 +128,8 @@ def started(*arguments, env=None, **options):
     mark = uuid.uuid4().hex
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.PIPE, "text": True} | options
     paths = os.pathsep.join(filter(None, [str(PROGRAMS.parent), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"TEST_PROGRAM": mark, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo"} | (env or {})
+    own = {"TEST_PROGRAM": mark, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "PYTHONFAULTHANDLER": "1"}
+    environment = os.environ | own | (env or {})
     line = [sys.executable, *map(str, arguments)]
     with subprocess.Popen(line, env=environment, start_new_session=True, **options) as program:
         program.family = lambda: _marked(mark)
@@ -153,9 +154,21 @@ def _marked(mark):
     return found
 
 
+def _where_it_hangs(program):
+    """Return the end of the program's output, with the stack of each of its Python processes."""
+    for process in program.family():
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(signal.SIGABRT)
+    out, err = program.communicate(timeout=30)
+    return f"{out[-2000:]}\n{err[-20000:]}"
+
+
 def run(*arguments, status=0, input=None, seconds=220, **options):
     with started(*arguments, **options) as program:
-        out, err = program.communicate(input, timeout=seconds)
+        try:
+            out, err = program.communicate(input, timeout=seconds)
+        except subprocess.TimeoutExpired:
+            pytest.fail(f"It has not ended after {seconds} s.\n{_where_it_hangs(program)}", pytrace=False)
     assert program.returncode == status, f"{out[-4000:]}\n{err[-6000:]}"
     return out, err
 
