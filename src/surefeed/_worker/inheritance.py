@@ -43,6 +43,9 @@ class Inheritance:
         self._inodes = {fd: statuses[fd].st_ino for fd in self.connections if fd in statuses}
         self._guard = guard
         self._has_threads = threading.active_count() > 1
+        # A fork that went through the loggers would have to copy the page of each.
+        self._loggers = logs.capture()
+        self._own_handlers = logs.handlers_where(lambda handler: origins.is_own_class(type(handler)))
 
     @property
     def lost_threads(self) -> LostThreads | None:
@@ -83,9 +86,8 @@ class Inheritance:
             )
         self._writing.begin(self._writers)
         link.received.open_for_writing += reversed(self._writers)
-        own_handlers = logs.handlers_where(lambda handler: origins.is_own_class(type(handler)))
-        logs.forward(logs.capture(), link.log)
-        logs.keep_here(own_handlers)
+        logs.forward(self._loggers, link.log)
+        logs.keep_here(self._own_handlers)
         _become_child_of_multiprocessing(lifeline)
         if type(sys.stdout) is io.TextIOWrapper and not sys.stdout.closed:  # so that a kill loses nothing
             sys.stdout.reconfigure(line_buffering=True)

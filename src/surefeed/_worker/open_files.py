@@ -17,6 +17,8 @@ from surefeed._base.system import is_locked
 from surefeed._introspection import origins
 from surefeed._worker import process
 
+# The kernel takes about 15 ms to list all locks, in which it could be asked about this many single files.
+_WORTH_LISTING_LOCKS = 200
 _BINARY = {io.BufferedWriter, io.BufferedRandom}
 _BUFFERED = {*_BINARY, io.TextIOWrapper}
 # The Python objects over each file that is open for writing, by its descriptor and inode.
@@ -157,12 +159,11 @@ def keep_locks(files: list[OpenFile]) -> None:
     """A lock belongs to the open file, not to its path. Send `flock` on a locked one to the original."""
     import fcntl
 
-    locked = system.locked_inodes() if files else set()
-    originals = {
-        file.fd: (os.dup(file.fd), file.inode)
-        for file in files
-        if file.reads and file.inode in locked and is_locked(file.fd)
-    }
+    candidates = [file for file in files if file.reads]
+    if len(candidates) > _WORTH_LISTING_LOCKS:
+        locked = system.locked_inodes()
+        candidates = [file for file in candidates if file.inode in locked]
+    originals = {file.fd: (os.dup(file.fd), file.inode) for file in candidates if is_locked(file.fd)}
     if not originals:
         return
     stock = fcntl.flock

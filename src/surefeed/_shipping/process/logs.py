@@ -43,9 +43,12 @@ class _Forward(logging.Handler):
 def forward(found: tuple[int, dict[str, Any]], send: Callable[[str, Any], None]) -> None:
     for name, (level, propagate, disabled, handled) in found[1].items():
         logger = logging.getLogger(name)
-        logger.level, logger.propagate, logger.disabled = level, propagate, disabled
+        if logger.level != level:  # setting a level goes through all loggers, to clear what they have cached
+            logger.setLevel(level)
+        logger.propagate, logger.disabled = propagate, disabled
         logger.handlers[:] = [] if handled is None else [_Forward(name, handled, send)]
-    logging.disable(found[0])  # also clears the loggers' cached levels
+    if logging.root.manager.disable != found[0]:
+        logging.disable(found[0])
 
 
 def handlers_where(matches: Callable[[logging.Handler], bool]) -> list[PlacedHandler]:
