@@ -1,5 +1,6 @@
 """What a forked worker inherits, and must neither share nor repeat."""
 
+import contextlib
 import fcntl
 import multiprocessing
 import tempfile
@@ -36,6 +37,13 @@ def test_a_file_that_is_open_for_both_has_an_offset_for_each_worker(context, end
             return file.read(9000) == b"%09d" % index * 1000
 
         assert load(read, context, 400) == [True] * 400 and file.tell() == 400 * 9001
+
+
+def test_a_lock_is_found_among_many_open_files(context):
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(250)]
+        fcntl.flock(files[7], fcntl.LOCK_EX)
+        assert load(lambda index: fcntl.flock(files[7], fcntl.LOCK_EX | fcntl.LOCK_NB) or index, context) == [*range(8)]
 
 
 @pytest.mark.parametrize("mode", ["w", "a", "w+"])

@@ -29,6 +29,8 @@ class _Threads:
 class ChunkCache:
     """Without a slot, it decodes what each batch needs and keeps nothing."""
 
+    __surefeed_opaque__ = True  # what it holds is no change to the dataset, so persistent workers go on
+
     def __init__(self, reader: Reader, slots: int) -> None:
         assert reader.grid
         self._reader, self._grid = reader, reader.grid
