@@ -34,3 +34,13 @@ def test_workers_go_on(make, tmp_path, context):
     with surefeed.DataLoader(dataset, 4, collate_fn=workers_of, **options) as loader:
         first, *later = (set(flat(loader)) for _ in range(3))
     assert len(first) == 2 and later == [first, first]
+
+
+def test_workers_go_on_after_the_program_has_read_a_sample(tmp_path, context):
+    """Zarr's codecs note things on their first use."""
+    dataset, options = chunked(tmp_path)
+    options |= {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": context}
+    with surefeed.DataLoader(dataset, 4, collate_fn=workers_of, **options) as loader:
+        first = set(flat(loader))
+        assert dataset[7] == 7
+        assert set(flat(loader)) == first

@@ -146,6 +146,8 @@ def _attributes_on_disk(folder: str) -> dict[str, Any]:
 
 
 class _OpenZarr(SlicingReader):
+    __surefeed_opaque__ = True  # each process opens its own, so what Zarr keeps in it is no part of the dataset
+
     def __init__(self, name: str, array: Any) -> None:
         super().__init__(name, array, array.chunks[0] if array.shape else None)
         self.attributes = attributes_of(array)
