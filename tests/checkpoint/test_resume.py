@@ -252,6 +252,12 @@ def test_a_streams_state_needs_its_own_rank_and_workers(change):
         loader.load_state_dict(loader.state_dict() | change)
 
 
+def check_saved_state(file, name, loader):
+    saved = json.loads((Path(__file__).parent / file).read_text())[name]
+    loader.load_state_dict(saved["state"])
+    assert flat(loader) == saved["rest"]
+
+
 def saved_loaders():
     table = surefeed.ArrayDataset(np.arange(12))
     return {
@@ -264,10 +270,7 @@ def saved_loaders():
 
 @pytest.mark.parametrize("name", ["seed", "generator", "stream", "chunks"])
 def test_states_of_format_1_still_open(name):
-    saved = json.loads((Path(__file__).parent / "format_1.json").read_text())[name]
-    loader = saved_loaders()[name]
-    loader.load_state_dict(saved["state"])
-    assert flat(loader) == saved["rest"]
+    check_saved_state("format_1.json", name, saved_loaders()[name])
 
 
 def saved_in_format_3():
@@ -285,10 +288,7 @@ def saved_in_format_3():
 @pytest.mark.filterwarnings("ignore:This stream has no exact state")
 @pytest.mark.parametrize("name", ["shards", "resharded", "replayed"])
 def test_states_of_format_3_still_open(name):
-    saved = json.loads((Path(__file__).parent / "format_3.json").read_text())[name]
-    loader = saved_in_format_3()[name]
-    loader.load_state_dict(saved["state"])
-    assert flat(loader) == saved["rest"]
+    check_saved_state("format_3.json", name, saved_in_format_3()[name])
 
 
 def saved_in_format_2():
@@ -304,7 +304,4 @@ def saved_in_format_2():
 
 @pytest.mark.parametrize("name", ["weighted", "resharded", "skipped"])
 def test_states_of_format_2_still_open(name):
-    saved = json.loads((Path(__file__).parent / "format_2.json").read_text())[name]
-    loader = saved_in_format_2()[name]
-    loader.load_state_dict(saved["state"])
-    assert flat(loader) == saved["rest"]
+    check_saved_state("format_2.json", name, saved_in_format_2()[name])
