@@ -1,5 +1,6 @@
 """Hugging Face's streams: their state, and their epoch on other machines."""
 
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -45,7 +46,7 @@ def _streams(dataset: Any, depth: int = 3) -> Iterator[Any]:
         yield dataset
     elif depth:
         parts = dataset if isinstance(dataset, (list, tuple)) else getattr(dataset, "__dict__", {}).values()
-        for part in list(parts)[:100]:
+        for part in list(itertools.islice(parts, 100)):
             yield from _streams(part, depth - 1)
 
 
