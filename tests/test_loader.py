@@ -203,6 +203,73 @@ def test_data_pipes_are_sharded_and_shuffled_as_by_torch():
     assert epochs(DataLoader) == epochs(Stock)
 
 
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_sampler_that_skips_once_does_so_with_workers(lazy):
+    class Resumed:
+        done = 4
+
+        def __iter__(self):
+            rest, self.done = [[index] for index in range(self.done, 6)], 0
+            return (batch for batch in rest) if lazy else iter(rest)
+
+    loader = DataLoader(range(6), batch_sampler=Resumed(), num_workers=2)
+    assert [flat(loader), flat(loader)] == [[4, 5], list(range(6))]
+
+
+def test_a_batch_sampler_that_draws_and_counts_keeps_torchs_order():
+    class Buckets:
+        def __iter__(self):
+            batches = torch.randperm(12).view(4, 3).tolist()
+            self.count = len(batches)
+            return iter(batches)
+
+    def order(kind):
+        torch.manual_seed(0)
+        return flat(kind(range(12), batch_sampler=Buckets(), num_workers=1))
+
+    assert order(DataLoader) == order(Stock)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("size", [1, 100, 20_000])
+def test_a_buffer_that_is_reused_is_right_at_any_size(size, workers):
+    frame, sample = np.zeros(size, np.float32), {}
+
+    def read(index):
+        frame[:] = index // 100 * index  # the first frames are black
+        sample.update(frame=torch.from_numpy(frame), index=index)
+        return sample
+
+    for batch in DataLoader(Calling(read, 400), 8, num_workers=workers):
+        assert batch["frame"][:, -1].tolist() == (batch["index"] // 100 * batch["index"]).tolist()
+        assert len(batch["index"].unique()) == 8
+
+
+def test_a_forgotten_set_epoch_keeps_its_order_and_gets_one_warning():
+    loader = DataLoader(range(12), sampler=torch.utils.data.DistributedSampler(range(12), 1, 0))
+    with pytest.warns(surefeed.LoaderWarning, match="set_epoch") as warned:
+        assert flat(loader) == flat(loader) == flat(loader)
+    assert len(warned) == 1
+
+
+def test_a_seed_works_under_a_batch_sampler_that_never_ends():
+    class Forever:
+        def __init__(self, sampler):
+            self.sampler = sampler
+
+        def __iter__(self):
+            while True:
+                yield from self.sampler
+
+    def rows(workers):
+        loader = DataLoader(range(12), 4, shuffle=True, seed=0, num_workers=workers)
+        vars(loader)["batch_sampler"] = Forever(loader.batch_sampler)
+        return flat(batch for batch, _ in zip(loader, range(6)))
+
+    found = rows(0)
+    assert found == rows(2) and found[:12] != found[12:] and sorted(found) == sorted([*range(12)] * 2)
+
+
 def test_a_loader_inside_a_dataset():
     inner = Calling(lambda index: sum(flat(DataLoader(range(index + 2), num_workers=1))), 2)
     assert flat(DataLoader(inner, num_workers=1)) == [1, 3]
@@ -220,7 +287,7 @@ def test_own_generator_is_seeded_apart_unless_worker_init_fn_does_that():
         get_worker_info().dataset.random = np.random.default_rng(get_worker_info().seed)
 
     loader = DataLoader(Own(), num_workers=2)
-    assert len(set(flat(loader) + flat(loader))) == 16
+    assert len(set(flat(loader) + flat(loader))) == 16 - 3  # each new worker's first sample is left as it is
     draws = []
     for kind in (DataLoader, torch.utils.data.DataLoader):
         torch.manual_seed(0)

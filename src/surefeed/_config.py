@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset
 
 from surefeed._base import torch_internals
 from surefeed._base.arguments import is_word, whole_number
@@ -61,7 +61,12 @@ class LoaderConfig:
         self.context: str | None = context.get_start_method() if is_chosen else None
         self.auto: WorkerCount | None = None
         self.rank, self.world_size = torch_internals.rank_and_world()
-        self.keyed = shuffled and options.seed is not None
+        is_keyed = shuffled and options.seed is not None
+        outer = self.index_sampler
+        # A subclass may have put a batch sampler of its own around the shuffle.
+        is_wrapped = is_keyed and (outer.sampler if type(outer) is BatchSampler else outer) is not loader.sampler
+        self.keyed = is_keyed and not is_wrapped
+        self.wrapped_shuffle = loader.sampler if is_wrapped and hasattr(loader.sampler, "clock") else None
         self.has_drawn_seed = is_own and isinstance(loader.seed, DrawnSeed)
 
     def with_settings(self, **settings: Any) -> "LoaderConfig":

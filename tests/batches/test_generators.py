@@ -3,15 +3,19 @@ import random
 import numpy as np
 import pytest
 import torch
-from support import Calling, Sharded, flat, own_share
+from support import Calling, Sharded, flat
 
 from surefeed import DataLoader
 
 
 class Jitter:
-    def __init__(self):
-        self.legacy, self.new, self.plain = np.random.RandomState(0), np.random.default_rng(0), random.Random(0)
-        self.parts = [{"torch": torch.Generator().manual_seed(0)}]
+    def __init__(self, seed=0):
+        self.legacy, self.new, self.plain = (
+            np.random.RandomState(seed),
+            np.random.default_rng(seed),
+            random.Random(seed),
+        )
+        self.parts = [{"torch": torch.Generator().manual_seed(seed)}]
 
     def __call__(self, _):
         last = torch.rand((), generator=self.parts[0]["torch"], dtype=torch.float64)
@@ -32,20 +36,47 @@ def test_with_a_seed_each_is_seeded_for_each_batch_and_the_trainers_are_left_alo
 
 
 def test_each_of_many_parts_is_reached():
-    parts = torch.utils.data.ConcatDataset([Calling(Jitter(), 1) for _ in range(150)])
+    parts = torch.utils.data.ConcatDataset([Calling(Jitter(seed), 1) for seed in range(150)])
     assert len(set(flat(flat(DataLoader(parts, 10, seed=0, num_workers=1))))) == 600
 
 
-def test_a_streams_transform_is_seeded_and_its_own_shuffle_is_not():
-    class Shuffled(Sharded):
-        def __iter__(self):
-            order = self.shuffler.permutation(self.length)
-            return (np.append(self.function(0), order[at]) for at in own_share(self.length))
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_streams_own_generators_are_never_touched(seed):
+    jitter = Jitter()
+    stream = Sharded(lambda index: np.append(jitter(0), index))
+    expected = flat(torch.utils.data.DataLoader(stream, 2, num_workers=2))
+    assert flat(DataLoader(stream, 2, num_workers=2, seed=seed)) == expected
 
-    stream = Shuffled(Jitter())
-    stream.shuffler = np.random.default_rng(0)
-    rows = np.array(flat(DataLoader(stream, 2, num_workers=2, seed=0)))
-    assert sorted(rows[:, 4]) == list(range(20)) and len(set(rows[:, :4].flat)) == 80
+
+def test_only_a_workers_first_draw_comes_again_also_in_a_loader_that_is_built_anew():
+    dataset = Calling(Jitter())
+    draws = [row for _ in range(3) for row in flat(DataLoader(dataset, 2, num_workers=2))]
+    assert [len(set(column)) for column in zip(*draws)] == [24 - 5] * 4
+    assert draws[:2] == flat(DataLoader(Calling(Jitter(), 2)))
+
+
+def test_a_later_part_may_build_its_split_on_first_use():
+    class Split:
+        rng, rows = np.random.default_rng(0), None
+
+        def __call__(self, index):
+            self.rows = self.rng.permutation(20) if self.rows is None else self.rows
+            return int(self.rows[index])
+
+    parts = torch.utils.data.ConcatDataset([range(20, 30), Calling(Split(), 20)])
+    assert sorted(flat(DataLoader(parts, 2, num_workers=2))) == list(range(30))
+
+
+def test_with_a_seed_a_generators_own_state_counts_and_a_resume_keeps_it():
+    def loader(own_seed):
+        rng = np.random.default_rng(own_seed)
+        return DataLoader(Calling(lambda _: rng.random()), 2, seed=0)
+
+    assert flat(loader(1)) == flat(loader(1)) and not set(flat(loader(1))) & set(flat(loader(2)))
+    first, resumed = loader(None), loader(None)
+    next(batches := iter(first))
+    resumed.load_state_dict(first.state_dict())
+    assert flat(resumed) == flat(batches)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:albumentations")
@@ -60,3 +91,5 @@ def test_albumentations(monkeypatch):
             torch.manual_seed(0)
             loader = DataLoader(dataset, 2, num_workers=2, seed=seed)
             assert len(set(flat(loader) + flat(loader))) == 32
+        stream = Sharded(dataset.function, 16)
+        assert len(set(flat(DataLoader(stream, 2, num_workers=2)))) == 16

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import saved_datasets
 import torch
 from support import Calling, Sharded, Stateful, flat, noise
 from torch.utils import data
@@ -86,7 +87,7 @@ class _Count:
         lambda: {},
         lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
         lambda: {"sampler": data.WeightedRandomSampler([1.0] * 9, 9, generator=torch.Generator().manual_seed(2))},
-        lambda: {"sampler": data.DistributedSampler(range(9), 1, 0, seed=4)},
+        lambda: {"sampler": data.DistributedSampler(range(9), 1, 0, seed=4), "seed": 0},
         lambda: {"sampler": Counting()},
     ],
 )
@@ -227,7 +228,7 @@ def test_an_empty_state_starts_afresh_and_states_are_fresh_dicts():
         ({"batch_size": 3}, "batch_size=3"),
         ({"world_size": 2}, "world_size=2"),
         ({"seed": 1}, "seed=1"),
-        ({"format": 4}, "format 4"),
+        ({"format": 5}, "format 5"),
         ({"format": None}, "'format'"),
         ({"batches": "2"}, "'batches'"),
         ({"batches": 99}, "'batches'"),
@@ -289,6 +290,24 @@ def saved_in_format_3():
 @pytest.mark.parametrize("name", ["shards", "resharded", "replayed"])
 def test_states_of_format_3_still_open(name):
     check_saved_state("format_3.json", name, saved_in_format_3()[name])
+
+
+@pytest.mark.filterwarnings("ignore:This stream has no exact state")
+@pytest.mark.parametrize("name", saved_datasets.LOADERS)
+def test_states_of_format_3_go_on_as_their_epoch_began(name):
+    check_saved_state("format_3_cures.json", name, saved_datasets.LOADERS[name]())
+
+
+def test_a_sampler_with_another_order_is_refused():
+    class Unseeded:
+        def __iter__(self):
+            return iter(np.random.default_rng().permutation(100).tolist())
+
+    loader = DataLoader(range(100), 10, sampler=Unseeded())
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="another order"):
+        iter(loader)
 
 
 def saved_in_format_2():

@@ -68,7 +68,7 @@ def test_all_workers_share_it_across_epochs_and_it_keeps_what_fits(Loader, clust
 @pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(1)])
 def test_a_function_that_draws_is_refused(draw):
     for concurrency in (1, 2):
-        with pytest.raises(RuntimeError, match="draws from a global random generator"):
+        with pytest.raises(RuntimeError, match="draws from a random generator"):
             list(DataLoader(Calling(cached(lambda _: draw(), max_bytes=10**5)), concurrency=concurrency))
 
 
@@ -94,3 +94,9 @@ def test_a_worker_that_is_killed_in_mid_write_leaves_no_torn_entry(tmp_path, mon
     with pytest.warns(LoaderWarning, match="SIGKILL"):
         list(DataLoader(Calling(load), num_workers=2))
     assert all((load(index) == index + 1).all() for index in range(8)) and load.usage().hits >= 8
+
+
+def test_a_function_that_draws_from_a_generator_of_its_own_is_refused():
+    rng = np.random.default_rng(0)
+    with pytest.raises(RuntimeError, match="draws from a random generator"):
+        cached(lambda index: index + rng.random(), max_bytes=1 << 20)(0)

@@ -1,4 +1,4 @@
-"""surefeed's own datasets keep caches and counts in shared memory. Those are no change that needs new workers."""
+"""Persistent workers persist, keep what they have cached, and see what the training process has changed."""
 
 import os
 
@@ -44,3 +44,59 @@ def test_workers_go_on_after_the_program_has_read_a_sample(tmp_path, context):
         first = set(flat(loader))
         assert dataset[7] == 7
         assert set(flat(loader)) == first
+
+
+class Record:
+    def __init__(self, label):
+        self.label = label
+
+
+class Large:
+    scale = 1
+
+    def __init__(self):
+        self.raw, self.records, self.cache = np.zeros((8, 8 << 20), np.uint8), [*map(Record, range(20_000))], {}
+        self.labels = np.arange(8)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        is_new = index not in self.cache
+        self.cache[index] = True
+        value = self.scale * (self.labels[index] + self.records[12_345].label + int(self.raw[5, 4_000_001]))
+        return value - index, is_new
+
+
+def test_a_large_dataset_keeps_its_caches_and_gets_each_change(context):
+    dataset = Large()
+    with surefeed.DataLoader(
+        dataset, 4, num_workers=2, persistent_workers=True, multiprocessing_context=context
+    ) as loader:
+
+        def epoch():
+            values, news = zip(*loader)
+            return flat(values)[0], sum(flat(news))
+
+        epoch()
+        dataset[0]
+        assert epoch() == (12_345, 0)
+        dataset.labels += 1
+        dataset.records[12_345].label = 10
+        assert epoch() == (11, 0)
+        dataset.scale = 2
+        assert epoch() == (22, 0)
+        dataset.cache = {}
+        assert epoch() == (22, 8)
+        dataset.raw[5, 4_000_001] = 1  # too large to send, so new workers take over
+        assert epoch()[0] == 24
+
+
+def test_a_change_to_a_frame_is_seen_although_the_workers_have_read_it():
+    frame = pytest.importorskip("pandas").DataFrame({"label": np.arange(4), "name": list("abcd")})
+    with surefeed.DataLoader(
+        Calling(lambda at: frame.loc[at, "label"], 4), num_workers=1, persistent_workers=True
+    ) as loader:
+        assert flat(loader) == [0, 1, 2, 3]
+        frame.loc[2, "label"] = 7
+        assert flat(loader) == [0, 1, 7, 3]

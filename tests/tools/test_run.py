@@ -58,3 +58,24 @@ print(flat(loader), type(iter(loader)).__module__[:8])
 print(torch.utils.data.default_collate([torch.ones(1).to_sparse()] * 2).to_dense().tolist())
 """
     assert run("-c", program) == ("[6, 3] torch\n[6, 3] surefeed\n[[1.0], [1.0]]\n", "")
+
+
+def test_with_one_seed_each_loader_has_its_own_order_and_a_resume_keeps_them(tmp_path):
+    script = write(
+        tmp_path / "train.py",
+        """
+        import sys, torch
+        from torch.utils.data import DataLoader
+
+        for epoch in range(2 if "resume" in sys.argv else 0, 4):
+            loader = DataLoader(range(16), 16, shuffle=True)
+            if epoch == 2 and "resume" in sys.argv:
+                loader.load_state_dict(torch.load(sys.argv[1]))
+            elif epoch == 2:
+                torch.save(loader.state_dict(), sys.argv[1])
+            print(next(iter(loader)).tolist())
+        """,
+    )
+    line = "-m", "surefeed", "run", "--seed", "0", script, tmp_path / "state.pt"
+    orders = run(*line)[0].splitlines()
+    assert len(set(orders)) == 4 and run(*line, "resume")[0].splitlines() == orders[2:]

@@ -83,6 +83,10 @@ class Integration:
     def seed(self, number: int) -> None:
         """Seed a generator that lives in the library's compiled code. The number has 31 bits."""
 
+    def augmenting_generators(self, things: list[Any]) -> Iterable[Any]:
+        """Return the generators of those of these objects that are the library's random transforms."""
+        return ()
+
     def follow_epoch(self, dataset: Any, epoch: int) -> None:
         """Tell a shuffled stream its epoch, unless the program does so itself."""
 
@@ -125,6 +129,14 @@ class Integration:
 
     def read_ahead(self) -> Callable[[], bool] | None:
         """If the caller takes a batch ahead of its loop: a function that says whether it holds one."""
+        return None
+
+    def needs_exact_length(self) -> bool:
+        """Whether the caller goes wrong if a stream ends before `len(loader)` batches."""
+        return False
+
+    def current_run(self) -> Any:
+        """Return the object that stands for the training run which is calling, if the framework has one."""
         return None
 
     def is_before_training(self) -> bool:
@@ -190,4 +202,4 @@ def loaded(among: Collection[str] | None = None) -> list[Integration]:
 
 def is_instance(thing: Any, module: str, name: str) -> bool:
     """Imports nothing."""
-    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
+    return issubclass(type(thing), getattr(sys.modules.get(module), name, ()))

@@ -255,3 +255,8 @@ def has_global_hooks() -> bool:
     """Say whether a hook runs at the call of every `nn.Module`."""
     hooks = torch.nn.modules.module
     return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
+
+
+def writes_to(tensor: torch.Tensor) -> int | None:
+    """Return how often the tensor has been changed in place. One that was made in inference mode keeps no count."""
+    return None if tensor.is_inference() else tensor._version

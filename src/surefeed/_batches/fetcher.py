@@ -13,7 +13,8 @@ import numpy as np
 from surefeed._base import integrations, system, torch_internals
 from surefeed._base.errors import add_note
 from surefeed._batches import collate, forms, generators, seeds
-from surefeed._batches.placing import Placer, is_worth_placing
+from surefeed._batches.generators import Held
+from surefeed._batches.placing import Placer, ReuseWatch, is_worth_placing
 from surefeed._batches.sample_runner import EventLoop, Raised
 from surefeed._batches.spec import BatchRequest, BatchResult, DatasetSpec, EpochConfig, Key, Located, Skip, name_index
 from surefeed._batches.status import MAX_STAMPS, SINCE, STAGE, TASK, Stage, WorkerStatus
@@ -46,8 +47,11 @@ class Fetcher(abc.ABC):
         self._placing: bool | None = None if self._default_collate and spec.batched else False
         self._is_slow = True  # the last batch took long enough for a look at its CPU time to cost nothing
         self._awaits: bool | None = None
-        self._held: list[tuple[str, Any]] | None = None  # the dataset's own generators, if `seed` is to reach them
+        self._held: list[tuple[str, Any]] = []  # the dataset's own generators, if `seed` is to reach them
         self._libraries: list[integrations.Integration] = []
+        self._generators: Held | None = None
+        self.apart = generators.Apart()  # a worker's generators that wait for their first draw
+        self._reuse = ReuseWatch()
 
     @property
     def makes_new_tensors(self) -> bool:
@@ -60,21 +64,27 @@ class Fetcher(abc.ABC):
 
     @property
     def held(self) -> list[Any]:
-        return [generator for _, generator in self._held or ()]
+        return [generator for _, generator in self._held]
 
     def configure(self, config: EpochConfig) -> None:
         """The part of `begin` that touches nothing."""
         self.config = config
         if config.options.seed is None:
-            self._held, self._libraries = None, []
-        elif self._held is None:
-            self._held = generators.named(self._generators_to_seed())
-            self._libraries = integrations.loaded(generators.packages_reached(self.spec.reached))
+            self._held, self._libraries = [], []
+            return
+        held = self.generators()
+        keys = {path: path for path in held.to_seed(is_stream=self.spec.kind == "stream")} | config.generator_keys
+        self._held = [(key, held.every[path]) for path, key in keys.items() if path in held.every]
+        self._libraries = integrations.loaded(generators.packages_reached(self.spec.reached))
+
+    def generators(self) -> Held:
+        self._generators = self._generators or generators.held_generators(self.spec.reached)
+        return self._generators
 
     def look_again(self) -> None:
         """The dataset has been changed."""
         self.spec.look_again()
-        self._held = None
+        self._generators = None
 
     def begin(self, config: EpochConfig) -> None:
         self._slowest = [0.0] * SLOWEST_KEPT
@@ -86,9 +96,6 @@ class Fetcher(abc.ABC):
 
     @abc.abstractmethod
     def locate(self, index: Key, error: BaseException | None = None) -> Located: ...
-
-    @abc.abstractmethod
-    def _generators_to_seed(self) -> dict[str, Any]: ...
 
     @abc.abstractmethod
     def _refill(self, result: BatchResult, found: Samples, gaps: list[int]) -> Samples:
@@ -168,7 +175,8 @@ class Fetcher(abc.ABC):
 
     def _finisher(self, count: int) -> Callable[[Any], Any] | None:
         """What to do to each sample as it is made, if anything. The first sample decides."""
-        if self._awaits is False and self._placing is False:
+        copies = self.makes_new_tensors and not self._placing and self._reuse.begin_batch()
+        if self._awaits is False and self._placing is False and not copies and not self.apart.waiting:
             return None
         placer = Placer(count)
 
@@ -177,9 +185,13 @@ class Fetcher(abc.ABC):
             self._awaits = self._awaits or awaits
             if awaits:
                 sample = self.wait_for(sample)
+            if self.apart.waiting:
+                self.apart.after_sample()
             if self._placing is None:
                 self._placing = is_worth_placing(sample) and collate.table_is_stock()
-            return placer.place(sample) if self._placing else sample
+            if self._placing:
+                return placer.place(sample)
+            return self._reuse.copy(sample) if copies else sample
 
         return finish
 
@@ -238,6 +250,8 @@ class Fetcher(abc.ABC):
         fetched = cells[SINCE] = perf_counter()
         cells[STAGE] = _COLLATING
         result.fetch_seconds = fetched - result.started
+        if self.apart.waiting:  # samples that are loaded together, or side by side, are not finished one by one
+            self.apart.after_sample()
         while (count := len(indices) if hasattr(indices, "__len__") else 1) or not (result.skips or result.omitted):
             # The user's function may sort or change its list.
             as_given = samples[:] if type(samples) is list and not self._default_collate else samples

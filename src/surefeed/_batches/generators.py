@@ -1,7 +1,6 @@
 """Random generators that a dataset, a transform, a class or a library holds."""
 
 import random
-import re
 import sys
 import types
 from collections.abc import Iterator
@@ -9,21 +8,21 @@ from typing import Any, NamedTuple
 
 import torch
 
+from surefeed._base import integrations
+from surefeed._base.generator_states import GENERATORS, global_generators, state_check
 from surefeed._batches import seeds
-from surefeed._introspection import habits, origins, reach
-from surefeed._introspection.bytecode import facts_of, functions_in
-from surefeed._introspection.flow import is_generator
+from surefeed._introspection import origins
 from surefeed._introspection.reach import Reached
 
 _SEEDED_BY_US = frozenset((*sys.stdlib_module_names, "numpy", "torch", "surefeed"))
-_PART_OF_A_CONCATENATION = re.compile(r".*\.datasets\[\d+\]")
+_MOST_CHECKS = 2000  # of generators that wait for their first draw; each takes some microseconds
 
 
-def _is_held(thing: Any) -> bool:
+def is_held(thing: Any) -> bool:
     kind = type(thing)
-    if not issubclass(kind, seeds.GENERATORS) or issubclass(kind, random.SystemRandom):
+    if not issubclass(kind, GENERATORS) or issubclass(kind, random.SystemRandom):
         return False
-    is_global = any(thing is each for each in seeds.global_generators().values())
+    is_global = any(thing is each for each in global_generators().values())
     return not is_global and (not issubclass(kind, torch.Generator) or thing.device.type == "cpu")
 
 
@@ -56,73 +55,62 @@ def _of_libraries(reached: Reached) -> Iterator[tuple[str, Any]]:
 
 
 def _generators_in(namespace: Any) -> list[tuple[str, Any]]:
-    return [(name, value) for name, value in namespace.copy().items() if issubclass(type(value), seeds.GENERATORS)]
+    return [(name, value) for name, value in namespace.copy().items() if issubclass(type(value), GENERATORS)]
 
 
-def held_generators(reached: Reached) -> dict[str, Any]:
-    """Return them by their paths, which are the same in every copy of the dataset."""
+class Held(NamedTuple):
+    """A dataset's generators, by their paths, which are the same in every copy of it."""
+
+    every: dict[str, Any]
+    augmenting: set[str]  # those of an augmentation library's transforms, which decide nothing but single samples
+    of_libraries: set[str]  # those, and the ones that a library's class or module holds
+
+    def to_seed(self, *, is_stream: bool) -> dict[str, Any]:
+        """A stream's own generators may decide what the workers share out, so they are never touched."""
+        return {path: each for path, each in self.every.items() if not is_stream or path in self.augmenting}
+
+
+def held_generators(reached: Reached) -> Held:
+    own = reached.of_kind(GENERATORS)
     found: dict[int, tuple[str, Any]] = {}
-    for path, thing in (*reached.of_kind(seeds.GENERATORS), *_of_libraries(reached)):
-        if _is_held(thing):
+    for path, thing in (*own, *_of_libraries(reached)):
+        if is_held(thing):
             found.setdefault(id(thing), (path, thing))
-    return dict(found.values())
+    libraries = integrations.loaded() if found else []
+    things = [thing for _, thing in reached.objects]
+    marked = {id(generator) for library in libraries for generator in library.augmenting_generators(things)}
+    augmenting = {found[key][0] for key in marked & found.keys()}
+    unwalked = {found[key][0] for key in found.keys() - {id(thing) for _, thing in own}}
+    return Held(dict(found.values()), augmenting, augmenting | unwalked)
 
 
-def named(generators: dict[str, Any], *, with_states: bool = False) -> list[tuple[str, Any]]:
-    """Give each generator the name that its seeds follow from: its path, and its state if that is asked for.
+class Apart:
+    """Gives one worker's copies of the generators new states, each derived from that generator's own.
 
-    Two that one dataset has seeded alike, as for a picture and its mask, get one name and so stay in step.
+    So equal seeds stay in step, and other seeds stay apart. A generator is left as it is until a sample has drawn
+    from it, because that sample may build something which all workers must share, such as a split.
     """
-    names: dict[tuple[str, int], str] = {}
-    found = []
-    for path, generator in generators.items():
-        part, state = _PART_OF_A_CONCATENATION.match(path), seeds.state_check(generator)
-        name = names.setdefault((part.group() if part else "", state), f"{path} {state}" if with_states else path)
-        found.append((name, generator))
-    return found
 
+    def __init__(self) -> None:
+        self.waiting: list[tuple[Any, int, bytes]] = []  # a generator, the checksum of its state, and its purpose
+        self._checks = 0
 
-class StreamGenerators(NamedTuple):
-    """A stream's generators, by what they are drawn from for. Each dict is by path."""
-
-    of_transforms: dict[str, Any]
-    per_sample: dict[str, Any]  # the stream's own, which serve single samples only
-    mixed: dict[str, Any]  # its own, which decide the order once and then serve single samples
-    of_order: dict[str, Any]  # its own, which may decide what the workers share out
-
-    @property
-    def own(self) -> dict[str, Any]:
-        return self.per_sample | self.mixed | self.of_order
-
-
-def _handles_one_sample(thing: Any) -> bool:
-    """Say whether it is a transform or a map-style dataset, and no stage that shuffles a whole stream."""
-    kind = type(thing)
-    if issubclass(kind, (type, dict, list, tuple, types.MethodType)) or (
-        hasattr(kind, "__iter__") and not callable(thing)
-    ):
-        return False
-    calls = [thing] if kind is types.FunctionType else functions_in(getattr(kind, "__call__", None))  # noqa: B004
-    shuffles = any(is_generator(call.__code__) or "shuffle" in facts_of(call.__code__).names for call in calls)
-    return not shuffles and (callable(thing) or hasattr(kind, "__getitem__"))
-
-
-def of_stream(reached: Reached) -> StreamGenerators:
-    found, generators = StreamGenerators({}, {}, {}, {}), held_generators(reached)
-    if not generators:
-        return found
-    walked = {path for path, _ in reached.objects}
-    inside = tuple(f"{path}." for path, thing in reached.objects if path != "dataset" and _handles_one_sample(thing))
-    code = habits.GeneratorUses(reached.functions)
-    for path, generator in generators.items():
-        uses = code.of(reach.last_name(path))
-        for_order = [use for use in uses if not use.is_per_sample]
-        if path.startswith(inside) or (path not in walked and not path.startswith("dataset")):
-            found.of_transforms[path] = generator
-        elif uses and not for_order:
-            found.per_sample[path] = generator
-        elif len(uses) > len(for_order) == 1 and not for_order[0].is_in_loop:
-            found.mixed[path] = generator
+    def add(self, generator: Any, purpose: bytes, *, at_once: bool) -> None:
+        """`purpose` tells this worker and epoch from every other."""
+        if at_once:
+            _derive(generator, purpose)
         else:
-            found.of_order[path] = generator
-    return found
+            self.waiting.append((generator, state_check(generator), purpose))
+
+    def after_sample(self) -> None:
+        waiting, self.waiting = self.waiting, []
+        self._checks += len(waiting)
+        for generator, check, purpose in waiting:
+            if self._checks > _MOST_CHECKS or state_check(generator) != check:
+                _derive(generator, purpose)
+            else:
+                self.waiting.append((generator, check, purpose))
+
+
+def _derive(generator: Any, purpose: bytes) -> None:
+    seeds.seed_held([("", generator)], state_check(generator), 0, 0, purpose)

@@ -12,7 +12,6 @@ from surefeed._base import worker_context
 from surefeed._base.errors import add_note
 from surefeed._batches import forms, naming, seeds, states
 from surefeed._batches.fetcher import Fetcher, Samples
-from surefeed._batches.generators import held_generators
 from surefeed._batches.planned import Planned
 from surefeed._batches.retries import Retrier, may_pass
 from surefeed._batches.sample_runner import Raised
@@ -59,7 +58,7 @@ class MapFetcher(Fetcher):
         if config.cursor and states.is_exact(config.cursor.state):
             states.resume(dataset, config.cursor.state, lambda _: None)
         if options.concurrency > 1 and options.seed is not None:  # so that workers do not begin with the same draws
-            seeds.seed_held(self._held or (), options.seed, config.epoch, -1 - config.worker_id, b"")
+            seeds.seed_held(self._held, options.seed, config.epoch, -1 - config.worker_id, b"")
 
     def load(self, index: Key) -> Any:
         """One sample, awaited and retried."""
@@ -69,9 +68,6 @@ class MapFetcher(Fetcher):
         if self.retrier is None:
             return self.awaited(read(key))
         return self.retrier.call(lambda key: self.awaited(read(key)), key)
-
-    def _generators_to_seed(self) -> dict[str, Any]:
-        return held_generators(self.spec.reached)
 
     def _refill(self, result: BatchResult, found: Samples, gaps: list[int]) -> Samples:
         """Each gap gets another of the batch's indices, loaded anew, so that it has random draws of its own."""

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from surefeed._batches.spec import Key, Located, name_index
-from surefeed._introspection import habits
+from surefeed._introspection.bytecode import loaded_names, steps_of
 from surefeed._introspection.objects import attributes_of, is_plain
 from surefeed._pickling.failures import summarize
 from surefeed._pickling.pickler import dumps
@@ -24,6 +24,9 @@ PATHS = (str, PosixPath, WindowsPath, os.DirEntry)  # not every os.PathLike: one
 _LOOKS_LIKE_A_FILE = re.compile(r"[^\n]{1,1000}\.[A-Za-z][A-Za-z0-9]{1,4}")
 _PATH_IN_TEXT = re.compile(r"""'[^'\n]+'|"[^"\n]+"|/[^\s:,)]+""")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+
+
+_SAME_INDEX = ("tolist", "item", "int")  # `index = int(index)` stands for the same sample
 
 
 class Named(str):
@@ -78,6 +81,25 @@ def _named_by(error: BaseException | None) -> str | None:
     return next(filter(os.path.isfile, (each.strip("'\"") for each in quoted)), None)
 
 
+def _tables_read_by_index(function: types.FunctionType) -> set[str]:
+    """Return the attributes that a `__getitem__` subscripts with its own index, as in `self.paths[index]`."""
+    code = function.__code__
+    if code.co_argcount < 2:
+        return set()
+    index, steps = code.co_varnames[1], steps_of(code)
+    found: set[str] = set()
+    for at, step in enumerate(steps):
+        is_conversion = any(earlier.argval in _SAME_INDEX for earlier in steps[max(0, at - 4) : at])
+        if step.opname.startswith("STORE_") and step.argval == index and not is_conversion:
+            return found
+    for at in range(2, len(steps) - 1):
+        is_subscript = steps[at + 1].opname == "BINARY_SUBSCR" or steps[at + 1].argrepr == "[]"
+        is_cell = steps[at - 1].argval == "iloc"  # the column comes after the row
+        if loaded_names(steps[at]) == (index,) and steps[at - 1].opname == "LOAD_ATTR" and (is_subscript or is_cell):
+            found.add(steps[at - 2 if is_cell else at - 1].argval)
+    return found
+
+
 def _file_of(dataset: Any, index: Key) -> str | None:
     """Return the sample's file, from a table that `__getitem__` reads at its own index, as `ImageFolder` does."""
     if isinstance(index, os.PathLike):
@@ -86,7 +108,7 @@ def _file_of(dataset: Any, index: Key) -> str | None:
     at, values, reader = _as_int(index), list(attributes.values()), getattr(type(dataset), "__getitem__", None)
     if at is None or type(reader) is not types.FunctionType:
         return None
-    tables = habits.tables_read_by_index(reader)
+    tables = _tables_read_by_index(reader)
     roots = ["", *(os.fsdecode(v) for v in values if isinstance(v, PATHS) and os.path.isdir(v))]
     guess = None
     for value in [value for name, value in attributes.items() if name in tables]:

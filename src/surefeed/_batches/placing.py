@@ -1,4 +1,4 @@
-"""Copy each large tensor to its row of the batch as it is made, while it is still in the cache."""
+"""Copy samples as they are made: large ones while they are still in the cache, and any that the dataset reuses."""
 
 import ctypes
 from typing import Any
@@ -7,10 +7,17 @@ import numpy as np
 import torch
 
 from surefeed._base import memory, worker_context
-from surefeed._batches import collate, samples
+from surefeed._base.errors import warn
+from surefeed._batches import collate, digests, samples
 from surefeed._batches.collate import LARGE_BYTES, Placed
 from surefeed._introspection.objects import is_atom
 from surefeed._pickling import tensors
+
+_FIRST_SAMPLES, _MOST_EQUAL_SAMPLES, _WATCH_EVERY = 64, 1024, 128
+_LATE_REUSE = (
+    "The dataset writes a sample over the one before it, which it did not do at first. Samples are copied from now "
+    "on, but earlier batches may hold one sample several times, as under torch's loader. Return a copy of the buffer."
+)
 
 
 def _is_array(part: Any) -> bool:
@@ -91,6 +98,58 @@ class Placer:
         column, is_array = self._columns.get(path), type(leaf) is np.ndarray
         if column and (column.place_array if is_array else column.place_tensor)(leaf, self._count):
             return Placed(column.batch, self._count)
-        if is_array:
-            return leaf.copy("K")
-        return leaf.clone() if collate.is_ordinary(leaf) else leaf
+        return _copied(leaf)
+
+
+def _copied(part: Any) -> Any:
+    kind = type(part)
+    if kind is np.ndarray:
+        return part.copy("K")
+    if kind is tuple or kind is list:
+        return kind(map(_copied, part))
+    if kind is dict:
+        return dict(zip(part, map(_copied, part.values())))
+    if collate.is_ordinary(part):
+        return part.clone()
+    return part if samples.children(part) is None else samples.map_leaves(part, lambda _, leaf: _copied(leaf))
+
+
+class ReuseWatch:
+    """Notices a dataset that writes each small sample over the one before, and from then on copies every sample.
+
+    To copy always would slow cheap datasets down. So the first batches are copied, and later ones now and then,
+    and the first sample of such a batch is compared with its copy once the others have been made.
+    """
+
+    def __init__(self) -> None:
+        self._is_reused = False
+        self._batches = self._samples = 0
+        self._wanted_samples = _FIRST_SAMPLES
+        self._first: tuple[Any, int] | None = None  # the batch's first sample, and its digest when it was made
+        self._last: Any = None
+        self._has_gaps = False
+
+    def begin_batch(self) -> bool:
+        """Say whether this batch's samples are to be copied."""
+        if self._first:
+            self._judge(*self._first)
+        self._batches += 1
+        is_watched = self._samples < self._wanted_samples or not self._batches % _WATCH_EVERY
+        self._has_gaps = self._has_gaps or not (is_watched or self._is_reused)
+        return is_watched or self._is_reused
+
+    def copy(self, sample: Any) -> Any:
+        if not self._is_reused:
+            self._samples, self._last = self._samples + 1, sample
+            self._first = self._first or (sample, digests.digest_of(sample, reads_objects=False))
+        return _copied(sample)
+
+    def _judge(self, first: Any, digest: int) -> None:
+        last, self._first, self._last = self._last, None, None
+        self._is_reused = digests.digest_of(first, reads_objects=False) != digest
+        if self._is_reused and self._has_gaps:
+            warn(_LATE_REUSE)
+        elif digests.digest_of(last, reads_objects=False) == digest:
+            self._wanted_samples = min(
+                max(self._samples + 1, _FIRST_SAMPLES), _MOST_EQUAL_SAMPLES
+            )  # equal samples show nothing

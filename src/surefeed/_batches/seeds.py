@@ -4,12 +4,10 @@ The derivations for `seed=n` are frozen: checkpoints and users' results depend o
 """
 
 import hashlib
-import pickle
 import random
 import struct
 import sys
 import threading
-import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,8 +16,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from surefeed._base.generator_states import (
+    generator_state,
+    global_generators,
+    seed_generator,
+    set_generator_state,
+    state_check,
+)
 from surefeed._base.integrations import Integration
-from surefeed._introspection import records
 
 _MASK = (1 << 64) - 1
 _THREE_SEEDS = struct.Struct("<QIQ")
@@ -127,19 +131,9 @@ def set_global_state(state: tuple[Any, ...]) -> None:
     random.setstate(state[2])
 
 
-def dump_global_state() -> bytes:
-    for_torch, *others = global_state()
-    return pickle.dumps((for_torch.numpy().tobytes(), *others))
-
-
-def load_global_state(dumped: bytes) -> tuple[Any, ...]:
-    for_torch, *others = pickle.loads(dumped)
-    return torch.frombuffer(bytearray(for_torch), dtype=torch.uint8), *others
-
-
-def fingerprint(state: Any = None) -> tuple[Any, ...]:
-    """Return a value that compares equal until one of the global generators is drawn from, or that of a saved state."""
-    for_torch, for_numpy, for_random = state or global_state()
+def fingerprint() -> tuple[Any, ...]:
+    """Return a value that compares equal until one of the global generators is drawn from."""
+    for_torch, for_numpy, for_random = global_state()
     return for_torch.numpy().tobytes(), _flat(for_numpy), for_random
 
 
@@ -166,77 +160,6 @@ def preserved(held: Iterable[Any] = ()) -> Iterator[None]:
                 move_on(generator)
 
 
-def state_check(generator: Any) -> int:
-    """Return a checksum of a generator's state."""
-    if isinstance(generator, torch.Generator):
-        return zlib.crc32(generator.get_state().numpy().data)
-    if isinstance(generator, random.Random):
-        return zlib.crc32(array("Q", random.Random.getstate(generator)[1]))
-    return zlib.crc32(repr(generator_state(generator)).encode())
-
-
 def move_on(generator: Any) -> None:
     """Give a generator a new state, which follows from the one that it has."""
     seed_generator(generator, derive(b"move on", state_check(generator)))
-
-
-def seed_generator(generator: Any, number: int) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(number)
-    elif isinstance(generator, random.Random):
-        random.Random.seed(generator, number)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(number).state
-    else:
-        generator.set_state(np.random.RandomState(type(generator._bit_generator)(number)).get_state(legacy=False))
-
-
-GENERATORS = records.GENERATORS
-
-
-def generator_state(generator: Any) -> Any:
-    """The state of any of GENERATORS, in lists, dicts, strings and numbers."""
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes().hex()
-    if isinstance(generator, random.Random):
-        version, words, gauss = random.Random.getstate(generator)
-        return [version, array("Q", words).tobytes().hex(), gauss]
-    if isinstance(generator, np.random.Generator):
-        return _plain(generator.bit_generator.state)
-    return _plain(generator.get_state(legacy=False))
-
-
-def set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
-    elif isinstance(generator, random.Random):
-        random.Random.setstate(generator, (state[0], tuple(array("Q", bytes.fromhex(state[1]))), state[2]))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = _arrays(state)
-    else:
-        generator.set_state(_arrays(state))
-
-
-def _plain(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {name: _plain(value) for name, value in state.items()}
-    if isinstance(state, np.ndarray):
-        return [state.dtype.str, state.tobytes().hex()]
-    return ["int", hex(state)] if isinstance(state, int) else state
-
-
-def _arrays(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {name: _arrays(value) for name, value in state.items()}
-    if isinstance(state, list):
-        return int(state[1], 16) if state[0] == "int" else np.frombuffer(bytearray.fromhex(state[1]), state[0])
-    return state
-
-
-def global_generators() -> dict[str, Any]:
-    """The objects behind `torch.rand`, `numpy.random.rand` and `random.random`."""
-    return {
-        "torch": torch.default_generator,
-        "numpy": np.random.get_state.__self__,  # type: ignore[attr-defined]
-        "random": random.getstate.__self__,  # type: ignore[attr-defined]
-    }

@@ -10,6 +10,7 @@ from surefeed._base.options import Options
 
 if TYPE_CHECKING:
     from surefeed._introspection.reach import Reached
+    from surefeed._introspection.snapshot import Snapshot
     from surefeed._pickling.failures import Failure
 
 Kind = Literal["map", "stream"]
@@ -44,6 +45,7 @@ class DatasetSpec:
     batch_size: int | None
     drop_last: bool
     log_handlers: Sequence[tuple[str, int, Any]] = ()  # the dataset's own: logger, place there, handler
+    snapshot: "Snapshot | None" = None  # for persistent workers; a forked one inherits it
 
     def roots(self) -> dict[str, object]:
         """By the names that paths in messages begin with."""
@@ -67,7 +69,7 @@ class DatasetSpec:
         vars(self).pop("reached", None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "reached"}
+        return {name: value for name, value in vars(self).items() if name not in ("reached", "snapshot")}
 
 
 def _has_shards(thing: Any) -> bool:
@@ -82,16 +84,47 @@ class Cursor(NamedTuple):
     ended: bool = False
     state: "State" = None  # pickled (dataset's state, iterator's state), if they give an exact one
     check: tuple[int, ...] | None = None  # of the samples of a stream that has none, to verify a replay by
+    has_old_check: bool = False  # it was computed as in format 3
 
 
-class Sharing(NamedTuple):
-    """How the workers share a stream in one epoch, as was observed."""
+ReadingKind = Literal["watched", "unwatched", "copies", "one", "alike", "always alike", "format 3"]
 
-    # "one": only worker 0 reads. "shares": each takes its part of one order. "apart": each makes samples of its own.
-    # "as saved": each does as under torch, for the rest of an epoch that was saved in format 1 or 2.
-    kind: Literal["one", "shares", "apart", "as saved"]
-    is_counted: bool = False  # it has read how many workers there are
-    draws_first: bool = False  # it draws from a global generator before it learns which worker it is in
+
+class Reading(NamedTuple):
+    """How the workers read a stream. Every stream begins as under torch, and only proof leads to another kind.
+
+    - "watched" and "unwatched": as under torch, with and without digests of the samples.
+    - "copies": the workers give the same batches, and one copy of each is handed out.
+    - "one": only worker 0 reads, and it is told that it is the only worker.
+    - "alike": the global generators are the same in all workers until the first sample.
+    - "always alike": they stay so. That is only ever an experiment.
+    - "format 3": the rest of an epoch that was saved in that format.
+    """
+
+    kind: ReadingKind = "watched"
+    field: int = 0  # the column of digests that tells the samples apart
+    left_out: tuple[str, ...] = ()  # for each worker, the digests of the samples handed out before a restart, in hex
+    batches_before: int = 0  # handed out before that restart
+    clean_epochs: int = 0  # that were watched to their end and showed nothing
+
+    def for_next_epoch(self) -> "Reading":
+        return (
+            Reading(self.kind)
+            if self.kind in ("one", "alike", "unwatched")
+            else Reading(clean_epochs=self.clean_epochs)
+        )
+
+
+class Conduct(NamedTuple):
+    """What a worker has seen its stream do."""
+
+    has_asked: bool = False  # it has learnt which worker it is in, or can through an object that processes share
+    shares_objects: bool = False
+    drew_first: bool = False  # it drew from a global generator before its first sample
+    draws: int = 0  # a checksum of the generators that its first batch drew from, or 0 if there was none
+    has_own_draws: bool = False  # it has made generators of its own, which may have no seed
+    ending: Literal["possible", "unknown", "never"] = "possible"
+    moved: str = ""  # the path of a counter or generator of its own that has moved on
 
 
 class Tail(NamedTuple):
@@ -107,6 +140,14 @@ class JoinedTails(NamedTuple):
     tails: tuple[Tail, ...]
     start: int
     stop: int
+
+
+class Patch(NamedTuple):
+    """The variables of the dataset that the training process has changed between two epochs."""
+
+    number: int
+    assigned: dict[str, bool]  # by path: whether it was given another value, as opposed to changed in place
+    values: bytes  # a pickled dict, without those that can't be sent
 
 
 class EpochConfig(NamedTuple):
@@ -125,18 +166,19 @@ class EpochConfig(NamedTuple):
     dataset_epoch: int | None = None  # for the dataset's set_epoch
     pipe_seed: int | None = None
     may_be_spent: bool = False  # a loaded state may have left the stream at its end
-    patches: tuple[tuple[int, bytes], ...] = ()  # numbered changes to the dataset since the workers' copy was made
+    patches: tuple["Patch", ...] = ()  # numbered changes to the dataset since the workers' copy was made
     own_errors: frozenset[str] | None = None  # under the guard: the kinds that are known not to be the fork's
     gpu: int | None = None  # the CUDA device for which the training process pins the batches
     worker_id: int = 0
     cursor: Cursor | None = None  # where to go on from
     fresh_seed: int | None = None  # for a worker that must not replay an earlier one's draws
     generators: bytes | None = None  # for a successor, which goes on with its predecessor's draws
+    generator_keys: dict[str, str] = {}  # by path: what the seeds of the dataset's own generators follow from
     # The rest is for a stream.
-    opens: bool = True  # false while this worker only starts, and worker 0 finds out how the stream is shared
-    sharing: Sharing | None = None
-    common_generators: bytes | None = None  # worker 0's at the epoch's start, by which all workers shuffle
-    sends_tails: bool = False
+    reading: Reading = Reading("unwatched")
+    digest_every: int = 0  # the batches whose number is a multiple of this come with digests; with 0, none does
+    old_start: int = 0  # which of `format_3.STARTS` is tried
+    sends_tails: Literal["", "first", "all"] = ""  # "first": only if the worker's share fills no batch
     rank_seeds: tuple[int, int, int] | None = None  # with `seed`, what its draws follow from in place of the rank
     shard_plans: tuple[tuple[str, dict[str, Any]], ...] = ()
 
@@ -200,9 +242,10 @@ class BatchResult:
     skips: tuple[Skip, ...] = ()
     cursor: Cursor | None = None
     slow: tuple[tuple[float, str], ...] = ()  # (seconds, name) of samples that may be among the slowest
-    digest: bytes | None = None  # of one of a stream's first batches
+    digests: tuple[bytes, ...] = ()  # of a stream's samples, in columns
+    conduct: Conduct | None = None
     tail: Tail | None = None
-    carried: dict[str, Any] | None = None  # the stream's counters and generators that go on in the next epoch
+    has_other_order = False  # the error is that a replay gave other samples
     plan: str | None = None  # what the fast path does, if that has changed
     retries = 0
     private_bytes = 0  # the worker's, if it has been measured anew

@@ -1,5 +1,6 @@
 """One pass over an IterableDataset, from its start or from a cursor."""
 
+import collections
 import inspect
 import time
 import traceback
@@ -9,7 +10,8 @@ from typing import Any
 from surefeed._base import integrations
 from surefeed._base.errors import PACKAGE
 from surefeed._batches import states
-from surefeed._batches.replay_check import ReplayCheck
+from surefeed._batches.digests import ReplayCheck, column_of, columns_of, numbers
+from surefeed._batches.format_3 import SavedCheck
 from surefeed._batches.sample_runner import Raised
 from surefeed._batches.spec import Cursor, EpochConfig
 from surefeed._batches.status import MAX_STAMPS
@@ -25,9 +27,9 @@ class Stream:
         dataset: Any,
         config: EpochConfig,
         wait_for: Callable[[Awaitable[Any]], Any],
-        on_sample: Callable[[Any], bool] | None = None,
+        on_first_sample: Callable[[Any], None] | None = None,
     ) -> None:
-        """`on_sample` gets the iterator after each sample, until it returns False."""
+        """`on_first_sample` gets the iterator."""
         self._dataset, self._wait_for, self._may_skip = dataset, wait_for, config.may_skip
         self._may_be_spent = config.may_be_spent and not (config.cursor and config.cursor.batches)
         self.batches = self.samples = 0
@@ -45,7 +47,13 @@ class Stream:
         self._exact = stateful and not any(library.state_loses_rows(dataset) for library in integrations.loaded())
 
         self.check = ReplayCheck()
-        self._on_sample = on_sample
+        self.old_check = SavedCheck() if cursor and cursor.has_old_check else None  # until the replay has ended
+        self._on_first_sample = on_first_sample
+        reading = config.reading
+        handed_out = bytes.fromhex(
+            reading.left_out[config.worker_id % len(reading.left_out)] if reading.left_out else ""
+        )
+        self._handed_out, self._field = collections.Counter(numbers(handed_out)), reading.field
 
     def move_to(self, cursor: Cursor) -> None:
         self.batches, self.samples, self.ended = cursor.batches, cursor.samples, cursor.ended
@@ -99,15 +107,30 @@ class Stream:
                 if spare:
                     count, spare = count + 1, spare - 1
             else:
+                if self._on_first_sample:
+                    on_first_sample, self._on_first_sample = self._on_first_sample, None
+                    on_first_sample(self._iterator)
+                if self._handed_out:
+                    item = self._wait_for(item) if is_awaitable(item) else item
+                    if self._was_handed_out(item):
+                        continue
                 if self.check.wants(self.samples + len(items)):
                     self.check.add(item)
-                if self._on_sample and not self._on_sample(self._iterator):
-                    self._on_sample = None
+                    if self.old_check:
+                        self.old_check.add(item)
                 items.append(finish(item) if finish else item)
         self.samples += len(items)
         if items and is_new_batch:
             self.batches += 1
         return items
+
+    def _was_handed_out(self, sample: Any) -> bool:
+        """Say whether the loop got this sample before the stream was started again, and strike it off."""
+        (digest,) = numbers(column_of(columns_of([sample]), self._field))
+        count = self._handed_out.pop(digest, 0)
+        if count > 1:
+            self._handed_out[digest] = count - 1
+        return count > 0
 
     def died_of(self, error: BaseException) -> bool:
         """Whether the error has ended a generator that the samples come from, so that skipping would lose its rest."""

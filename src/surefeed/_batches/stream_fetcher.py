@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from surefeed._base.errors import add_note
-from surefeed._batches import generators, naming, seeds, states
+from surefeed._batches import naming, states
 from surefeed._batches.fetcher import Fetcher, Samples
 from surefeed._batches.retries import Retrier
 from surefeed._batches.sample_runner import Raised
@@ -37,21 +37,25 @@ def _discard(item: Any) -> None:
         item.close()
 
 
-def _identity_of(config: EpochConfig, worker: int) -> bytes:
+def identity_of(config: EpochConfig, worker: int) -> bytes:
     return struct.pack("<qq", 0 if config.rank_seeds else config.rank, worker)
+
+
+class OtherOrder(ValueError):
+    """A stream that was read again gave other samples."""
 
 
 class Observer(Protocol):
     """What a worker adds to the reading of a stream that it shares with others."""
 
-    @property
-    def is_before_first_sample(self) -> bool: ...
+    def after_seeding(self, position: int) -> None:
+        """`seed` has given the global generators this worker's own states."""
 
-    def shuffle_by(self, common: Any) -> None:
-        """The global generators have been seeded. `common` is the state that worker 0's have at this point."""
+    def after_opening(self) -> None: ...
 
-    def after_sample(self, iterator: Any) -> bool:
-        """Returns whether it wants to hear of the next one."""
+    def after_first_sample(self, iterator: Any) -> None: ...
+
+    def before_collation(self, result: BatchResult, samples: Sequence[Any]) -> None: ...
 
 
 class StreamFetcher(Fetcher):
@@ -66,12 +70,14 @@ class StreamFetcher(Fetcher):
             self._use_up_state(self._loaded)
             config = config._replace(may_be_spent=True)
         self._drop_stream()
-        self._own_identity = _identity_of(config, config.worker_id)
+        self._own_identity = identity_of(config, config.worker_id)
         super().begin(config)
         self._serve_shards(config)
         self.seed(-1, None)
-        on_sample = self.observer.after_sample if self.observer else None
-        self.stream = Stream(self.spec.dataset, config, self.wait_for, on_sample)
+        on_first_sample = self.observer.after_first_sample if self.observer else None
+        self.stream = Stream(self.spec.dataset, config, self.wait_for, on_first_sample)
+        if self.observer:
+            self.observer.after_opening()
         if config.cursor and states.is_exact(config.cursor.state):
             self._loaded = config.cursor
         elif config.cursor:
@@ -88,15 +94,10 @@ class StreamFetcher(Fetcher):
                 streams[path].serve(plan, self._retrier.call if self._retrier else None)
 
     def seed(self, position: int, key: Key) -> None:
-        config = self.config
-        if config.options.seed is None or not self.observer or not self.observer.is_before_first_sample:
+        if self.config.options.seed is not None:
             super().seed(position, key)
-            return
-        first_worker = _identity_of(config, 0)
-        seeds.seed_batch(config.options.seed, config.epoch, min(position, 0), first_worker, config.rank_seeds)
-        common = seeds.global_state()
-        super().seed(position, key)
-        self.observer.shuffle_by(common)
+            if self.observer:
+                self.observer.after_seeding(position)
 
     def _use_up_state(self, loaded: Cursor) -> None:
         """A generator reads a loaded state at its first step. If that never came, the next epoch would begin there."""
@@ -116,12 +117,13 @@ class StreamFetcher(Fetcher):
                 count = size if cursor.check is None else self.spec.batch_size or 1
                 stream.take(min(count, cursor.samples - stream.samples), self.status.stamps, _discard)
         if stream.ended and stream.samples < cursor.samples:
-            raise ValueError(
+            raise OtherOrder(
                 f"The checkpoint is {cursor.samples} samples into this stream, which now ends after "
                 f"{stream.samples}. Resume with the data that it was saved with."
             )
-        if cursor.check is not None and not cursor.ended and not stream.check.agrees_with(cursor.check):
-            raise ValueError(
+        check, stream.old_check = stream.old_check or stream.check, None
+        if cursor.check is not None and not cursor.ended and not check.agrees_with(cursor.check):
+            raise OtherOrder(
                 "The stream gives other samples when it is read again from its start, so going on from sample "
                 f"{cursor.samples} would repeat some and miss others. Give its shuffle a seed and the loader seed=, "
                 "or give it state_dict() and load_state_dict(). To start the epoch afresh, load {}."
@@ -133,9 +135,6 @@ class StreamFetcher(Fetcher):
 
     def locate(self, index: Key, error: BaseException | None = None) -> Located:
         return naming.locate(None, naming.Named(self._short_name(index)), error)
-
-    def _generators_to_seed(self) -> dict[str, Any]:
-        return generators.of_stream(self.spec.reached).of_transforms
 
     def _refill(self, result: BatchResult, found: Samples, gaps: list[int]) -> Samples:
         """With the stream's next samples. Where later batches have taken those, with the batch's own again."""
@@ -169,17 +168,23 @@ class StreamFetcher(Fetcher):
 
     def failed(self, error: Exception) -> BatchResult:
         result = super().failed(error)
-        result.end = True
+        result.end, result.has_other_order = True, isinstance(error, OtherOrder)
         return result
 
     def collate(self, result: BatchResult, samples: Any, indices: Any) -> None:
+        if self.observer and result.cursor:
+            self.observer.before_collation(result, samples)
         is_tail = result.cursor and result.cursor.ended and 0 < len(samples) < (self.spec.batch_size or 1)
-        if is_tail and self.config.sends_tails:
+        if is_tail and self._sends_tail(result):
             with contextlib.suppress(pickle.PicklingError, TypeError):  # then it can't be joined with another
                 result.tail = Tail(len(samples), dumps(samples))
             if self.spec.drop_last:
                 return
         super().collate(result, samples, indices)
+
+    def _sends_tail(self, result: BatchResult) -> bool:
+        is_first = result.cursor is not None and result.cursor.batches == 1
+        return self.config.sends_tails == "all" or (self.config.sends_tails == "first" and is_first)
 
     def _join(self, key: JoinedTails, result: BatchResult) -> None:
         self.seed(-(1 << 62) + key.start, None)
@@ -216,9 +221,11 @@ class StreamFetcher(Fetcher):
     ) -> tuple[list[Any], range]:
         """The stream's next items, and their numbers in it."""
         items, numbers = self._take(request.key, result, finish)
-        short = self.spec.drop_last and not self.config.sends_tails and self.stream.ended and len(items) < request.key
+        short = self.spec.drop_last and self.stream.ended and len(items) < request.key and not self._sends_tail(result)
         result.end = not items or (short and not any(isinstance(item, Raised) for item in items))
         if result.end:
+            if self.observer:
+                self.observer.before_collation(result, [item for item in items if not is_awaitable(item)])
             for item in items:
                 _discard(item)
         elif short and self.config.may_skip:  # its bad samples are counted, and its good ones dropped

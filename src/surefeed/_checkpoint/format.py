@@ -6,10 +6,10 @@ import re
 from typing import Any
 
 from surefeed._base import integrations
-from surefeed._batches.spec import Cursor, Sharing, State
-from surefeed._checkpoint.position import Position, Progress
+from surefeed._batches.spec import Cursor, Reading, State
+from surefeed._checkpoint.position import HandedOut, Position, Progress
 from surefeed._config import LoaderConfig
-from surefeed._introspection import sketch
+from surefeed._introspection import reach
 from surefeed._order import resharding
 from surefeed._order.by_kind import order_type
 from surefeed._order.order import END, Origin, SavedOrder
@@ -20,7 +20,8 @@ from surefeed._pickling import failures
 from surefeed._pickling.failures import Failure
 from surefeed._pickling.pickler import dumps
 
-FORMAT = 3
+FORMAT = 4
+_MOST_DIGEST_BYTES = 1 << 17  # of the samples handed out, that a state holds
 _ASKS_FOR_RANK = frozenset(("get_rank", "global_rank", "process_index", "environ", "getenv"))
 _RANK = re.compile(r"(rank|shard_id|shard_index|process_index)$", re.IGNORECASE)
 
@@ -45,28 +46,8 @@ def stream_ranks(config: LoaderConfig) -> dict[str, str] | None:
         return {}
     if not _ASKS_FOR_RANK.isdisjoint(config.spec.reached.loading_names):
         return None
-    found = sketch.take(config.spec.roots()).items()
-    return {path: text for path, text in found if _RANK.search(path) and text.isdigit() and "environ" not in path}
-
-
-def upgraded(state: dict[str, Any]) -> dict[str, Any]:
-    """A state of any released format in today's. What is damaged in it stays so."""
-    if state["format"] == 1:
-        state = state | {"format": 2, "skipped_samples": [], "rank_seeds": None, "sharding": None, "earlier": []}
-    if state["format"] == 2:
-        workers, has_begun = state.get("workers"), state.get("kind") == "stream" and state.get("started")
-        state = state | {
-            "format": 3,
-            "draws": {},
-            "carried": {},
-            "shards": {},
-            "stream_ranks": None,
-            "draws_by_rank": bool(has_begun),
-            "sharing": list(Sharing("as saved")) if has_begun else None,
-        }
-        if isinstance(workers, list):
-            state["workers"] = [each | {"check": None} if isinstance(each, dict) else each for each in workers]
-    return state
+    found = reach.variables(config.spec.roots()).values()
+    return {path: repr(value) for path, value, *_ in found if _RANK.search(path) and type(value) is int}
 
 
 def _opened(state: State) -> Any:
@@ -97,7 +78,14 @@ def _saved_origin(origin: Origin) -> dict[str, Any]:
 
 def _loaded_cursor(saved: dict[str, Any]) -> Cursor:
     check = None if saved["check"] is None else tuple(saved["check"])
-    return Cursor(saved["batches"], saved["samples"], saved["ended"], _closed(saved["state"]), check)
+    return Cursor(
+        saved["batches"], saved["samples"], saved["ended"], _closed(saved["state"]), check, saved["has_old_check"]
+    )
+
+
+def _saved_digests(last: HandedOut | None) -> list[list[Any]]:
+    entries = HandedOut.listed(last) if last and last.size <= _MOST_DIGEST_BYTES else []
+    return [[entry.worker, entry.batch, [column.hex() for column in entry.digests]] for entry in entries]
 
 
 def save(
@@ -106,13 +94,14 @@ def save(
     next_epoch: int,
     rank_seeds: RankSeeds | None,
     draws: dict[str, list[int]],
+    generator_keys: dict[str, str] | None,
 ) -> dict[str, Any]:
     between = progress is None or progress.finished
     if progress is None or between:
         cursors = progress.position.cursors if progress and (config.persistent or not config.num_workers) else ()
-        carried = progress.carried_at_start | progress.position.carried if progress else {}
+        reading = progress.position.reading.for_next_epoch() if progress else Reading()
         order = order_type(config)(config, next_epoch, rank_seeds)
-        progress = Progress(next_epoch, order, Position(cursors=cursors), carried_at_start=carried)
+        progress = Progress(next_epoch, order, Position(cursors=cursors, reading=reading))
     origin = progress.order.origin or progress.order.capture(with_global=not between)
     position = progress.last_trained_on()
     streams = config.spec.shard_streams() if between else progress.shard_streams
@@ -140,8 +129,10 @@ def save(
             "check": None if position.key is END else check_of(position.key),
         },
         "draws": {name: list(checks) for name, checks in draws.items()},
-        "sharing": progress.sharing and list(progress.sharing),
-        "carried": copy.deepcopy(progress.carried_at_start) if progress.carried_at_start else {},
+        "generator_keys": generator_keys and dict(generator_keys),
+        "reading": position.reading._asdict() | {"left_out": list(position.reading.left_out)},
+        "handed_out": _saved_digests(position.handed_out),
+        "carried": copy.deepcopy(progress.carried) if progress.carried else {},
         "shards": {path: each.saved(progress.shard_plans.get(path)) for path, each in streams.items()},
         "stream_ranks": progress.stream_ranks,
         "draws_by_rank": progress.draws_by_rank,
@@ -161,7 +152,7 @@ class Resume:
         self.pipe_seed: int | None = state["pipe_seed"]
         self.dataset_epoch: int | None = state["dataset_epoch"]
         self.batches: int = state["batches"]
-        self.sharing: Sharing | None = state["sharing"] and Sharing(*state["sharing"])
+        self.reading = Reading(**state["reading"])._replace(left_out=tuple(state["reading"]["left_out"]))
 
     def had_no_workers(self, config: LoaderConfig) -> bool:
         """Whether it holds the one place of a training process that was loading in its workers' stead."""
@@ -183,8 +174,13 @@ class Resume:
     def position(self, config: LoaderConfig, width: int) -> Position:
         state, cursors = self.state, self._cursors(config, width)
         if not self.started:
-            return Position(cursors=cursors)
+            return Position(cursors=cursors, reading=self.reading)
+        handed_out = None
+        for worker, batch, columns in state["handed_out"]:
+            handed_out = HandedOut.after(handed_out, worker, batch, tuple(map(bytes.fromhex, columns)))
         return Position(
+            reading=self.reading,
+            handed_out=handed_out,
             batches=self.batches,
             ahead=tuple(state["ahead"]),
             skipped=state["skipped"],

@@ -9,8 +9,7 @@ from typing import Any
 
 from surefeed._base import integrations
 from surefeed._base.errors import Notices, warn
-from surefeed._batches.carried import Carried
-from surefeed._batches.spec import Sharing
+from surefeed._batches.spec import Reading
 from surefeed._checkpoint import other_ranks, validation
 from surefeed._checkpoint.format import Resume, save
 from surefeed._checkpoint.position import Progress
@@ -18,6 +17,7 @@ from surefeed._config import LoaderConfig
 from surefeed._order import sampler_draws
 from surefeed._order.by_kind import order_type
 from surefeed._order.draw_history import DrawHistory
+from surefeed._order.held_draws import HeldDraws
 from surefeed._order.sampler_draws import RankSeeds
 from surefeed._order.samplers import nested
 from surefeed._order.shuffle import Clock
@@ -36,8 +36,8 @@ class LoaderPosition:
         self._is_left = False  # `set_epoch` has named another epoch than that of `progress`
         self._unnamed_seeds: tuple[int, int] | None = None
         self._rank_seeds: RankSeeds | None = None
-        self._earlier_sharing: Sharing | None = None
-        self._carried: Carried | None = None  # of the latest epoch, until what it has moved on is put in the stream
+        self.held_draws = HeldDraws()
+        self.is_unasked = False  # a framework has loaded the state by itself
         self._gathering = other_ranks.Gathering()
         self._is_same_on_all_ranks = False
 
@@ -82,6 +82,12 @@ class LoaderPosition:
         """The epoch has started without an error, so a loaded state has been used up."""
         self.resume, self.keeps_workers = None, True
 
+    def resume_from_start(self) -> None:
+        """The loaded epoch is given from the sampler's start."""
+        assert self.resume
+        order = self.resume.state["order"] | {"check": None}
+        self.resume = Resume(self.resume.state | {"batches": 0, "ahead": [], "order": order})
+
     def drop_resume(self) -> None:
         """Another loader gives the rest of the loaded epoch, so this one goes on with the next."""
         if self.resume and self.resume.started:
@@ -89,34 +95,11 @@ class LoaderPosition:
             self.resume = None
 
     def _set_progress(self, progress: Progress | None) -> None:
-        self._earlier_sharing = self._seen_sharing()
         self.progress, self._is_left = progress, False
 
-    # What one epoch of a stream leaves to the next.
-
-    def _seen_sharing(self) -> Sharing | None:
-        """A stream that had one reader is watched again in each epoch."""
-        latest = self.progress.sharing if self.progress else None
-        return latest if latest and latest.kind in ("shares", "apart") else self._earlier_sharing
-
-    def sharing(self) -> Sharing | None:
-        """Return how the workers of the coming epoch share the stream, if that is known."""
-        return self.resume.sharing if self.resume and self.resume.started else self._seen_sharing()
-
-    def open_stream(self, config: LoaderConfig) -> dict[str, Any]:
-        """Give the stream the counters and generators of a loaded state. Returns those that the epoch starts with."""
-        if self.resume and self.resume.state["rank"] == config.rank:
-            Carried(config.spec).put(self.resume.state["carried"])
-        self._carried = Carried(config.spec)
-        return self._carried.at_start
-
-    def carry_over(self) -> bool:
-        """Put what the latest epoch's workers have moved on into the stream. Returns whether there was anything."""
-        carried, self._carried = self._carried, None
-        values = self.progress.position.carried if carried and self.progress else {}
-        if carried and values:
-            carried.put(values)
-        return bool(values)
+    def next_reading(self) -> Reading:
+        """Return how the workers of the coming epoch read a stream, after what earlier epochs have proved."""
+        return self.progress.position.reading.for_next_epoch() if self.progress else Reading()
 
     # Ranks.
 
@@ -160,16 +143,18 @@ class LoaderPosition:
         progress = self.progress
         if progress and self._is_left:
             progress = dataclasses.replace(progress, finished=True)
-        return save(config, progress, self.next_epoch, self.rank_seeds(config), self.draws.checks)
+        return save(config, progress, self.next_epoch, self.rank_seeds(config), self.draws.checks, self.held_draws.keys)
 
     def load(self, config: LoaderConfig, state: Any, notices: Notices) -> None:
         """A state that a framework has saved unasked must not stop the program, so it is followed as far as it fits."""
+        is_unasked = any(framework.is_restoring() for framework in integrations.loaded())
         try:
             self._load(config, state)
         except validation.DoesNotFit as refusal:
-            if not any(framework.is_restoring() for framework in integrations.loaded()):
+            if not is_unasked:
                 raise
             self._load_nearest(config, state, str(refusal).partition(". ")[0], notices)
+        self.is_unasked = is_unasked
 
     def _load_nearest(self, config: LoaderConfig, state: Any, reason: str, notices: Notices) -> None:
         state = state["ranks"][0] if "ranks" in state else state
@@ -188,7 +173,8 @@ class LoaderPosition:
             plans.set_epoch(resume.state["shards"].get(path, {}).get("epoch", 0) if resume else 0)
         if resume is None or not resume.started:
             order_type(config)(config, 0).rewind(resume.order(config) if resume else None)
-        self.resume, self._carried, self.keeps_workers = resume, None, False
+        self.resume, self.keeps_workers = resume, False
+        self.held_draws.load(resume.state["generator_keys"] if resume else {})
         self._set_progress(None)
         self.draws.load(resume.state["draws"] if resume else {})
         self._clock.set(resume.epoch if resume else 0)

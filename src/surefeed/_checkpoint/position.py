@@ -4,8 +4,32 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from surefeed._batches.spec import Cursor, Key, ShardPlans, Sharing, State
+from surefeed._batches.spec import Cursor, Key, Reading, ShardPlans, State
 from surefeed._order.order import END, Order
+
+
+class HandedOut(NamedTuple):
+    """The digests of a stream's batch that the loop has got. Each entry leads to the one before it."""
+
+    worker: int
+    batch: int  # its number among that worker's, from 1
+    digests: tuple[bytes, ...]
+    earlier: "HandedOut | None"
+    size: int  # of this entry and the earlier ones, in bytes
+
+    @staticmethod
+    def after(earlier: "HandedOut | None", worker: int, batch: int, digests: tuple[bytes, ...]) -> "HandedOut":
+        return HandedOut(
+            worker, batch, digests, earlier, 64 + sum(map(len, digests)) + (earlier.size if earlier else 0)
+        )
+
+    @staticmethod
+    def listed(last: "HandedOut | None") -> list["HandedOut"]:
+        found = []
+        while last:
+            found.append(last)
+            last = last.earlier
+        return found[::-1]
 
 
 class Position(NamedTuple):
@@ -21,7 +45,8 @@ class Position(NamedTuple):
     next_worker: int = 0
     # The epoch's skipped samples, in a dict that only grows. Each has the count of skips that it brought about.
     skipped_samples: dict[str, int] = {}
-    carried: dict[str, Any] = {}  # a stream's counters and generators that have moved on in this epoch
+    reading: Reading = Reading("unwatched")
+    handed_out: HandedOut | None = None
 
     @property
     def skipped_so_far(self) -> list[str]:
@@ -48,8 +73,7 @@ class Progress:
     base_seed: int = 0
     pipe_seed: int | None = None
     dataset_epoch: int | None = None
-    sharing: Sharing | None = None
-    carried_at_start: dict[str, Any] = field(default_factory=dict)
+    carried: dict[str, Any] = field(default_factory=dict)  # from a state of format 3, for as long as its epoch lasts
     shard_streams: dict[str, ShardPlans] = field(default_factory=dict)  # by their paths in the dataset
     shard_plans: dict[str, dict[str, Any]] = field(default_factory=dict)
     stream_ranks: dict[str, str] | None = None
@@ -67,12 +91,13 @@ class PositionTracker:
 
     def __init__(self, start: Position, order: Order) -> None:
         self.batches, self.skipped, self.cursors = start.batches, start.skipped, start.cursors
-        self.skipped_samples, self.carried = dict(start.skipped_samples), start.carried
+        self.skipped_samples = dict(start.skipped_samples)
+        self.reading, self.handed_out = start.reading, start.handed_out
         self.not_yet_drawn = set(start.ahead)  # handed out before the resume
         self._only_counts = not order.is_shared
         self._last = start.key, start.sampler_state, start.exhausted
         self._ahead: dict[int, tuple[Key, State, bool]] = {}
-        self._next_worker = start.next_worker
+        self.next_worker = start.next_worker
 
     def note_cursor(self, worker: int, cursor: Cursor) -> None:
         self.cursors = (*self.cursors[:worker], cursor, *self.cursors[worker + 1 :])
@@ -80,8 +105,22 @@ class PositionTracker:
     def forget_cursors(self) -> None:
         self.cursors = (None,) * len(self.cursors)
 
-    def note_carried(self, values: dict[str, Any]) -> None:
-        self.carried = values
+    def set_reading(self, reading: Reading) -> None:
+        self.reading = reading
+
+    def note_digests(self, worker: int, batch: int, digests: tuple[bytes, ...]) -> None:
+        self.handed_out = HandedOut.after(self.handed_out, worker, batch, digests)
+
+    def keep_digests_after(self, batch: int | None) -> None:
+        """Forget the digests of each worker's batches up to this number, or with None all of them."""
+        entries, self.handed_out = HandedOut.listed(self.handed_out) if batch is not None else [], None
+        for entry in entries:
+            if batch is not None and entry.batch > batch:
+                self.note_digests(*entry[:3])
+
+    def pass_over(self, batch: Drawn) -> None:
+        """The batch was a copy of one that is handed out."""
+        self.next_worker = batch.worker + 1
 
     def note_skipped(self, identity: str) -> None:
         self.skipped += 1
@@ -93,7 +132,7 @@ class PositionTracker:
 
     def close(self, batch: Drawn) -> None:
         """The batch is handed out, or left out for good."""
-        self._next_worker = batch.worker + 1
+        self.next_worker = batch.worker + 1
         last = batch.key, batch.sampler_state, batch.exhausted
         if self._only_counts:
             self.batches += 1
@@ -118,8 +157,9 @@ class PositionTracker:
             state,
             exhausted,
             self.cursors,
-            self._next_worker,
+            self.next_worker,
             self.skipped_samples,
-            self.carried,
+            self.reading,
+            self.handed_out,
         )
         return tuple.__new__(Position, fields)  # once a batch: the constructor takes three times as long

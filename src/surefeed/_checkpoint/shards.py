@@ -35,5 +35,5 @@ def fitted(config: LoaderConfig, plans: ShardPlans, states: list[dict[str, Any]]
 
     # The unseen samples become a new plan, which is read from its start.
     rest = plans.rest([_with_readers(state, _plan_of(begun)["epoch"]) for state in states])
-    at_start = {"batches": 0, "next_worker": 0, "sharing": None, "workers": [None]}
+    at_start = {"batches": 0, "next_worker": 0, "workers": [None]}
     return (own or begun) | here | at_start | {"shards": {"dataset": rest}}

@@ -1,11 +1,15 @@
 """Whether a saved dict is whole, and fits the loader that it is given to."""
 
 import copy
-from typing import Any
+import re
+from typing import Any, get_args
 
+from surefeed._batches.spec import ReadingKind
 from surefeed._checkpoint import other_ranks, shards
-from surefeed._checkpoint.format import FORMAT, Resume, shape, stream_ranks, upgraded
+from surefeed._checkpoint.format import FORMAT, Resume, shape, stream_ranks
+from surefeed._checkpoint.older import upgraded
 from surefeed._config import LoaderConfig
+from surefeed._introspection.objects import length_of
 from surefeed._order.by_kind import order_type
 from surefeed._order.samplers import innermost
 
@@ -17,7 +21,8 @@ _FIELDS: dict[str, Any] = {
     **dict.fromkeys(("length", "batch_size", "seed", "pipe_seed", "dataset_epoch"), (int, _NONE)),
     **{"kind": str, "sampler": str, "drop_last": bool, "started": bool, "base_seed": int},
     **{"ahead": list, "order": dict, "workers": list, "skipped_samples": list, "earlier": list},
-    **{"rank_seeds": (list, _NONE), "sharding": (dict, _NONE), "sharing": (list, _NONE)},
+    **{"rank_seeds": (list, _NONE), "sharding": (dict, _NONE), "generator_keys": (dict, _NONE)},
+    **{"reading": dict, "handed_out": list},
     **{"draws": dict, "carried": dict, "shards": dict, "draws_by_rank": bool, "stream_ranks": (dict, _NONE)},
 }
 
@@ -28,9 +33,15 @@ _ORDER_FIELDS = {"origin": (dict, _NONE), "state": (list, _NONE), "exhausted": b
 _ORIGIN_FIELDS = {"epochs": list, "states": list, "generators": dict}
 
 
-_WORKER_FIELDS = {"batches": int, "samples": int, "ended": bool, "state": (list, _NONE), "check": (list, _NONE)}
-
-
+_WORKER_FIELDS = {
+    "batches": int,
+    "samples": int,
+    "ended": bool,
+    "state": (list, _NONE),
+    "check": (list, _NONE),
+    "has_old_check": bool,
+}
+_READING_FIELDS = {"kind": str, "field": int, "left_out": list, "batches_before": int, "clean_epochs": int}
 _PLAN_FIELDS = {"epoch": int, "rank": int, "replicas": int, "rest": (list, _NONE), "shards": str, "settings": list}
 
 
@@ -56,6 +67,23 @@ def _check_list(name: str, items: list[Any] | None, kinds: Any, length: int | No
         _check_fields({name: item}, {name: kinds})
 
 
+def _is_hex(text: Any) -> bool:
+    return isinstance(text, str) and not len(text) % 16 and bool(re.fullmatch("[0-9a-f]*", text))
+
+
+def _check_reading(state: dict[str, Any]) -> None:
+    reading = state["reading"]
+    _check_fields(reading, _READING_FIELDS, "reading.")
+    is_known = reading.keys() == _READING_FIELDS.keys() and reading["kind"] in get_args(ReadingKind)
+    if not is_known or not all(map(_is_hex, reading["left_out"])):
+        raise _damaged("reading")
+    for entry in state["handed_out"]:
+        is_whole = isinstance(entry, list) and [*map(type, entry)] == [int, int, list] and entry[2]
+        if not is_whole or not 0 <= entry[0] < len(state["workers"]) or not all(map(_is_hex, entry[2])):
+            raise _damaged("handed_out")
+    _check_list("generator_keys", list((state["generator_keys"] or {}).values()), str)
+
+
 def _check_whole(state: dict[str, Any]) -> None:
     _check_fields(state, _FIELDS)
     order = state["order"]
@@ -72,11 +100,15 @@ def _check_whole(state: dict[str, Any]) -> None:
         _check_list("workers.state", worker["state"] and [None] * len(worker["state"]), object, 2)
     if state["started"] and not state["workers"]:
         raise _damaged("workers", "is empty")
-    if state["kind"] == "stream" and state["started"] and state["batches"] and not any(state["workers"]):
+    if (
+        state["kind"] == "stream"
+        and state["started"]
+        and state["batches"]
+        and not any(state["workers"])
+        and not state["drop_last"]
+    ):
         raise _damaged("workers", "holds no place in the stream")
-    _check_list("sharing", state["sharing"], (str, bool), 3)
-    if state["sharing"] and state["sharing"][0] not in ("one", "shares", "apart", "as saved"):
-        raise _damaged("sharing")
+    _check_reading(state)
     _check_list("draws", list(state["draws"].values()), list)
     _check_list("ahead", state["ahead"], int)
     _check_list("skipped_samples", state["skipped_samples"], str)
@@ -170,7 +202,7 @@ def fitted(config: LoaderConfig, given: Any, is_same_on_all_ranks: bool = False)
     if hindrance and other_ranks.replicas_differ(config, state):
         raise DoesNotFit(f"The state doesn't fit this loader: its sampler had another num_replicas. {hindrance}")
     has_length = type(innermost(config.index_sampler)).__name__ in ("SequentialSampler", "RandomSampler", "Shuffle")
-    if has_length and state["batches"] > (total := len(config.index_sampler)):
+    if has_length and (total := length_of(config.index_sampler)) is not None and state["batches"] > total:
         raise _damaged("batches", f"is {state['batches']}, of {total}")
     if field := order.check(Resume(state).order(config), state["started"]):
         raise _damaged(field)

@@ -9,6 +9,7 @@ import pickle
 import struct
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -17,14 +18,17 @@ import torch
 
 from surefeed._base import integrations, worker_context
 from surefeed._base.arguments import byte_count
-from surefeed._batches import seeds
+from surefeed._base.generator_states import state_check
+from surefeed._batches import generators, seeds
 from surefeed._data import sources
 from surefeed._data.value_store import Usage, ValueStore
+from surefeed._introspection import reach
 from surefeed._introspection.objects import CONTAINERS, is_atom, is_python_class
 from surefeed._pickling.pickler import WirePickler
 
 F = TypeVar("F", bound=Callable[..., Any])
 _COUNT = struct.Struct("<q")
+_generators: "weakref.WeakKeyDictionary[_Cached, tuple[int, list[Any]]]" = weakref.WeakKeyDictionary()
 
 
 def _key_bytes(value: Any) -> bytes:
@@ -118,6 +122,14 @@ class _Cached:
         self._store.count(is_hit=False)
         return key, None
 
+    def _draws(self) -> tuple[Any, ...]:
+        """Return a value that changes with each draw from a global generator, or from one that the function reaches."""
+        pid, held = _generators.get(self, (0, []))
+        if pid != os.getpid():  # worker_init_fn may have made new ones
+            held = [thing for _, thing in reach.near({"": self.__wrapped__}) if generators.is_held(thing)]
+            _generators[self] = os.getpid(), held
+        return seeds.fingerprint(), *map(state_check, held)
+
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if worker_context.is_checking.get():
             return self.__wrapped__(*arguments, **keywords)
@@ -125,16 +137,16 @@ class _Cached:
         key, found = self._look_up(key)
         if found is not None:
             return _decode(found)
-        before = seeds.fingerprint()
+        before = self._draws()
         with sources.noted([*arguments, *keywords.values()]) as files:
             value = self.__wrapped__(*arguments, **keywords)
             parts = _encode(value)
-        if seeds.fingerprint() != before:
+        if self._draws() != before:
             # Where samples are loaded side by side, another may have drawn.
             is_alone = threading.current_thread() is threading.main_thread()
             if is_alone or _encode(self.__wrapped__(*arguments, **keywords)) != parts:
                 raise RuntimeError(
-                    f"The cached function {self.__name__} draws from a global random generator, so its first draw "
+                    f"The cached function {self.__name__} draws from a random generator, so its first draw "
                     "would be frozen for all epochs. Cache only the decoding, and apply the augmentation to its result."
                 )
         self._store.put(key, [sources.encode(files), *parts])
@@ -154,7 +166,7 @@ def cached(function: F, *, max_bytes: int) -> F:
 
     Args:
         function: Takes paths, numbers, strings, bytes or arrays. It gives Pillow pictures, arrays, tensors,
-            bytes, or containers of them. It raises `RuntimeError` if it draws from a global random generator.
+            bytes, or containers of them. It raises `RuntimeError` if it draws from a random generator.
         max_bytes: Memory is taken as it fills. When it is full, what it holds stays.
     """
     if not callable(function):

@@ -1,4 +1,4 @@
-"""Warnings about loaders whose workers or ranks would give the same data as each other."""
+"""Warnings about loaders whose epochs or ranks would give the same data as each other."""
 
 import re
 from typing import Any
@@ -9,28 +9,30 @@ from surefeed._base.errors import Notices
 from surefeed._batches.spec import BatchResult
 from surefeed._config import LoaderConfig
 from surefeed._introspection.objects import attributes_of
+from surefeed._order import samplers
 
 
-class SameSamples:
-    """Notices workers that all give the same samples of a stream which does ask for its worker."""
+class EpochStarts:
+    """Lives as long as its loader. It notices epochs that begin alike because new workers forget a stream's state."""
 
-    def __init__(self, num_workers: int, notices: Notices) -> None:
-        self._num_workers, self._notices = num_workers, notices
-        self._digests: dict[int, list[bytes | None]] = {0: [], 1: []}
+    def __init__(self, notices: Notices) -> None:
+        self._notices = notices
+        self._first: bytes | None = None
+        self._moved = ""
 
-    def look_at(self, worker: int, result: BatchResult) -> None:
-        if worker not in self._digests or len(self._digests[worker]) == 2:
-            return
-        self._digests[worker].append(result.digest)
-        one, other = self._digests.values()
-        # Batches that are all alike, as of a constant, say nothing about sharding.
-        if len(one) == 2 and one == other and one[0] != one[1]:
-            self._notices.warn_once(
-                "shards",
-                "This IterableDataset, or its worker_init_fn, uses the worker's number, and yet every worker gives "
-                f"the same samples, so each comes {self._num_workers} times. If that is not meant, shard it in "
-                "__iter__ by torch.utils.data.get_worker_info(), or use num_workers=1.",
-            )
+    def note(self, result: BatchResult) -> None:
+        """The result is worker 0's."""
+        if result.digests and result.cursor and result.cursor.batches == 1:
+            if result.digests[0] == self._first and self._moved:
+                self._notices.warn_once(
+                    "afresh",
+                    f"This stream begins each epoch with the same samples, because new workers take {self._moved} back "
+                    "to where it is in the training process. If it should go on from epoch to epoch, set "
+                    "persistent_workers=True, or give the stream the epoch's number from the training loop.",
+                )
+            self._first = result.digests[0]
+        if result.conduct:
+            self._moved = result.conduct.moved
 
 
 def _may_be_sharded(dataset: Any, world_size: int) -> bool:
@@ -46,6 +48,12 @@ def at_start(config: LoaderConfig, notices: Notices) -> None:
             "ranks",
             f"All {config.world_size} ranks get the same batches: shuffle=True with seed gives each of them one order "
             "of the whole dataset. Pass sampler=torch.utils.data.DistributedSampler(dataset) in place of shuffle=True.",
+        )
+    if config.options.seed is None and samplers.repeats_its_order(config.index_sampler):
+        notices.warn_once(
+            "set_epoch",
+            "This DistributedSampler shuffles, but gives the same order in every epoch, because its set_epoch is never "
+            "called. Call sampler.set_epoch(epoch) before each epoch, or give the loader seed=.",
         )
     if config.options.sample_timeout_seconds and not config.num_workers:
         notices.warn_once(

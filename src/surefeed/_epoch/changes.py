@@ -1,6 +1,7 @@
 """Changes to the dataset: bring those between epochs to persistent workers, and warn of those within an epoch."""
 
 import operator
+import re
 import types
 from typing import Any
 
@@ -8,18 +9,18 @@ import numpy as np
 from torch.utils.data import Subset
 
 from surefeed._base.errors import Notices
+from surefeed._base.generator_states import GENERATORS
 from surefeed._batches import collate
-from surefeed._batches.spec import DatasetSpec
+from surefeed._batches.spec import DatasetSpec, Patch
 from surefeed._introspection import origins, reach
 from surefeed._introspection.bytecode import facts_of
 from surefeed._introspection.objects import attributes_of, is_atom
-from surefeed._introspection.records import GENERATORS, is_resource
-from surefeed._introspection.snapshot import Snapshot, Steps, TooLarge
+from surefeed._introspection.records import is_resource
+from surefeed._introspection.snapshot import LOOK_SECONDS, Snapshot
 from surefeed._pickling.pickler import dumps
 
-Patches = tuple[tuple[int, bytes], ...]
-# Looking may take this long, or this share of the last epoch. New forks cost less than that; fresh workers, more.
-_LOOK_SECONDS, _LOOK_SHARE, _FRESH_FACTOR = 0.03, 0.03, 100
+Patches = tuple[Patch, ...]
+_LOOK_SHARE = 0.04  # of the last epoch's time, which looking may take if that is more than `LOOK_SECONDS`
 _MOST_PATCH_BYTES = 16 << 20
 
 
@@ -28,61 +29,61 @@ class DatasetChanges:
 
     def __init__(self) -> None:
         self._snapshot: Snapshot | None = None
-        self._patches: list[tuple[int, set[Steps], bytes]] = []
         self._number = 0
-        self._seconds = _LOOK_SECONDS
+        self._seconds = LOOK_SECONDS
 
-    def allow_for(self, epoch_seconds: float, *, are_fresh: bool) -> None:
-        seconds = max(_LOOK_SECONDS * (_FRESH_FACTOR if are_fresh else 1), _LOOK_SHARE * epoch_seconds)
-        self._seconds = max(self._seconds, seconds)
-
-    def _look(self, spec: DatasetSpec) -> Snapshot | None:
-        try:
-            return Snapshot(spec.roots(), self._seconds)
-        except TooLarge:
-            return None
+    def note_epoch(self, seconds: float) -> None:
+        self._seconds = max(self._seconds, _LOOK_SHARE * seconds)
 
     def note_same(self, spec: DatasetSpec) -> None:
-        """The workers have the dataset as it is now."""
-        self._snapshot = self._look(spec)
+        """New workers are about to get the dataset as it is now."""
+        self._snapshot = Snapshot(spec.roots(), self._seconds)
+        spec.snapshot = self._snapshot
 
     def patches(self, spec: DatasetSpec, sent: Patches) -> Patches | None:
         """Return all that the workers' first copy lacks, or None if only new workers can have the dataset as it is.
 
         `sent` are the patches that the workers have been given since they were started.
         """
-        earlier, self._snapshot = self._snapshot, self._look(spec)
-        changed = self._snapshot.changes_since(earlier) if earlier and self._snapshot else None
-        self._patches = self._patches if sent else []
-        if changed is None or not _may_be_patched(spec, changed):
+        earlier = self._snapshot
+        self.note_same(spec)
+        now = self._snapshot
+        assert earlier and now
+        changed = now.changes_since(earlier)
+        if not changed:
+            return sent
+        if _needs_init_again(spec, changed):
             return None
-        if changed:
-            try:
-                patch = dumps(list(changed.items()), lend=True)
-            except Exception:  # new workers need no pickle
-                return None
-            self._number += 1
-            still_needed = [each for each in self._patches if not each[1] <= changed.keys()]
-            self._patches = [*still_needed, (self._number, set(changed), patch)]
-        patches = tuple((number, patch) for number, _, patch in self._patches)
-        return patches if sum(len(patch) for _, patch in patches) <= _MOST_PATCH_BYTES else None
+        values = {path: now.variable(path).value for path in changed if path in now and "." in path}
+        try:
+            pickled = dumps({path: value for path, value in values.items() if _can_be_sent(spec, value)}, lend=True)
+        except Exception:  # a worker that needs one of them is replaced
+            pickled = dumps({})
+        self.note_same(spec)  # pickling an object may change what it refers to
+        self._number += 1
+        patch = Patch(self._number, {path: now.is_assigned_since(earlier, path) for path in changed}, pickled)
+        patches = (*(each for each in sent if not each.assigned.items() <= patch.assigned.items()), patch)
+        return patches if sum(len(each.values) for each in patches) <= _MOST_PATCH_BYTES else None
 
 
-def _may_be_patched(spec: DatasetSpec, changed: dict[Steps, Any]) -> bool:
-    """Say whether a copy of each new value would serve a worker as well as a new start."""
-    if changed and spec.worker_init_fn:  # it would have to run again on what it has read, or on a stream
-        names = {key for steps in changed for _, key in steps}
-        if spec.kind == "stream" or not names.isdisjoint(reach.names_in_code(spec.worker_init_fn)):
-            return False
+def _needs_init_again(spec: DatasetSpec, changed: list[str]) -> bool:
+    """Say whether `worker_init_fn` may have built something from a variable that has changed."""
+    if not spec.worker_init_fn:
+        return False
+    names = {name for path in changed for name in re.findall(r"\w+", path)[1:]}
+    return spec.kind == "stream" or not names.isdisjoint(reach.names_in_code(spec.worker_init_fn))
+
+
+def _can_be_sent(spec: DatasetSpec, value: Any) -> bool:
+    """Say whether a copy of the value would serve a worker as well as a new start."""
     size = 0
-    for _, part in reach.near({str(place): value for place, value in enumerate(changed.values())}):
+    for _, part in reach.near({"": value}):
         kind = type(part)
         is_loose_function = kind is types.FunctionType and "<" in part.__qualname__.rpartition(".")[2]
         if part is spec.dataset or is_loose_function or (is_resource(kind) and not issubclass(kind, GENERATORS)):
             return False
         size += part.nbytes if kind is np.ndarray or collate.is_ordinary(part) else 0
-    is_code = any(type(value) is types.FunctionType or isinstance(value, type) for value in changed.values())
-    return size <= _MOST_PATCH_BYTES and not is_code and all(len(steps) > 1 for steps in changed)
+    return size <= _MOST_PATCH_BYTES and type(value) is not types.FunctionType and not isinstance(value, type)
 
 
 class ChangesWithinEpoch:

@@ -2,15 +2,16 @@
 
 Invariants:
 - Keys are drawn from the order exactly when torch would draw them, unless `prefetch` says that it can't show.
-- Every pending batch has a result, is with a living worker, or is sent as soon as its worker may read.
+- Every pending batch has a result, or is with a living worker.
 - A batch is never with two workers. Before it is sent again, the worker that had it has ended.
 
 Its parts are `schedule`, which holds the batches, and `worker_group`, which holds the workers. `faults` decides.
 """
 
+import collections
 import logging
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from time import perf_counter
 
 from surefeed._base.errors import WorkerDiedError, warn
@@ -18,11 +19,12 @@ from surefeed._batches import naming, states
 from surefeed._batches.spec import (
     BatchRequest,
     BatchResult,
+    Cursor,
     EpochConfig,
     JoinedTails,
     Key,
     Located,
-    Sharing,
+    Reading,
     Skip,
 )
 from surefeed._batches.status import WHOLE_BATCH
@@ -42,7 +44,7 @@ from surefeed._executors.stall_timer import START_GRACE_SECONDS, Wait
 from surefeed._order.order import END, Order
 from surefeed._pickling import failures
 from surefeed._shipping.steps import CannotShip
-from surefeed._transport.messages import Advice, Answer, Outdated, Unpacked
+from surefeed._transport.messages import Advice, Answer, Outdated, SeededByInit, Unpacked
 
 _MAX_REPORTED = 4
 _LONG_REPLAY_SECONDS = 5.0
@@ -98,8 +100,8 @@ class Dispatcher:
         return self._schedule.prefetches
 
     @property
-    def sharing(self) -> Sharing | None:
-        return self._workers.sharing
+    def has_kept_workers(self) -> bool:
+        return self._workers.are_kept
 
     @property
     def is_whole(self) -> bool:
@@ -114,7 +116,7 @@ class Dispatcher:
             return in_flight + self._config.prefetch_factor
         return in_flight + _AHEAD_OF_THREADS if in_flight else 0
 
-    def begin(self, start: Position, sharing: Sharing | None, skips: SkipBudget, generators: Generators) -> None:
+    def begin(self, start: Position, skips: SkipBudget, generators: Generators) -> None:
         """`generators` are those of persistent workers that had to make way for new ones."""
         config = self._config
         self._skips, self._position, self._handed_out_early = skips, start.batches, set(start.ahead)
@@ -123,8 +125,8 @@ class Dispatcher:
         is_free = is_free and not states.is_stateful(config.spec.dataset)
         self._schedule = Schedule(self.width, self._depth(), config.in_order, start.next_worker, is_free=is_free)
         self._may_deepen = self.has_workers and prefetch.may_deepen(config, self._workers.ladder.shares_memory)
-        self._workers.begin(start.cursors, sharing, generators)
-        self._follow_sharing()
+        self._workers.begin(start.cursors, start.reading, generators)
+        self._follow_reading()
         if config.auto and self.has_workers and not config.auto.is_fixed:
             self._resize(config.auto.count)
             self._tuner = Tuner(config.auto, self._state.counters)
@@ -133,10 +135,10 @@ class Dispatcher:
 
     def _note_workers(self) -> None:
         count = self.width if self.has_workers else 0
-        self._state.counters.note_workers(count, has_one_reader=self.sharing == Sharing("one"))
+        self._state.counters.note_workers(count, has_one_reader=self._workers.has_one_reader)
 
-    def _follow_sharing(self) -> None:
-        if self.sharing == Sharing("one"):
+    def _follow_reading(self) -> None:
+        if self._workers.has_one_reader:
             self._schedule.serve_from(0)
         self._note_workers()
 
@@ -147,7 +149,8 @@ class Dispatcher:
 
     # Keeping the workers supplied.
 
-    def _fill(self) -> None:
+    def _fill(self) -> list[PendingBatch]:
+        """Draw keys for as many batches as there is room for, and return those that were sent."""
         schedule, order, drawn = self._schedule, self._order, []
         began = perf_counter()
         while self._is_drawing and schedule.has_room():
@@ -174,12 +177,11 @@ class Dispatcher:
         self._state.counters.add_sampling(perf_counter() - began)
         if drawn:
             self._submit(drawn)
+        return drawn
 
     def _submit(self, batches: list[PendingBatch]) -> None:
         if self._workers.is_lent:
             return
-        if not self._workers.may_all_read:
-            batches = [] if self._workers.has_produced(0) else self._schedule.unfinished(0)[:1]
         requests: dict[int, list[BatchRequest]] = {}
         for batch in batches:
             if not batch.is_sent:
@@ -203,10 +205,7 @@ class Dispatcher:
             self._fill()
             if not schedule.pending:
                 return None
-        return self._ready() or self._await(asked)
-
-    def _ready(self) -> PendingBatch | None:
-        return self._schedule.ready() if self._workers.may_all_read else None
+        return self._schedule.ready() or self._await(asked)
 
     def _await(self, asked: float) -> PendingBatch:
         schedule, self._wait = self._schedule, None
@@ -214,7 +213,7 @@ class Dispatcher:
             self._listen(self.timer.interval)
             if schedule.follows_arrivals or not schedule.pending:
                 self._fill()
-            if batch := self._ready():
+            if batch := self._schedule.ready():
                 break
             self._wait = self._wait or Wait(self.timer, waited=perf_counter() - asked)
             self._is_speaking = True
@@ -258,6 +257,49 @@ class Dispatcher:
             given.add(other.number)
             yield other
 
+    def later_batches(self, first: PendingBatch, deadline: float) -> Iterator[PendingBatch]:
+        """Yield the batches that follow this one as they are made, until the deadline. None is handed out."""
+        schedule = self._schedule
+        waiting = collections.deque(batch for batch in schedule.pending.values() if batch is not first)
+        ahead = schedule.window
+        try:
+            while perf_counter() < deadline:
+                if len(waiting) < ahead:
+                    schedule.widen()
+                    waiting += self._fill()
+                if not waiting:
+                    return
+                if waiting[0].result:
+                    yield waiting.popleft()
+                else:
+                    self._listen(self.timer.interval)
+        finally:
+            schedule.narrow()
+
+    def note_copies(self) -> None:
+        """The workers do the same work, so in effect the stream has one reader."""
+        self._state.counters.note_workers(self.width, has_one_reader=True)
+
+    def digest_every(self, batches: int) -> None:
+        self._workers.digest_every(batches)
+
+    def restart(self, reading: Reading, cursors: Sequence[Cursor | None], first_worker: int = 0) -> None:
+        """End the workers and drop their batches. New ones read the stream in another way, from these places."""
+        self._stop_workers(None)
+        self._schedule = Schedule(self.width, self._depth(), self._config.in_order, first_worker)
+        self._workers.restart(reading, cursors, self._one_key)
+        self._follow_reading()
+        self._fill()
+
+    def tries_other_start(self, batch: PendingBatch) -> bool:
+        """The batch's worker could not replay its stream. Say whether a new worker tries that in another way."""
+        if not self._workers.try_other_start(batch.worker):
+            return False
+        for own in [own for own in self._schedule.pending.values() if own.worker == batch.worker and own.result]:
+            self._schedule.reopen(own)
+        self._replace(batch.worker)
+        return True
+
     def add_last(self, keys: list[JoinedTails]) -> None:
         """Every worker's stream has ended. Have worker 0 make these batches too."""
         self._is_drawing = False
@@ -268,9 +310,9 @@ class Dispatcher:
         """As `next_batch`, but it also returns None when the time is up."""
         deadline = perf_counter() + seconds
         self._fill()
-        while self._schedule.pending and not self._ready() and perf_counter() < deadline:
+        while self._schedule.pending and not self._schedule.ready() and perf_counter() < deadline:
             self._listen(self.timer.interval)
-        return self._ready() if perf_counter() < deadline else None
+        return self._schedule.ready() if perf_counter() < deadline else None
 
     # Listening to the workers.
 
@@ -322,9 +364,8 @@ class Dispatcher:
             self._stop_workers(None)
             self._workers.start_from_today(self._one_key)
             self._take_over()
-        elif self._workers.note_stream(worker, message):
-            self._follow_sharing()
-            self._submit_rest()
+        elif isinstance(message, SeededByInit):
+            self._state.position.held_draws.note_seeded_by_init(message.paths)
 
     # Faults.
 

@@ -15,11 +15,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from surefeed._base import cuda, torch_internals
+from surefeed._base import cuda, integrations, torch_internals
 from surefeed._base.errors import warn
 from surefeed._base.options import Options
 from surefeed._batches import planned
-from surefeed._batches.spec import BatchResult
+from surefeed._batches.spec import BatchResult, Reading
+from surefeed._batches.stream_fetcher import OtherOrder
+from surefeed._checkpoint.format import Resume
 from surefeed._checkpoint.position import Position, PositionTracker
 from surefeed._config import LoaderConfig
 from surefeed._epoch import advice
@@ -28,9 +30,10 @@ from surefeed._epoch.device.delivery import delivery_for
 from surefeed._epoch.dispatch import Dispatcher
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._epoch.opening import open_epoch
-from surefeed._epoch.readers import Tails
+from surefeed._epoch.readers import Readers
 from surefeed._epoch.schedule import PendingBatch
 from surefeed._epoch.skips import SkipBudget, StandIns
+from surefeed._epoch.tails import Tails
 from surefeed._epoch.worker_group import Generators, KeptWorkers
 from surefeed._executors.protocol import StartMethod, open_batch
 from surefeed._introspection.objects import length_of
@@ -52,7 +55,6 @@ class Epoch:
         self._is_between_steps, self._is_first = False, True
         self._first_copy_seconds = 0.0
         self._stand_ins = StandIns(config)
-        self._same_samples = advice.SameSamples(config.num_workers, state.notices)
         self._delivery = delivery_for(config, state.gpu)
         # Planned rows make persistent workers needless. Their seed is kept all the same, so that torch's draws are.
         self._workerless_seed: int | None = None
@@ -79,8 +81,6 @@ class Epoch:
         config, state = self.config, self._state
         for other in list(state.epochs):
             other.note_if_all_handed_out()
-        if not kept:
-            state.position.carry_over()
         self.progress, epoch_config = open_epoch(config, state.position, kept_seed)
         self._open_order()
 
@@ -88,10 +88,13 @@ class Epoch:
         patches = state.changes.patches(config.spec, kept.config.patches) if kept else ()
         if kept and patches is None:
             generators, kept = kept.make_way(), None
-        self._open_stream(needs_snapshot=config.persistent and not kept)
+        elif config.persistent and not kept:
+            state.changes.note_same(config.spec)
+        self._tails = self._tails_to_join()
+        sends_tails = self._tails.wanted if self._tails else ""
 
         gpu = self._delivery.gpu if self._delivery else None
-        epoch_config = epoch_config._replace(patches=patches or (), sends_tails=self._tails is not None, gpu=gpu)
+        epoch_config = epoch_config._replace(patches=patches or (), sends_tails=sends_tails, gpu=gpu)
         are_rows_planned = not kept and self._needs_no_workers(gpu)
         if are_rows_planned and config.persistent:
             self._workerless_seed = epoch_config.base_seed
@@ -99,8 +102,7 @@ class Epoch:
         dispatcher.start(kept, are_rows_planned=are_rows_planned)
         on_failure.callback(dispatcher.close, at_once=True)
         if config.persistent and not kept and state.start.method.name in ("fresh", "ray"):
-            state.changes.allow_for(0, are_fresh=True)
-            state.changes.note_same(config.spec)
+            state.changes.note_same(config.spec)  # packing the dataset has touched it
         self._begin(dispatcher, generators)
         self._dispatcher: Dispatcher | None = dispatcher
 
@@ -108,7 +110,7 @@ class Epoch:
         config, resume = self.config, self._state.position.resume
         self._order = self.progress.order
         if resume and resume.started:
-            self._order.resume(resume.order(config), resume.batches, resume.saved_cursors())
+            self._resume_order(resume)
         if resume and resume.had_no_workers(config):
             reason = "the checkpoint was saved by a loader that could use no workers"
             self._state.start.learn(StartMethod("none", reason))
@@ -116,6 +118,16 @@ class Epoch:
             asked = perf_counter()
             self._order.peek()  # a sampler may tell the dataset the epoch as it starts, which workers must hear
             self._counters.add_sampling(perf_counter() - asked)
+
+    def _resume_order(self, resume: Resume) -> None:
+        try:
+            self._order.resume(resume.order(self.config), resume.batches, resume.saved_cursors())
+        except OtherOrder:
+            # The program never asked for this state, and its sampler may well skip what was seen by itself.
+            if not self._state.position.is_unasked:
+                raise
+            self._order.start_over()
+            self._state.position.resume_from_start()
 
     def _needs_no_workers(self, gpu: int | None) -> bool:
         """Planned rows are gathered sooner than a worker could send them, and straight into pinned memory."""
@@ -130,17 +142,15 @@ class Epoch:
             return False
         return planned.needs_no_workers(spec, self._order.peek(), is_for_gpu=is_for_gpu)
 
-    def _open_stream(self, *, needs_snapshot: bool) -> None:
-        """Give a stream the counters and generators that it should have by now, and note them for the checkpoint."""
-        config, state, spec = self.config, self._state, self.config.spec
-        self._tails: Tails | None = None
-        has_moved_on = state.position.carry_over()
-        if spec.kind == "stream":
-            self.progress.carried_at_start = state.position.open_stream(config)
-            if config.num_workers > 1 and (spec.batch_size or 1) > 1 and (length := length_of(spec.dataset)):
-                self._tails = Tails(length, spec.batch_size or 1, spec.drop_last)
-        if needs_snapshot or (config.persistent and has_moved_on):
-            state.changes.note_same(spec)
+    def _tails_to_join(self) -> Tails | None:
+        """On several ranks, another number of batches than under torch could leave a collective unanswered."""
+        config, spec, resume = self.config, self.config.spec, self._state.position.resume
+        if spec.kind != "stream" or config.num_workers < 2 or (spec.batch_size or 1) < 2:
+            return None
+        needs_length = config.world_size == 1 and any(each.needs_exact_length() for each in integrations.loaded())
+        if needs_length or (resume and resume.reading.kind == "format 3"):
+            return Tails(length_of(spec.dataset), spec.batch_size or 1, spec.drop_last)
+        return Tails(None, spec.batch_size or 1, True) if spec.drop_last and config.world_size == 1 else None
 
     def _begin(self, dispatcher: Dispatcher, generators: Generators) -> None:
         """The number of workers is known, so the position can be."""
@@ -148,14 +158,18 @@ class Epoch:
         if position.resume:
             progress.position = position.resume.position(config, dispatcher.width)
         else:
-            progress.position = Position(cursors=(None,) * dispatcher.width)
-        progress.sharing = position.sharing()
+            progress.position = Position(cursors=(None,) * dispatcher.width, reading=position.next_reading())
+        is_watched = config.spec.kind == "stream" and dispatcher.has_workers and "dataset" not in progress.shard_streams
+        if not is_watched:
+            progress.position = progress.position._replace(reading=Reading("unwatched"))
         position.begin_epoch(progress)
         self._tracker = PositionTracker(progress.position, self._order)
         self._skips = SkipBudget(config.options.max_skipped_samples, self._tracker, self._counters)
         self._changes = ChangesWithinEpoch(config.spec, self._state.notices) if dispatcher.has_workers else None
         self._is_training = torch.is_grad_enabled()
-        dispatcher.begin(progress.position, progress.sharing, self._skips, generators)
+        dispatcher.begin(progress.position, self._skips, generators)
+        state = self._state
+        self._readers = Readers(dispatcher, self._tracker, state.epoch_starts, state.notices) if is_watched else None
         position.draws.note_draws()
 
     def note_read_ahead(self, holds_one_back: Callable[[], bool]) -> None:
@@ -207,6 +221,10 @@ class Epoch:
             if self._is_first or len(tracker.cursors) != dispatcher.width:
                 self._note_workers(dispatcher)
             if not result.is_plain or batch.skips or not result.count:
+                if result.has_other_order and dispatcher.tries_other_start(batch):
+                    continue
+                if self._readers and not self._readers.admits(batch, result):
+                    continue
                 error = self._look_into(batch, result)
                 if error is None and self._is_put_off(dispatcher, batch, result):
                     continue
@@ -230,20 +248,16 @@ class Epoch:
         return None
 
     def _note_workers(self, dispatcher: Dispatcher) -> None:
-        """By the first batch, it is known how they share a stream. Their number may change later."""
+        """Their number may change within the epoch."""
         self._is_first = False
         self._state.position.draws.note_draws()
-        self.progress.sharing = dispatcher.sharing
         if len(self._tracker.cursors) != dispatcher.width:
+            self._readers = None if self._readers and not dispatcher.has_workers else self._readers
             self._tracker.set_width(dispatcher.width)
 
     def _look_into(self, batch: PendingBatch, result: BatchResult) -> BaseException | None:
         """Take note of all that came with a batch. Returns the error to raise in its place."""
         self._counters.add_extras(result)
-        if result.digest or result.end:
-            self._same_samples.look_at(batch.worker, result)
-        if result.carried is not None:
-            self._tracker.note_carried(result.carried)
         if result.error is not None:
             return failures.revive(result.error, batch.worker)
         if (result.skips or batch.skips) and not self._stand_ins.fills(batch):
@@ -266,8 +280,9 @@ class Epoch:
     def _join(self, dispatcher: Dispatcher, asked: float) -> PendingBatch | None:
         """Every worker's stream has ended. Return the first batch that is made of what they had left."""
         tracker = self._tracker
-        handed_out = max(0, tracker.batches - sum(cursor.batches for cursor in tracker.cursors if cursor))
-        keys = self._tails.joined()[handed_out:] if self._tails else []
+        of_workers = sum(cursor.batches for cursor in tracker.cursors if cursor and cursor.samples)
+        handed_out = max(0, tracker.batches - tracker.reading.batches_before - of_workers)
+        keys = self._tails.joined()[handed_out:] if self._tails and (self._tails.length or not of_workers) else []
         if keys:
             dispatcher.add_last(keys)
         return dispatcher.next_batch(asked, listens_first=False) if keys else None
@@ -327,8 +342,10 @@ class Epoch:
         for worker, cursor in self._tails.cursors.items() if self._tails else ():
             self._tracker.note_cursor(worker, cursor)
         self._note_whole_pass()
+        if self._readers:
+            self._readers.finish()
         self.progress.position, self.progress.finished = self._tracker.position(), True
-        self._state.changes.allow_for(perf_counter() - self._began, are_fresh=False)
+        self._state.changes.note_epoch(perf_counter() - self._began)
         if self._keeps_workers and dispatcher.rest():
             self._over = ""
             if self._delivery:
@@ -338,7 +355,7 @@ class Epoch:
         raise StopIteration
 
     def _note_whole_pass(self) -> None:
-        """After a pass with gradients on, a `DistributedSampler` that nobody tells the epoch goes on to the next."""
+        """After a pass with gradients on, a `DistributedSampler` that nobody tells the epoch would repeat its order."""
         if self._is_training and self._state.position.progress is self.progress:
             samplers.end_pass(self.config.index_sampler)
 
@@ -355,10 +372,9 @@ class Epoch:
         dispatcher, self._dispatcher = self._dispatcher, None
         if dispatcher is None:
             return
-        if self._state.position.progress is self.progress and not self.config.persistent:
-            self._state.position.carry_over()
         self.note_if_all_handed_out()
         self._stand_ins.close()
+        self._readers = None
         if self._delivery:
             self._delivery.close()
         dispatcher.close(at_once=at_once)

@@ -7,6 +7,7 @@ from surefeed._base import cuda, system
 from surefeed._base.errors import Notices
 from surefeed._checkpoint.loader_position import LoaderPosition
 from surefeed._config import LoaderConfig
+from surefeed._epoch.advice import EpochStarts
 from surefeed._epoch.agreement import Agreement, agreement_for
 from surefeed._epoch.changes import DatasetChanges
 from surefeed._epoch.counters import Counters
@@ -33,6 +34,7 @@ class LoaderState:
         self.start = StartState(self.notices)
         self.changes = DatasetChanges()
         self.prefetch = Prefetch()
+        self.epoch_starts = EpochStarts(self.notices)
         self.gpu = cuda.runtime.chosen_device()
         self.epochs: weakref.WeakSet[OpenEpoch] = weakref.WeakSet()
         self._worker_count: WorkerCount | None = None

@@ -8,6 +8,7 @@ from surefeed._base import integrations, torch_internals
 from surefeed._batches import seeds
 from surefeed._batches.seeds import workers_seed
 from surefeed._batches.spec import EpochConfig
+from surefeed._checkpoint import older
 from surefeed._checkpoint.format import Resume, stream_ranks
 from surefeed._checkpoint.loader_position import LoaderPosition
 from surefeed._checkpoint.position import Position, Progress
@@ -34,8 +35,8 @@ def open_epoch(config: LoaderConfig, position: LoaderPosition, kept_seed: int | 
     is_untold = not within and position.told_epoch is None
     if is_untold and position.progress and any(framework.is_cycling() for framework in integrations.loaded()):
         number = position.progress.epoch + _CYCLE  # the following numbers belong to the framework's later epochs
-    if not within:
-        samplers.begin_pass(config.index_sampler, None if options.seed is None else number)
+    if not within and options.seed is not None:
+        samplers.begin_pass(config.index_sampler, number)
     if options.seed is not None and config.spec.kind == "stream":
         for library in integrations.loaded():
             library.follow_epoch(dataset, number)
@@ -56,6 +57,7 @@ def open_epoch(config: LoaderConfig, position: LoaderPosition, kept_seed: int | 
         base_seed = workers_seed(options.seed, number, rank_seeds[0])
     epoch_config = EpochConfig(
         rank_seeds=rank_seeds,
+        generator_keys=position.held_draws.begin_epoch(config, number, base_seed, has_resumed=position.has_resumed),
         shard_plans=tuple(plans.items()),
         epoch=number,
         options=options.for_workers(),
@@ -83,6 +85,7 @@ def open_epoch(config: LoaderConfig, position: LoaderPosition, kept_seed: int | 
         shard_plans=plans,
         stream_ranks=stream_ranks(config),
         draws_by_rank=draws_by_rank,
+        carried=older.put_carried(config, resume.state) if resume else {},
     )
     return Opening(progress, epoch_config)
 
@@ -100,7 +103,7 @@ def _dataset_epoch(dataset: Any, told: int | None, within: Resume | None) -> tup
 
 def _seed_for_rest_of_stream(config: LoaderConfig, within: Resume) -> int | None:
     """A stream that goes on from its own state is opened with the epoch's seed, but must not draw from it again."""
-    is_as_saved = within.sharing is not None and within.sharing.kind == "as saved"
+    is_as_saved = within.state["draws_by_rank"]
     if config.spec.kind != "stream" or config.options.seed is not None or not within.batches or is_as_saved:
         return None
     return seeds.derive(b"resume", within.base_seed, within.batches)

@@ -157,6 +157,10 @@ class Schedule:
     def widen(self) -> None:
         self.window = max(self.window, len(self.pending)) + 1
 
+    def narrow(self) -> None:
+        """Undo `widen`."""
+        self.set_depth(self._depth, in_bulk=self._in_bulk)
+
     def clear(self) -> None:
         self.pending.clear()
         self._arrived.clear()

@@ -11,7 +11,7 @@ from surefeed._epoch.verdict import Figures, Setup, judge
 from surefeed._executors.protocol import StartMethod
 
 _ONE_READER = (
-    ". The stream has only one reader, because it never asks which worker it is in. To get more, have __iter__ "
+    ". The stream has only one reader, because every worker gave the same samples. To get more, have __iter__ "
     "take its share by torch.utils.data.get_worker_info()"
 )
 _SHOWN = 20  # skipped samples in the table

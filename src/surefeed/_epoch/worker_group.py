@@ -3,24 +3,21 @@
 It knows nothing of pending batches. Whenever a worker is replaced, `dispatch` sends those again.
 """
 
-import logging
+import dataclasses
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from surefeed._batches import seeds
-from surefeed._batches.spec import BatchResult, Cursor, EpochConfig, Sharing
+from surefeed._batches import format_3, seeds
+from surefeed._batches.spec import BatchResult, Cursor, EpochConfig, Reading
 from surefeed._config import LoaderConfig
-from surefeed._epoch.readers import Readers
 from surefeed._executors.ladder import Ladder, OneKey
 from surefeed._executors.protocol import Executor, Fault, Leftovers, Rung, Usage
 from surefeed._executors.stall_timer import StallTimer
 from surefeed._executors.start_method import StartState
 from surefeed._order.order import Order
-from surefeed._transport.messages import Alone, StreamNews
+from surefeed._transport.messages import DigestEvery
 from surefeed._worker import generator_log
-
-_log = logging.getLogger("surefeed")
 
 Generators = dict[int, bytes | None]  # by worker, the states in which it has left its random generators
 
@@ -56,6 +53,7 @@ class _Place:
         self.has_produced = False
         self.seconds = 0.0  # that its batches of this epoch took, and so what a replay would
         self.is_starting = not has_history
+        self.old_start = 0
         self.config: EpochConfig | None = None  # what its process was last told
 
 
@@ -68,10 +66,9 @@ class WorkerGroup:
     def __init__(self, config: LoaderConfig, start: StartState, order: Order, epoch_config: EpochConfig) -> None:
         self._config, self._start, self._order, self.epoch_config = config, start, order, epoch_config
         self.timer = StallTimer(config.timeout, config.options.stall_warning_seconds)
-        self._is_kept = False
+        self.are_kept = False
         self.is_lent = False  # a later epoch has taken the workers
         self._places: list[_Place] = []
-        self._readers: Readers | None = None
         self._stopped: Generators = {}  # of workers that have ended, until others take over
 
     def start(self, one_key: OneKey, *, are_rows_planned: bool = False) -> None:
@@ -89,7 +86,7 @@ class WorkerGroup:
         self.is_lent = False
 
     def adopt(self, kept: KeptWorkers) -> None:
-        self.ladder, self.executor, self._is_kept = kept.ladder, kept.executor, True
+        self.ladder, self.executor, self.are_kept = kept.ladder, kept.executor, True
 
     # What is known of the workers.
 
@@ -102,25 +99,17 @@ class WorkerGroup:
         return self.ladder.rung != Rung.HERE
 
     @property
-    def sharing(self) -> Sharing | None:
-        return self._readers.sharing if self._readers else None
-
-    @property
-    def may_all_read(self) -> bool:
-        """False while worker 0 finds out how a stream is shared."""
-        return self._readers is None or self._readers.is_settled
+    def has_one_reader(self) -> bool:
+        return self.epoch_config.reading.kind == "one" and self.are_processes
 
     @property
     def have_shares(self) -> bool:
-        """Whether several workers read a stream, or may come to."""
-        return self._readers is not None and self.sharing != Sharing("one")
+        """Whether several workers read a stream."""
+        return not self._order.is_shared and self.width > 1 and not self.has_one_reader
 
     @property
     def are_starting(self) -> bool:
         return any(place.is_starting for place in self._places)
-
-    def has_produced(self, worker: int) -> bool:
-        return self._places[worker].has_produced
 
     def samples_taken(self, worker: int) -> int:
         return (self._places[worker].cursor or Cursor()).samples
@@ -142,11 +131,11 @@ class WorkerGroup:
 
     # What they are told, and what they say.
 
-    def begin(self, cursors: Sequence[Cursor | None], sharing: Sharing | None, generators: Generators) -> None:
+    def begin(self, cursors: Sequence[Cursor | None], reading: Reading, generators: Generators) -> None:
         """`generators` are those of persistent workers that had to make way for these."""
-        self._places = [_Place(cursor, has_history=self._is_kept) for cursor in cursors]
-        if not self._order.is_shared and self.width > 1:
-            self._readers = Readers(self.width, sharing)
+        self._places = [_Place(cursor, has_history=self.are_kept) for cursor in cursors]
+        is_watched = reading.kind != "unwatched" and not (reading.left_out or reading.kind in ("one", "format 3"))
+        self.epoch_config = self.epoch_config._replace(reading=reading, digest_every=int(is_watched))
         for worker in range(self.width):
             self._tell_epoch(worker, generators.get(worker))
 
@@ -159,7 +148,10 @@ class WorkerGroup:
             config = config._replace(own_errors=frozenset(self._start.own_errors))
         elif self.ladder.is_guarded:
             config = config._replace(own_errors=frozenset())  # so that it logs its generators, should forks return
-        place.config = self._readers.config_for(config) if self._readers else config._replace(sends_tails=False)
+        config = config._replace(old_start=place.old_start)
+        if config.reading.kind == "always alike":  # `seed` would seed the workers anew at different places
+            config = config._replace(options=dataclasses.replace(config.options, seed=None))
+        place.config = config if self.have_shares else config._replace(sends_tails="")
         self.executor.tell(worker, place.config)
 
     def grow_to(self, count: int) -> None:
@@ -179,20 +171,24 @@ class WorkerGroup:
             place.cursor = result.cursor
             place.seconds += result.fetch_seconds
 
-    def note_stream(self, worker: int, news: StreamNews) -> bool:
-        """Take in what a worker has seen its stream do. Returns whether that has settled who reads."""
-        if self._readers is None or self._readers.is_settled:
+    def digest_every(self, batches: int) -> None:
+        if batches != self.epoch_config.digest_every and self.are_processes and not self.is_lent:
+            self.epoch_config = self.epoch_config._replace(digest_every=batches)
+            for worker in range(self.width):
+                self.executor.tell(worker, DigestEvery(batches))
+
+    def restart(self, reading: Reading, cursors: Sequence[Cursor | None], one_key: OneKey) -> None:
+        """Start the successors of stopped workers, which read the stream anew."""
+        generators, self._stopped = self._stopped if self.are_kept else {}, {}
+        self.executor = self.ladder.open(self.ladder.rung, self.width, one_key)
+        self.begin(cursors, reading, generators)
+
+    def try_other_start(self, worker: int) -> bool:
+        """A replay from a state of format 3 has given other samples. Returns False if no other start is left to try."""
+        place = self._places[worker]
+        if not place.cursor or not place.cursor.has_old_check or place.old_start + 1 == len(format_3.STARTS):
             return False
-        self._readers.note(worker, news)
-        if not self.may_all_read:
-            return False
-        _log.debug("The workers share the stream as %r", self.sharing)
-        if self.sharing == Sharing("one"):
-            self.executor.tell(0, Alone())
-            return True
-        for other, place in enumerate(self._places):
-            if place.config and not place.config.opens:
-                self._tell_epoch(other, place.config.generators, place.config.fresh_seed)
+        place.old_start, place.has_produced = place.old_start + 1, False
         return True
 
     # Successors.
@@ -240,7 +236,6 @@ class WorkerGroup:
         if has_new_places:
             first = None if self._order.is_shared else self._places[0].cursor
             self._places = [_Place(first, has_history=self.are_processes) for _ in range(self.width)]
-            self._readers = None
         for worker in range(self.width):
             self._hand_over(worker, generators.get(worker))
         return has_new_places

@@ -15,7 +15,8 @@ import torch
 
 from surefeed._base import integrations
 from surefeed._batches.spec import DatasetSpec
-from surefeed._introspection import habits, origins, reach
+from surefeed._executors import scratch
+from surefeed._introspection import origins, reach
 from surefeed._introspection.bytecode import facts_of, functions_in
 from surefeed._introspection.objects import attributes_of
 from surefeed._introspection.reach import Reached
@@ -112,7 +113,7 @@ def _used_by(frame: types.FrameType) -> Iterator[Any]:
 
 def _scratch_file(spec: DatasetSpec) -> str | None:
     reached = spec.reached
-    name = habits.scratch_file(reached.loading_functions)
+    name = scratch.scratch_file(reached.loading_functions)
     if name is None or any(shared_objects.locks(reached)):
         return None
     facts = [facts_of(function.__code__) for function in reached.loading_functions]

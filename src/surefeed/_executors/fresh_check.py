@@ -15,26 +15,27 @@ from surefeed._batches.spec import DatasetSpec, Key
 from surefeed._executors.handle import Died, Launcher
 from surefeed._executors.pool import Pool
 from surefeed._executors.stall_timer import StallTimer, Stopwatch
-from surefeed._introspection import sketch
+from surefeed._introspection import reach
 from surefeed._pickling.pickler import dumps
 from surefeed._transport.messages import Check, Checked, Unpacked
 from surefeed._worker import checking, shared_objects
 from surefeed._worker.checking import Parts
 
+_TOLERANCE = 1e-3  # between the two sides, as sums of floats depend on the number of threads
 _LONGEST_SAMPLE_SECONDS = 5.0  # a slower one is left to the workers, unchecked
 
 
-def _is_same(one: Any, other: Any) -> bool:
-    """Floats need only be close, as their sums depend on the number of threads."""
+def _is_same(one: Any, other: Any, tolerance: float) -> bool:
     if type(one) is not type(other) or getattr(one, "shape", None) != getattr(other, "shape", None):
         return False
     if isinstance(one, float) or (isinstance(one, np.ndarray) and one.dtype.kind in "fc"):
-        return bool(np.allclose(one, other, rtol=1e-3, atol=1e-5, equal_nan=True))
+        return bool(np.allclose(one, other, rtol=tolerance, atol=tolerance / 100, equal_nan=True))
     return bool(np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
 
 
-def _differing(one: Parts, other: Parts) -> set[str]:
-    return {path for path in one.keys() | other.keys() if not _is_same(one.get(path, ...), other.get(path, ...))}
+def _differing(one: Parts, other: Parts, tolerance: float = 0) -> set[str]:
+    paths = one.keys() | other.keys()
+    return {path for path in paths if not _is_same(one.get(path, ...), other.get(path, ...), tolerance)}
 
 
 def _in_fresh_process(launcher: Launcher, check: Check, timer: StallTimer) -> Parts | None:
@@ -62,18 +63,19 @@ def _in_fresh_process(launcher: Launcher, check: Check, timer: StallTimer) -> Pa
 @contextlib.contextmanager
 def _unopened_afterwards(spec: DatasetSpec) -> Iterator[None]:
     """Take back what the dataset opens on first use, which could keep it from being shipped in the next epoch."""
-    before, variables = sketch.take(spec.roots()), sketch.variables(spec.roots())
-    owners = {"dataset", *(path.rpartition(".")[0] for path in variables)}
+    before = reach.variables(spec.roots())
+    owners = {"dataset", *(path.rpartition(".")[0] for path in before)}
+    unset = {path for path, each in before.items() if checking.is_unset(each.value)}
     yield
-    for path, (namespace, name) in sketch.variables(spec.roots()).items():
-        if type(namespace) is not dict or not path.startswith("dataset"):
+    for path, variable in reach.variables(spec.roots()).items():
+        if type(variable.holder) is not dict or not path.startswith("dataset"):
             continue
-        if path not in variables and path.rpartition(".")[0] in owners:
-            del namespace[name]
-        elif before.get(path) == "None":
-            namespace[name] = None
-        elif before.get(path) == "empty" and type(namespace[name]) in (dict, list):
-            namespace[name].clear()
+        if path not in before and path.rpartition(".")[0] in owners:
+            del variable.holder[variable.name]
+        elif path in unset:
+            variable.assign(before[path].value)
+            if before[path].value is not None:
+                before[path].value.clear()
 
 
 def difference(spec: DatasetSpec, launcher: Launcher, key: Key, timer: StallTimer) -> str | None:
@@ -86,7 +88,7 @@ def difference(spec: DatasetSpec, launcher: Launcher, key: Key, timer: StallTime
         return None
     with _unopened_afterwards(spec):
         here = checking.load_parts(spec, key)
-    if not (differing := _differing(there, here)):
+    if not (differing := _differing(there, here, _TOLERANCE)):
         return None
     there_again = _in_fresh_process(launcher, Check(pickled, runs_init=True), timer)
     if there_again is None:

@@ -15,7 +15,7 @@ from surefeed._batches.spec import BatchRequest, BatchResult, DatasetSpec, Epoch
 from surefeed._batches.status import Stage, WorkerStatus
 from surefeed._executors.handle import Report
 from surefeed._executors.protocol import Event, Fault, Leftovers, Usage
-from surefeed._transport.messages import Alone, Answer
+from surefeed._transport.messages import Answer, DigestEvery
 
 
 class InProcessExecutor:
@@ -36,7 +36,7 @@ class InProcessExecutor:
         self._may_be_stuck = may_be_stuck
         self._thread: threading.Thread | None = None
 
-    def tell(self, worker: int, config: EpochConfig | Alone | Answer) -> None:
+    def tell(self, worker: int, config: EpochConfig | DigestEvery | Answer) -> None:
         assert isinstance(config, EpochConfig)
         fetcher, done = self._fetcher, self._done
         torch_internals.shard_pipe(fetcher.spec.dataset, config.world_size, config.rank)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from surefeed._batches.spec import BatchRequest, BatchResult, EpochConfig
 from surefeed._executors.handle import Report
 from surefeed._transport import codec
-from surefeed._transport.messages import Advice, Alone, Answer, Outdated, StreamNews, Unpacked
+from surefeed._transport.messages import Advice, Answer, DigestEvery, Outdated, SeededByInit, Unpacked
 
 
 class Rung(enum.IntEnum):
@@ -49,7 +49,7 @@ class News(NamedTuple):
     """Any other message of a worker's."""
 
     worker: int
-    message: Unpacked | Advice | StreamNews | Outdated
+    message: Unpacked | Advice | SeededByInit | Outdated
 
 
 Event = BatchResult | Fault | News
@@ -78,7 +78,7 @@ class Executor(Protocol):
     def is_waiting(self) -> bool:
         """Whether it sleeps in `wait`, where an interruption disturbs nothing."""
 
-    def tell(self, worker: int, message: EpochConfig | Alone | Answer) -> None:
+    def tell(self, worker: int, message: EpochConfig | DigestEvery | Answer) -> None:
         """Never blocks. An `EpochConfig` begins an epoch."""
 
     def submit(self, worker: int, requests: list[BatchRequest]) -> None:

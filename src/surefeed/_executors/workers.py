@@ -13,7 +13,7 @@ from surefeed._executors.stall_timer import START_GRACE_SECONDS, StallTimer, Wai
 from surefeed._executors.watch import Guarding, Watch
 from surefeed._pickling import failures
 from surefeed._pickling.pickler import dumps
-from surefeed._transport.messages import Alone, Answer, BatchReady, Begin, RequestFields, Suspect, Unpacked
+from surefeed._transport.messages import Answer, BatchReady, Begin, DigestEvery, RequestFields, Suspect, Unpacked
 
 _ONLY_INTS = {int}
 _ENDING_LOOK_SECONDS = 0.05
@@ -47,7 +47,7 @@ class WorkerExecutor:
                 return
             wait.check(lambda: reports.whereabouts(*self.report(0), lambda *_: ""), START_GRACE_SECONDS)
 
-    def tell(self, worker: int, message: EpochConfig | Alone | Answer) -> None:
+    def tell(self, worker: int, message: EpochConfig | DigestEvery | Answer) -> None:
         handle, is_left_over = self._pool.workers[worker], False
         if isinstance(message, EpochConfig):
             self._config, limit = message, message.options.sample_timeout_seconds

@@ -22,6 +22,7 @@ _NEVER_OWN = Library(never_own=True)
 TABLE = {
     "absl": Library(_file("absl")),
     "accelerate": Library(_file("accelerate")),
+    "albumentations": Library(_file("albumentations")),
     "cv2": Library(_file("opencv")),
     "dask": Library(_file("dask")),
     "datasets": Library(_file("datasets"), never_own=True),
@@ -32,7 +33,7 @@ TABLE = {
     "lightning": Library(_file("lightning"), never_own=True),
     "lmdb": Library(_file("lmdb")),
     "matplotlib": Library(_file("matplotlib")),
-    "monai": _NEVER_OWN,
+    "monai": Library(_file("monai"), never_own=True),
     "mpmath": Library(_file("mpmath")),
     "netCDF4": Library(_file("netcdf4")),
     "numba": Library(_file("numba")),

@@ -143,7 +143,9 @@ class Support(Integration):
         if is_source and any(source.dataset is each for each in (dataset, getattr(dataset, "dataset", None))):
             arguments = hand_on(source)
         elif self._installed and self._installed.options.seed is not None and given.get("generator") is None:
-            arguments = self._installed.arguments(dataset)
+            arguments = self._installed.arguments(
+                dataset, given.get("batch_size") or getattr(batch_sampler, "batch_size", None)
+            )
         else:
             stock(
                 adapter, dataset, use_stateful_dataloader=use_stateful_dataloader, batch_sampler=batch_sampler, **given
@@ -155,6 +157,10 @@ class Support(Integration):
         chose_prefetch = given.get("prefetch_factor") not in (None, 2)
         loader.serve(adapter, source, chose_prefetch=chose_prefetch, is_shared_out=is_shared_out)
         adapter.dl_state_dict = loader.state_dict()
+
+    def current_run(self) -> Any:
+        callers = (frame.f_locals.get("self") for frame in frames_in("accelerate.accelerator"))
+        return next((caller for caller in callers if is_instance(caller, "accelerate", "Accelerator")), None)
 
     def is_restoring(self) -> bool:
         return any(frame.f_code.co_name == "load_accelerator_state" for frame in frames_in("accelerate.checkpointing"))

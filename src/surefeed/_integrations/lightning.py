@@ -54,6 +54,14 @@ class Support(Integration):
         frames = frames_in(*(f"{package}.utilities.combined_loader" for package in _PACKAGES))
         return any(frame.f_code.co_name == method for frame in frames)
 
+    def needs_exact_length(self) -> bool:
+        """It validates after the batch that `len(loader)` says is the last."""
+        return self.saves_one_rank()
+
+    def current_run(self) -> Any:
+        frames = frames_in(*(f"{package}.trainer.trainer" for package in _PACKAGES))
+        return next((frame.f_locals["self"] for frame in frames if "self" in frame.f_locals), None)
+
     def is_cycling(self) -> bool:
         return self._in_combined_loader("__next__")
 

@@ -27,6 +27,13 @@ def steps_of(code: types.CodeType) -> list[dis.Instruction]:
     return [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
 
 
+def loaded_names(step: dis.Instruction) -> tuple[Any, ...]:
+    """Return the variables or the attribute that an instruction reads. Python 3.13 has some that read two."""
+    if "LOAD_" not in step.opname or step.opname in ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_CLOSURE"):
+        return ()
+    return step.argval if type(step.argval) is tuple else (step.argval,)
+
+
 def nested_code(code: types.CodeType) -> list[types.CodeType]:
     """Return this code, and that of the functions and comprehensions within it."""
     inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]

@@ -8,7 +8,7 @@ import logging
 import re
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,11 +18,10 @@ from surefeed._introspection.bytecode import facts_of
 from surefeed._introspection.objects import attributes_of, is_atom, is_plain, is_python_class, slots_of
 
 _MAX_ITEMS = 20_000
-
-
 _MAX_OBJECTS = 500_000
 # A quick look goes through short containers whole, and through the first few items of long ones.
 _SHORT, _FEW, _NEAR_OBJECTS = 64, 4, 2000
+_LONGEST_PATH = 400  # a chain of linked objects would else have paths that take quadratic memory
 
 
 def is_closed(kind: type) -> bool:
@@ -38,46 +37,94 @@ def _key_text(key: Any) -> str:
     return f"{key!r:.40}" if is_plain(key) else f"<{type(key).__name__}>"
 
 
-class _Walk:
-    """One walk, nearest objects first. With `items=None` it leaves out nothing but plain data."""
+class Variable(NamedTuple):
+    """An attribute, a global or a closure variable."""
 
-    def __init__(self, items: int | None, with_constructors: bool) -> None:
-        self.seen: dict[int, Any] = {}
+    path: str
+    value: Any
+    holder: Any  # a namespace, a cell, a class, or an object with slots
+    name: str
+
+    def assign(self, value: Any) -> None:
+        if isinstance(self.holder, type):
+            setattr(self.holder, self.name, value)
+        elif type(self.holder) is dict:
+            self.holder[self.name] = value
+        else:
+            object.__setattr__(self.holder, self.name, value)
+
+
+class Walk:
+    """The one walker of a dataset's objects. It visits each once, nearest first.
+
+    It goes through the first `items` of a long container. With `items=None` it leaves out nothing but plain data.
+    """
+
+    def __init__(self, items: int | None = _FEW, *, with_constructors: bool = False) -> None:
+        self._seen: dict[int, Any] = {}
         self._items, self._with_constructors = items, with_constructors
-        self._search = records.Search(self.seen)
+        self._search = records.Search(is_closed, self._seen)
         self._facts: dict[int, tuple[bool, Any, bool]] = {}
 
-    def parts(self, thing: Any, path: str) -> Iterator[tuple[str, Any]]:
-        kind = type(thing)
+    def objects(self, roots: dict[str, Any], *, with_ints: bool = False) -> Iterator[tuple[str, Any]]:
+        """Yield (path, object) for what the roots reach."""
+        waiting = collections.deque(roots.items())
+        while waiting and (self._items is None or len(self._seen) < _MAX_OBJECTS):
+            path, thing = waiting.popleft()
+            if with_ints and type(thing) is int:
+                yield path, thing
+            if is_atom(thing) or id(thing) in self._seen:
+                continue
+            is_in_crowd = self._items is None and len(self._seen) > _NEAR_OBJECTS
+            has_news = not is_in_crowd or self._search.leads_somewhere(thing)
+            self._seen[id(thing)] = thing
+            if len(path) > _LONGEST_PATH:
+                path = f"{path[:100]}...{len(self._seen)}...{path[-100:]}"
+            yield path, thing
+            if has_news:
+                waiting.extend(self._parts(thing, path))
+
+    def _facts_of(self, kind: type) -> tuple[bool, Any, bool]:
+        """Return whether the walk stops at objects of this class, their slots, and whether the class is the user's."""
         if id(kind) not in self._facts:
             names = _INNER.get(kind) if type(kind) is type else None
             is_own = any(map(origins.is_own_class, kind.__mro__))
             self._facts[id(kind)] = is_closed(kind), names or slots_of(kind), is_own
-        stops_here, slots, is_own = self._facts[id(kind)]
+        return self._facts[id(kind)]
+
+    def _parts(self, thing: Any, path: str) -> Iterator[tuple[str, Any]]:
+        kind = type(thing)
+        stops_here, _, is_own = self._facts_of(kind)
         if stops_here:
             return
         if kind is types.GeneratorType:
             values = dict(getattr(thing.gi_frame, "f_locals", {}))
             yield from ((f"{path}.<local>.{name}", value) for name, value in values.items())
-        elif kind is types.FunctionType:
-            yield from _parts_of_function(thing, path)
+            return
+        yield from self._items_of(thing, path)
+        yield from (variable[:2] for variable in self.variables_of(thing, path))
+        if is_own and not issubclass(kind, type):
+            yield kind.__name__, kind
+
+    def variables_of(self, thing: Any, path: str) -> Iterator[Variable]:
+        kind = type(thing)
+        stops_here, slots, _ = self._facts_of(kind)
+        if stops_here:
+            return
+        if kind is types.FunctionType:
+            yield from _variables_of_function(thing, path)
         elif issubclass(kind, type):
-            yield from self._parts_of_class(thing)
+            for base in filter(origins.is_own_class, thing.__mro__):
+                for name, value in vars(base).copy().items():
+                    if self._with_constructors or name != "__init__":
+                        yield Variable(f"{base.__name__}.{name}", value, base, name)
         else:
-            yield from self._items_of(thing, path)
             for name in slots:
                 with contextlib.suppress(AttributeError):  # the slot is empty
-                    yield f"{path}.{name}", object.__getattribute__(thing, name)
+                    yield Variable(f"{path}.{name}", object.__getattribute__(thing, name), thing, name)
             if isinstance(attributes := attributes_of(thing), dict):
-                yield from ((f"{path}.{name}", value) for name, value in dict.copy(attributes).items())
-            if is_own:
-                yield kind.__name__, kind
-
-    def _parts_of_class(self, kind: type) -> Iterator[tuple[str, Any]]:
-        for base in filter(origins.is_own_class, kind.__mro__):
-            for name, value in vars(base).copy().items():
-                if self._with_constructors or name != "__init__":
-                    yield f"{base.__name__}.{name}", value
+                for name, value in dict.copy(attributes).items():
+                    yield Variable(f"{path}.{name}", value, attributes, name)
 
     def _items_of(self, thing: Any, path: str) -> Iterator[tuple[str, Any]]:
         kind, keys = type(thing), None
@@ -93,8 +140,8 @@ class _Walk:
             items = thing.flat[: self._limit(thing.size)].tolist()
         else:
             return
-        is_searched = self._items is None and items and (len(items) > _SHORT or len(self.seen) > _NEAR_OBJECTS)
-        for place in self._search.notable_places(thing, items) if is_searched else range(len(items)):
+        is_searched = self._items is None and len(items) > _SHORT
+        for place in self._search.notable_places(items) if is_searched else range(len(items)):
             for item in items[place : place + 1]:  # another thread may have shortened the list
                 if issubclass(kind, dict) and (type(item) is int or not is_atom(item)):
                     keys = keys or list(itertools.islice(dict.keys(thing), len(items)))
@@ -106,19 +153,21 @@ class _Walk:
         return self._items if length > _SHORT else _SHORT
 
 
-def _parts_of_function(function: types.FunctionType, path: str) -> Iterator[tuple[str, Any]]:
+def _variables_of_function(function: types.FunctionType, path: str) -> Iterator[Variable]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        yield f"{path}.<closure>.{name}", origins.cell_contents(cell)
-    yield f"{path}.__defaults__", function.__defaults__
-    if function.__kwdefaults__:
-        yield f"{path}.__kwdefaults__", function.__kwdefaults__
-    if origins.is_own_function(function):
-        facts, home = facts_of(function.__code__), function.__globals__
-        for name in sorted(facts.globals & home.keys()):
-            value = home[name]
-            yield f"{home.get('__name__')}.{name}", value
-            if (module := origins.namespace_of(value)) and origins.is_own_name(module.get("__name__")):
-                yield from ((f"{module['__name__']}.{n}", module[n]) for n in sorted(facts.names & module.keys()))
+        yield Variable(f"{path}.<closure>.{name}", origins.cell_contents(cell), cell, "cell_contents")
+    for name in ("__defaults__", "__kwdefaults__"):
+        if defaults := getattr(function, name):
+            yield Variable(f"{path}.{name}", defaults, function, name)
+    if not origins.is_own_function(function):
+        return
+    facts, home = facts_of(function.__code__), function.__globals__
+    for name in sorted(facts.globals & home.keys()):
+        yield Variable(f"{home.get('__name__')}.{name}", home[name], home, name)
+        module = origins.namespace_of(home[name])
+        if module and origins.is_own_name(module.get("__name__")):
+            for member in sorted(facts.names & module.keys()):
+                yield Variable(f"{module['__name__']}.{member}", module[member], module, member)
 
 
 _INNER: dict[type, tuple[str, ...]] = {
@@ -132,26 +181,21 @@ _INNER: dict[type, tuple[str, ...]] = {
 }
 
 
-def walk(
-    roots: dict[str, Any], with_ints: bool = False, items: int | None = _MAX_ITEMS, with_constructors: bool = True
-) -> Iterator[tuple[str, Any]]:
-    """Yield (path, object) for what the roots reach, nearest first, through the first `items` of a long container."""
-    walker = _Walk(items, with_constructors)
-    waiting = collections.deque(roots.items())
-    while waiting and (items is None or len(walker.seen) < _MAX_OBJECTS):
-        path, thing = waiting.popleft()
-        if with_ints and type(thing) is int:
-            yield path, thing
-        if is_atom(thing) or id(thing) in walker.seen:
-            continue
-        walker.seen[id(thing)] = thing
-        yield path, thing
-        waiting.extend(walker.parts(thing, path))
+def walk(roots: dict[str, Any], with_ints: bool = False, items: int = _MAX_ITEMS) -> Iterator[tuple[str, Any]]:
+    """Yield (path, object) for what the roots reach, constructors included."""
+    return Walk(items, with_constructors=True).objects(roots, with_ints=with_ints)
 
 
 def near(roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield what loading a sample plainly reaches. It takes milliseconds, however many records there are."""
-    return itertools.islice(walk(roots, items=_FEW, with_constructors=False), _NEAR_OBJECTS)
+    return itertools.islice(Walk().objects(roots), _NEAR_OBJECTS)
+
+
+def variables(roots: dict[str, Any]) -> dict[str, Variable]:
+    """Return the variables of the objects that are `near`, by path."""
+    walker = Walk()
+    objects = itertools.islice(walker.objects(roots), _NEAR_OBJECTS)
+    return {each.path: each for path, thing in objects for each in walker.variables_of(thing, path)}
 
 
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__aiter__", "__next__", "__anext__", "__call__", "forward")
@@ -161,7 +205,7 @@ class Reached:
     """All that loading a sample can reach, but for plain data, and the user's code among it."""
 
     def __init__(self, roots: dict[str, Any]) -> None:
-        self.objects = list(walk(roots, items=None, with_constructors=False))
+        self.objects = list(Walk(items=None).objects(roots))
 
     def of_kind(self, kinds: Any) -> list[tuple[str, Any]]:
         return [(path, thing) for path, thing in self.objects if issubclass(type(thing), kinds)]

@@ -1,98 +1,115 @@
-"""Pick out the items of a long container that are more than plain data, without a Python step for each.
+"""Go through many objects at once, level by level, with no Python step for each.
 
-A dataset may hold millions of records, and any of them may hold a generator, a lock or an open file. The items
-are therefore searched in bulk, level by level, and only the few that hold something new are given to the walk.
+A dataset may hold millions of records, and any of them may hold a generator, a lock or an open file. The walk in
+`reach` leaves such crowds to this module, and then visits only the few objects that lead to something notable.
 """
 
 import gc
 import itertools
-import random
 import types
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from surefeed._base.generator_states import GENERATORS
 from surefeed._introspection.objects import CONTAINERS
 
 _RESOURCE_PACKAGES = frozenset(
     "threading queue _queue multiprocessing concurrent socket _io asyncio logging subprocess tempfile".split()
 )
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-_CODE = (type, types.FunctionType, types.ModuleType)
+_CODE = (type, types.FunctionType, types.ModuleType, types.BuiltinFunctionType, types.CodeType, types.FrameType)
 _DATA = (type(None), int, float, complex, str, bytes, np.ndarray, np.generic, torch.Tensor)
-_FIRST_CHUNK, _LARGEST_CHUNK, _MAX_DEPTH = 64, 1 << 14, 12
-# After so many parts, further lists, tuples and dicts among the items are taken to hold data too, as the first did.
-MAX_RECORD_PARTS = 300_000
-_LONG, _MAX_REMEMBERED = 4096, 256
-_remembered: dict[tuple[int, ...], list[int]] = {}
-
-
-class Search:
-    """Serves one walk. It notes each resource, function and class once, so shared ones cost nothing again."""
-
-    def __init__(self, walked: dict[int, Any]) -> None:
-        self._walked = walked
-        self._known: set[int] = set()
-        self._parts_left = MAX_RECORD_PARTS
-
-    def notable_places(self, container: Any, items: list[Any] | tuple[Any, ...]) -> list[int]:
-        """Return the places among a container's items that the walk must go into."""
-        if len(items) < _LONG:
-            return self._search(items)
-        key = id(container), len(items), id(items[0]), id(items[len(items) // 2]), id(items[-1])
-        if key not in _remembered:
-            if len(_remembered) >= _MAX_REMEMBERED:
-                _remembered.clear()
-            _remembered[key] = self._search(items)
-        return _remembered[key]
-
-    def _search(self, items: list[Any] | tuple[Any, ...]) -> list[int]:
-        places, start, size = [], 0, _FIRST_CHUNK
-        while start < len(items):
-            skips_records = self._parts_left <= 0 and 0 < start < len(items) - _FIRST_CHUNK
-            stop = min(start + size, len(items) - _FIRST_CHUNK * skips_records)
-            chunk = items[start:stop]
-            if not skips_records or not set(map(type, chunk)).issubset(CONTAINERS):
-                places += self._narrow(chunk, start)
-            start, size = stop, min(2 * size, _LARGEST_CHUNK)
-        return places
-
-    def _narrow(self, chunk: Any, start: int) -> list[int]:
-        news = self._news_in(chunk)
-        if not news:
-            return []
-        if len(chunk) == 1:
-            self._known |= news
-            return [start]
-        half = len(chunk) // 2
-        return self._narrow(chunk[:half], start) + self._narrow(chunk[half:], start + half)
-
-    def _news_in(self, level: Any) -> set[int]:
-        """Return the ids of the resources, the code and the classes of objects that are met here for the first time."""
-        news: set[int] = set()
-        seen: set[int] = set()
-        for _ in range(_MAX_DEPTH):
-            kinds = {kind for kind in set(map(type, level)) if not issubclass(kind, _DATA)}
-            notable = {kind for kind in kinds if issubclass(kind, _CODE) or is_resource(kind)}
-            news.update(id(kind) for kind in kinds - notable if kind not in CONTAINERS)
-            news.update(map(id, _of_kinds(level, notable)))
-            holders = list(filter(gc.is_tracked, _of_kinds(level, kinds - notable)))
-            if not kinds.issubset(CONTAINERS) or seen:  # objects may point at each other, and back at the dataset
-                by_id = dict(zip(map(id, holders), holders))
-                holders = [by_id[key] for key in by_id.keys() - seen if key not in self._walked]
-                seen.update(by_id)
-            if not holders:
-                break
-            level = gc.get_referents(*holders)
-            self._parts_left -= len(level)
-        return news - self._known
-
-
-def _of_kinds(level: Any, kinds: set[type]) -> Any:
-    return itertools.compress(level, map(kinds.__contains__, map(type, level))) if kinds else ()
+_FIRST_CHUNK, _LARGEST_CHUNK = 64, 1 << 12
+# After so many references, the search no longer looks inside further lists, tuples and dicts, and then inside objects.
+_MAX_RECORD_PARTS, _MAX_OBJECT_PARTS = 50_000, 300_000
 
 
 def is_resource(kind: type) -> bool:
     packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     return issubclass(kind, GENERATORS) or not packages.isdisjoint(_RESOURCE_PACKAGES)
+
+
+def of_kinds(things: Sequence[Any], kinds: Collection[type]) -> Iterable[Any]:
+    return itertools.compress(things, map(kinds.__contains__, map(type, things))) if kinds else ()
+
+
+class Levels:
+    """Opens each object once, so the time is linear however the objects point at each other."""
+
+    def __init__(self, is_closed: Callable[[type], bool], left_out: Collection[int]) -> None:
+        """Objects of a closed class are not opened, and neither are those whose ids are `left_out`."""
+        self._is_closed, self._left_out = is_closed, left_out
+        self._can_open: dict[type, bool] = {}
+        self.opened: set[int] = set()
+
+    def can_open(self, kind: type) -> bool:
+        if kind not in self._can_open:
+            self._can_open[kind] = not (issubclass(kind, _CODE + _DATA) or is_resource(kind) or self._is_closed(kind))
+        return self._can_open[kind]
+
+    def holders_in(self, level: Sequence[Any], kinds: set[type]) -> list[Any]:
+        """Return the objects of a level that are to be opened now. `kinds` are the classes that occur in it."""
+        holders = list(of_kinds(level, set(filter(self.can_open, kinds))))
+        by_id = dict(zip(map(id, holders), holders))
+        for key in [*filter(self.opened.__contains__, by_id), *filter(self._left_out.__contains__, by_id)]:
+            by_id.pop(key, None)
+        self.opened.update(by_id)
+        return list(by_id.values())
+
+
+class Search:
+    """Serves one walk. Notable are each resource, function and class, and the first object of each class."""
+
+    def __init__(self, is_closed: Callable[[type], bool], walked: Collection[int]) -> None:
+        self._levels = Levels(is_closed, walked)
+        self._known_kinds: set[type] = set(CONTAINERS)
+        self._leading: set[int] = set()  # the ids of the notable objects, and of those that hold one
+        self._parts = 0
+
+    def leads_somewhere(self, thing: Any) -> bool:
+        if id(thing) not in self._leading and id(thing) not in self._levels.opened:
+            self._search([thing])
+        return id(thing) in self._leading
+
+    def notable_places(self, items: Sequence[Any]) -> Iterator[int]:
+        """Yield the places among a container's items that the walk must go into."""
+        start, size = 0, _FIRST_CHUNK
+        while start < len(items):
+            chunk = items[start : start + size]
+            if self._search(chunk, is_first=not start):
+                yield from itertools.compress(itertools.count(start), map(self._leading.__contains__, map(id, chunk)))
+            start, size = start + size, min(2 * size, _LARGEST_CHUNK)
+
+    def _search(self, level: Sequence[Any], *, is_first: bool = False) -> bool:
+        """Note what is notable in or below these objects. Returns False if they are plainly data."""
+        kinds = {kind for kind in set(map(type, level)) if not issubclass(kind, _DATA)}
+        limit = _MAX_RECORD_PARTS if kinds.issubset(CONTAINERS) else _MAX_OBJECT_PARTS
+        if is_first:  # each container's first items are looked into, however much came before
+            limit = max(limit, self._parts + _LARGEST_CHUNK)
+        if not kinds or (self._parts > limit and kinds <= self._known_kinds and all(map(self._levels.can_open, kinds))):
+            return False
+        found: list[tuple[set[int], list[Any]]] = []
+        while level:
+            notable = self._notable_in(level, kinds)
+            holders = self._levels.holders_in(level, kinds) if self._parts <= limit else []
+            found.append((notable, holders))
+            level = gc.get_referents(*holders)
+            self._parts += len(level)
+            kinds = {kind for kind in set(map(type, level)) if not issubclass(kind, _DATA)}
+        below: set[int] = set()
+        for notable, holders in reversed(found):
+            if below:
+                notable.update(id(each) for each in holders if not below.isdisjoint(map(id, gc.get_referents(each))))
+            self._leading |= notable
+            below = notable
+        return True
+
+    def _notable_in(self, level: Sequence[Any], kinds: set[type]) -> set[int]:
+        unopened = {kind for kind in kinds if not self._levels.can_open(kind)}
+        notable = set(map(id, of_kinds(level, unopened))) - self._leading
+        for kind in kinds - unopened - self._known_kinds:
+            notable.add(id(next(iter(of_kinds(level, {kind})))))
+        self._known_kinds |= kinds
+        return notable

@@ -1,225 +1,238 @@
-"""Tell which attributes of a dataset have changed, in place or by assignment, and set them in another copy.
+"""Tell which of a dataset's variables have changed, by assignment or in place.
 
-A snapshot has one digest for each attribute of the dataset's own objects, and for each global and closure
-variable of its code. A library's object, a container or an array counts as one value.
+The variables are the attributes of the user's own objects, of torch's datasets and of transforms, and the globals
+and closure variables of the user's code. Any other object, and any container or array, counts as one value.
+A value's contents are the identities of the objects inside it, and a hash of each array's bytes.
 """
 
-import contextlib
-import ctypes
-import functools
+import array
+import dataclasses
 import gc
-import marshal
+import itertools
 import mmap
-import pickle
-import random
+import operator
 import types
-import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 
-from surefeed._introspection import origins, reach
-from surefeed._introspection.bytecode import facts_of
-from surefeed._introspection.objects import attributes_of, is_atom, slots_of
-from surefeed._introspection.records import GENERATORS, is_resource
+from surefeed._base import torch_internals
+from surefeed._base.generator_states import GENERATORS, global_generators, state_check
+from surefeed._introspection import origins, reach, records
+from surefeed._introspection.objects import CONTAINERS, attributes_of, is_atom
+from surefeed._introspection.reach import Variable
 
-# Each step says how to get from an object to one of its parts. The first one names a root.
-Steps = tuple[tuple[str, Any], ...]
 # What looking is taken to cost. These are estimates and no measurements, so the same dataset is always judged alike.
-_OBJECT_SECONDS, _BYTE_SECONDS, _RECORD_BYTE_SECONDS = 2e-6, 6e-10, 5e-9
-_SAMPLED_RECORDS, _MAX_DEPTH = 16, 100
-_METHOD_PARTS = {types.MethodType: ("__self__", "__func__"), staticmethod: ("__func__",), classmethod: ("__func__",)}
+_PART_SECONDS, _ARRAY_SECONDS, _BYTE_SECONDS = 1e-7, 2e-6, 1e-10
+LOOK_SECONDS = 0.04
+_MOST_PARTS = 4_000_000  # of one value, whatever the time, as each takes memory
+# Of a value that is too large, this many evenly spaced objects of each level count, and blocks of each array.
+_SAMPLED, _BLOCK_BYTES, _SAMPLED_LEVELS = 256, 1024, 16
+_MOST_OBJECTS, _ITEMS = 1000, 128
+_ARRAYS = (np.ndarray, torch.Tensor, bytearray, array.array)
+_CLASS_FURNITURE = frozenset("__dict__ __weakref__ __slotnames__ _abc_impl __annotations__".split())
 
 
-class TooLarge(Exception):
-    """Looking at all of the dataset would cost more than was allowed."""
+class _Contents(NamedTuple):
+    parts: list[Any]  # they are kept, so that no identity is used again
+    hashes: list[Any]
+
+    def is_same(self, other: "_Contents") -> bool:
+        has_same_shape = len(self.parts) == len(other.parts) and self.hashes == other.hashes
+        return has_same_shape and all(map(operator.is_, self.parts, other.parts))
 
 
-def _is_owner(thing: Any) -> bool:
-    """Say whether the object's parts are set one by one, so that a worker keeps those that have not changed."""
+@dataclasses.dataclass
+class _Entry:
+    variable: Variable
+    sampled: _Contents
+    whole: _Contents | None  # None if the value is too large
+
+
+def _has_variables(thing: Any) -> bool:
+    """Say whether the object's attributes are compared, and sent, one by one."""
     kind = type(thing)
-    if kind is types.FunctionType or kind in _METHOD_PARTS or kind is property:
+    if kind is types.FunctionType or issubclass(kind, type):
         return True
-    if issubclass(kind, types.ModuleType):
-        return origins.is_own_name(origins.namespace_of(thing).get("__name__"))
-    if issubclass(kind, type):
-        return origins.is_own_class(thing)
-    is_dataset = torch.utils.data.Dataset in kind.__mro__ and kind.__module__.startswith(("torch.", "torchvision."))
-    is_own = any(map(origins.is_own_class, kind.__mro__))
-    return (is_dataset or is_own) and not issubclass(kind, (dict, list, tuple, set, np.ndarray, torch.Tensor))
+    if issubclass(kind, (*CONTAINERS, *_ARRAYS, types.MethodType)) or reach.is_closed(kind):
+        return False
+    package = str(kind.__module__).partition(".")[0]
+    is_dataset = torch.utils.data.Dataset in kind.__mro__ and package in ("torch", "torchvision")
+    is_transform = callable(thing) and type(kind.__call__) is types.FunctionType
+    return is_dataset or (is_transform and package != "surefeed") or any(map(origins.is_own_class, kind.__mro__))
 
 
-def _parts(owner: Any) -> Iterator[tuple[tuple[str, Any], Any]]:
-    kind = type(owner)
-    if kind is types.FunctionType:
-        yield from ((("cell", at), origins.cell_contents(cell)) for at, cell in enumerate(owner.__closure__ or ()))
-        if origins.is_own_function(owner):
-            facts, home = facts_of(owner.__code__), owner.__globals__
-            for name in sorted(facts.globals & home.keys()):
-                yield ("global", name), home[name]
-                module = origins.namespace_of(home[name]) if _is_owner(home[name]) else {}
-                yield from ((("member", (name, each)), module[each]) for each in sorted(facts.names & module.keys()))
-    elif kind in _METHOD_PARTS or kind is property:
-        yield from ((("attribute", name), getattr(owner, name)) for name in _METHOD_PARTS.get(kind, ("fget",)))
-    elif issubclass(kind, type):
-        members = vars(owner).copy().items()
-        yield from ((("attribute", name), value) for name, value in members if name not in _CLASS_FURNITURE)
-        yield from ((("base", at), base) for at, base in enumerate(owner.__bases__))
-    elif not issubclass(kind, types.ModuleType):
-        yield from ((("attribute", name), value) for name, value in dict(attributes_of(owner)).items())
-        for name in slots_of(kind):
-            with contextlib.suppress(AttributeError):  # the slot is empty
-                yield ("attribute", name), object.__getattribute__(owner, name)
-        yield ("class", None), kind
+def _memory_of(thing: Any) -> np.ndarray | None:
+    """Return the bytes of an array or a tensor, or None if workers have the same memory or it can't change."""
+    if isinstance(thing, torch.Tensor):
+        if thing.layout != torch.strided or thing.is_nested or not thing.is_cpu or thing.is_shared():
+            return None
+        memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(thing.untyped_storage()).numpy()
+        start = thing.storage_offset() * thing.element_size()
+        return memory[start : start + thing.nbytes] if thing.is_contiguous() else memory
+    if not isinstance(thing, np.ndarray):
+        return np.frombuffer(thing, np.uint8)
+    root: Any = thing
+    compact = None
+    while root is not None and not isinstance(root, (mmap.mmap, bytes, torch.Tensor)):
+        if compact is None and isinstance(root, np.ndarray) and (root.flags.c_contiguous or root.flags.f_contiguous):
+            compact = root
+        root = root.obj if isinstance(root, memoryview) else getattr(root, "base", None)
+    is_shared = isinstance(root, mmap.mmap) and getattr(thing, "mode", "") != "c"
+    if is_shared or type(root) is bytes or (isinstance(root, torch.Tensor) and root.is_shared()):
+        return None
+    if compact is None and isinstance(root, torch.Tensor):
+        return _memory_of(root)
+    return np.asarray(thing if compact is None else compact).ravel("K").view(np.uint8)
 
 
-_CLASS_FURNITURE = frozenset("__init__ __dict__ __weakref__ __slotnames__ _abc_impl __annotations__".split())
+def _holds_objects(thing: Any) -> bool:
+    return isinstance(thing, np.ndarray) and thing.dtype.hasobject
+
+
+def _thinned(things: Any) -> Sequence[Any]:
+    return things if len(things) <= _SAMPLED else [*things[:: len(things) // _SAMPLED + 1], things[-1]]
+
+
+class _Reader:
+    """Reads the contents of one value: all of them within some seconds, or with None a sample of them."""
+
+    def __init__(self, owners: Collection[int], seconds: float | None) -> None:
+        self._levels = records.Levels(reach.is_closed, owners)
+        self._seconds = seconds
+        self.spent = 0.0
+        self.is_whole = True
+
+    def read(self, value: Any) -> _Contents:
+        contents = _Contents([], [])
+        level: Sequence[Any] = [value]
+        for depth in itertools.count():
+            kinds = set(map(type, level))
+            arrays = list(records.of_kinds(level, {kind for kind in kinds if issubclass(kind, _ARRAYS)}))
+            generators = records.of_kinds(level, {kind for kind in kinds if issubclass(kind, GENERATORS)})
+            contents.hashes.extend(state_check(each) for each in generators if each not in global_generators().values())
+            contents.hashes.extend(self._hash(each) for each in arrays if not _holds_objects(each))
+            holders = self._levels.holders_in(level, kinds)
+            level = self._open(holders, [*filter(_holds_objects, arrays)], contents)
+            contents.parts.extend(level)
+            if not level:
+                break
+            if len(contents.parts) > _MOST_PARTS or (self._seconds is None and depth == _SAMPLED_LEVELS):
+                self.is_whole = False
+                break
+        return contents
+
+    def _can_spend(self, seconds: float) -> bool:
+        if self._seconds is not None and self.is_whole and self.spent + seconds <= self._seconds:
+            self.spent += seconds
+        else:
+            self.is_whole = False
+        return self.is_whole
+
+    def _open(self, holders: list[Any], object_arrays: list[np.ndarray], contents: _Contents) -> Sequence[Any]:
+        """Return the next level."""
+        count = sum(map(len, records.of_kinds(holders, CONTAINERS))) + sum(each.size for each in object_arrays)
+        contents.hashes.append(count)
+        if self._seconds is not None:
+            if not self._can_spend((count + 4 * len(holders)) * _PART_SECONDS):
+                return []
+            return gc.get_referents(*holders, *(each.ravel().tolist() for each in object_arrays))
+        if not object_arrays and count <= _SAMPLED:
+            level = gc.get_referents(*holders)
+            self.is_whole = self.is_whole and len(level) <= _SAMPLED
+            return _thinned(level)
+        self.is_whole = False
+        sequences = [*records.of_kinds(holders, (list, tuple)), *(each.ravel() for each in object_arrays)]
+        others = [each for each in holders if type(each) not in (list, tuple)]
+        return _thinned(gc.get_referents(*(list(_thinned(each)) for each in sequences), *others))
+
+    def _hash(self, thing: Any) -> Any:
+        memory = _memory_of(thing)
+        if memory is None:
+            return torch_internals.writes_to(thing) if isinstance(thing, torch.Tensor) and thing.is_sparse else None
+        if self._seconds is not None and not self._can_spend(_ARRAY_SECONDS + memory.size * _BYTE_SECONDS):
+            return None
+        if self._seconds is None and memory.size > _SAMPLED * _BLOCK_BYTES:
+            self.is_whole = False
+            stretches = memory[: memory.size - memory.size % _SAMPLED].reshape(_SAMPLED, -1)
+            memory = np.concatenate([stretches[:, :_BLOCK_BYTES].ravel(), memory[-_BLOCK_BYTES:]])
+        return getattr(thing, "shape", None), xxhash.xxh3_64_intdigest(memory.data)
 
 
 class Snapshot:
-    """Raises TooLarge if it would take more than about `seconds`."""
+    """Every value is sampled. Those that this does not cover are then read whole, as far as `seconds` allow."""
 
-    def __init__(self, roots: dict[str, Any], seconds: float) -> None:
-        self.values: dict[Steps, Any] = {}
-        self.digests: dict[Steps, int] = {}
-        self._seconds_left = seconds
-        self._known: dict[int, tuple[Any, int]] = {}  # it keeps each object, so that no id is used again
-        self._owners: list[tuple[Steps, Any]] = []
-        for name, root in roots.items():
-            self._note((("root", name),), root)
-        for steps, owner in self._owners:
-            for step, value in _parts(owner):
-                self._note((*steps, step), value)
+    def __init__(self, roots: dict[str, Any], seconds: float = LOOK_SECONDS) -> None:
+        walker = reach.Walk(_ITEMS)
+        objects = itertools.islice(walker.objects(roots), _MOST_OBJECTS)
+        owners = [(path, thing) for path, thing in objects if _has_variables(thing)]
+        self._owners = {id(thing): thing for _, thing in owners}
+        self._owners_by_path = dict(owners)
+        self._entries: dict[str, _Entry] = {}
+        self.seconds = seconds
+        found = [Variable(path, root, roots, path) for path, root in roots.items()]
+        found += [each for path, owner in owners for each in walker.variables_of(owner, path)]
+        for variable in found:
+            if variable.name not in _CLASS_FURNITURE:
+                self._entries[variable.path] = self._sampled(variable)
+        for entry in self._entries.values():
+            if entry.whole is None and seconds > 0:
+                reader = _Reader(self._owners, seconds)
+                contents = reader.read(entry.variable.value)
+                entry.whole, seconds = contents if reader.is_whole else None, seconds - reader.spent
 
-    def _note(self, steps: Steps, value: Any) -> None:
-        self.values[steps], self.digests[steps] = value, self._digest(value, steps, 0)
+    def _sampled(self, variable: Variable) -> _Entry:
+        if is_atom(variable.value) or id(variable.value) in self._owners:
+            return _Entry(variable, _Contents([], []), _Contents([], []))
+        reader = _Reader(self._owners, None)
+        contents = reader.read(variable.value)
+        return _Entry(variable, contents, contents if reader.is_whole else None)
 
-    def _spend(self, seconds: float) -> None:
-        self._seconds_left -= seconds
-        if self._seconds_left < 0:
-            raise TooLarge
+    def __contains__(self, path: str) -> bool:
+        return path in self._entries
 
-    def _digest(self, value: Any, steps: Steps | None, depth: int) -> int:
-        """`steps` is None within a value that can be sent only as a whole."""
-        if is_atom(value):
-            return zlib.crc32(marshal.dumps(value, 2))
-        if id(value) not in self._known:
-            self._spend(_OBJECT_SECONDS if depth < _MAX_DEPTH else float("inf"))
-            self._known[id(value)] = value, id(value)
-            if steps and not reach.is_closed(type(value)) and _is_owner(value):
-                self._owners.append((steps, value))
-            else:
-                self._known[id(value)] = value, self._contents(value, steps, depth + 1)
-        return self._known[id(value)][1]
+    def variable(self, path: str) -> Variable:
+        return self._entries[path].variable
 
-    def _contents(self, value: Any, steps: Steps | None, depth: int) -> int:
-        kind = type(value)
-        if issubclass(kind, GENERATORS):
-            return _state_digest(value)
-        if issubclass(kind, (type, types.BuiltinFunctionType)) or reach.is_closed(kind) or is_resource(kind):
-            return id(value)
-        if issubclass(kind, torch.Tensor):
-            return self._tensor(value, depth)
-        if issubclass(kind, np.ndarray):
-            return self._array(value, depth)
-        if kind in (list, tuple, dict, set, frozenset):
-            return self._container(value, steps, depth)
-        parts = [part for _, part in _parts(value)] if kind is types.FunctionType else gc.get_referents(value)
-        attributes = attributes_of(value)
-        if attributes and type(attributes) is dict:  # until they are asked for, they may not be in a dict
-            parts = [attributes, *(part for part in gc.get_referents(value) if part is not attributes)]
-        return hash((id(value), *(self._digest(part, None, depth) for part in parts)))
+    def attributes_at(self, path: str) -> dict[str, Any] | None:
+        """Return the attributes of the object that has this path, if they count as variables."""
+        attributes = attributes_of(self._owners_by_path.get(path))
+        return attributes if path in self._owners_by_path and type(attributes) is dict else None
 
-    def _container(self, value: Any, steps: Steps | None, depth: int) -> int:
-        pairs = value.items() if type(value) is dict else enumerate(value)
-        if len(value) > _SAMPLED_RECORDS:
-            with contextlib.suppress(ValueError):  # it holds more than plain data
-                first = marshal.dumps([pair for pair, _ in zip(pairs, range(_SAMPLED_RECORDS))], 2)
-                self._spend(len(value) / _SAMPLED_RECORDS * len(first) * _RECORD_BYTE_SECONDS)
-                return zlib.crc32(marshal.dumps(value, 2))
-        if len(value) * _OBJECT_SECONDS > self._seconds_left:
-            raise TooLarge
-        digests: list[int] = []
-        for key, item in list(value.items() if type(value) is dict else enumerate(value)):
-            has_place = steps and is_atom(key) and type(value) in (list, tuple, dict)
-            inner = (*steps, ("item", key)) if steps and has_place else None
-            digests += self._digest(key, None, depth), self._digest(item, inner, depth)
-        return hash((type(value), *digests))
+    def is_assigned_since(self, earlier: "Snapshot", path: str) -> bool:
+        """Say whether the variable has been made, removed, or given another value."""
+        if path not in self or path not in earlier:
+            return (path in self) != (path in earlier)
+        now, before = self.variable(path).value, earlier.variable(path).value
+        return now is not before and not (is_atom(now) and type(now) is type(before) and now == before)
 
-    def _tensor(self, tensor: torch.Tensor, depth: int) -> int:
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-            return hash((id(tensor), tensor._version))
-        if not tensor.is_cpu or tensor.is_shared():  # workers have the same memory, or none
-            return id(tensor)
-        self._spend(tensor.nbytes * _BYTE_SECONDS + 2 * _OBJECT_SECONDS)
-        plain = torch.Tensor.as_subclass(tensor, torch.Tensor).detach().resolve_conj().resolve_neg()
-        data = plain.contiguous()
-        size, address = data.nbytes, data.data_ptr()
-        return hash((tensor.shape, tensor.dtype, size and zlib.crc32((ctypes.c_char * size).from_address(address))))
+    def is_changed_since(self, earlier: "Snapshot", path: str) -> bool:
+        if self.is_assigned_since(earlier, path) or path not in self:
+            return self.is_assigned_since(earlier, path)
+        now, before = self._entries[path], earlier._entries[path]
+        if now.whole and before.whole:
+            return not now.whole.is_same(before.whole)
+        return not now.sampled.is_same(before.sampled)
 
-    def _array(self, array: np.ndarray, depth: int) -> int:
-        root: Any = array
-        while isinstance(root, (np.ndarray, memoryview)):
-            root = root.obj if isinstance(root, memoryview) else root.base
-        is_shared = isinstance(root, mmap.mmap) and getattr(array, "mode", "") != "c"
-        if is_shared or type(root) is bytes or (isinstance(root, torch.Tensor) and root.is_shared()):
-            return id(array)
-        if array.dtype.hasobject:
-            self._spend(array.size * _RECORD_BYTE_SECONDS)
-            return self._digest(array.tolist(), None, depth)
-        self._spend(array.nbytes * _BYTE_SECONDS)
-        plain = np.asarray(array)
-        data = np.ascontiguousarray(plain.T if plain.flags.f_contiguous else plain).reshape(-1).view(np.uint8)
-        return hash((array.shape, array.dtype, zlib.crc32(data.data), self._digest(attributes_of(array), None, depth)))
+    def changes_since(self, earlier: "Snapshot") -> list[str]:
+        """Return the paths of the variables that have changed, without those inside a value that has."""
+        changed: list[str] = []
+        holders = {id(entry.variable.holder) for entry in earlier._entries.values()}
+        for path, entry in self._entries.items():
+            is_of_new_object = path not in earlier and id(entry.variable.holder) not in holders
+            is_elsewhere = path in earlier and entry.variable.holder is not earlier.variable(path).holder
+            if "." in path and (is_of_new_object or is_elsewhere):
+                continue
+            if self.is_changed_since(earlier, path):
+                changed.append(path)
+        living = {id(entry.variable.holder) for entry in self._entries.values()}
+        gone = earlier._entries.keys() - self._entries.keys()
+        return changed + sorted(path for path in gone if id(earlier.variable(path).holder) in living)
 
-    def changes_since(self, earlier: "Snapshot") -> dict[Steps, Any] | None:
-        """Return the new value of each part that has changed, or None if one was removed."""
-        changed: dict[Steps, Any] = {}
-
-        def is_within_changed(steps: Steps) -> bool:
-            return any(steps[:length] in changed for length in range(1, len(steps)))
-
-        for steps, digest in self.digests.items():
-            if digest != earlier.digests.get(steps) and not is_within_changed(steps):
-                changed[steps] = self.values[steps]
-        removed = earlier.digests.keys() - self.digests.keys()
-        return changed if all(map(is_within_changed, removed)) else None
-
-
-def _state_digest(generator: Any) -> int:
-    if isinstance(generator, torch.Generator):
-        return zlib.crc32(generator.get_state().numpy().data)
-    return id(generator) if isinstance(generator, random.SystemRandom) else zlib.crc32(pickle.dumps(generator))
-
-
-def _follow(thing: Any, step: tuple[str, Any]) -> Any:
-    kind, key = step
-    if kind in ("root", "item"):
-        return thing[key]
-    if kind == "attribute":
-        return vars(thing)[key] if isinstance(thing, type) else object.__getattribute__(thing, key)
-    if kind == "cell":
-        return thing.__closure__[key].cell_contents
-    if kind == "global":
-        return thing.__globals__[key]
-    if kind == "member":
-        return getattr(thing.__globals__[key[0]], key[1])
-    return thing.__bases__[key] if kind == "base" else type(thing)
-
-
-def put(roots: dict[str, Any], steps: Steps, value: Any) -> None:
-    """Set one part in this process's copy of the dataset. Raises if that copy has no such place."""
-    owner: Any = functools.reduce(_follow, steps[:-1], roots)
-    kind, key = steps[-1]
-    if kind == "attribute":
-        (type if isinstance(owner, type) else object).__setattr__(owner, key, value)  # type: ignore[call-arg]
-    elif kind == "cell":
-        owner.__closure__[key].cell_contents = value
-    elif kind == "global":
-        owner.__globals__[key] = value
-    elif kind == "member":
-        setattr(owner.__globals__[key[0]], key[1], value)
-    else:
-        raise LookupError(f"a {kind} can't be replaced")
+    def take_over(self, later: "Snapshot", paths: Collection[str]) -> None:
+        """Count these variables, and those inside their values, as they are in the later snapshot."""
+        inside = tuple(path + step for path in paths for step in ".[")
+        self._entries |= {at: entry for at, entry in later._entries.items() if at in paths or at.startswith(inside)}

@@ -6,6 +6,11 @@ epoch 0. One that restores its generators too does not, and is left exactly as i
 
 from typing import Any
 
+from surefeed._base.generator_states import (
+    global_generators,
+    seed_generator,
+    state_check,
+)
 from surefeed._batches import seeds
 
 _MOST_EPOCHS = 1000
@@ -26,17 +31,17 @@ class DrawHistory:
 
     def begin_epoch(self, own: Any, *, may_move: bool) -> None:
         """`own` is the loader's generator, if it has one."""
-        generators = seeds.global_generators() | ({} if own is None or own.device.type != "cpu" else {"loader": own})
+        generators = global_generators() | ({} if own is None or own.device.type != "cpu" else {"loader": own})
         self._undrawn = {}
         for name, generator in generators.items():
-            while (check := seeds.state_check(generator)) in self._before_restart.get(name, ()) and may_move:
-                seeds.seed_generator(generator, seeds.derive(b"restarted", check, len(self.checks[name])))
+            while (check := state_check(generator)) in self._before_restart.get(name, ()) and may_move:
+                seed_generator(generator, seeds.derive(b"restarted", check, len(self.checks[name])))
             self._undrawn[name] = generator, check
 
     def note_draws(self) -> None:
         """Call this once the epoch's seeds are drawn, and again after its first batch."""
         for name, (generator, check) in list(self._undrawn.items()):
-            if seeds.state_check(generator) != check:
+            if state_check(generator) != check:
                 del self._undrawn[name]
                 if len(earlier := self.checks.get(name, [])) < _MOST_EPOCHS:
                     self.checks = self.checks | {name: [*earlier, check]}  # whole, as a signal handler may read it

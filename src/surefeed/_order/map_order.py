@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,16 +20,24 @@ from torch.utils.data import (
 )
 
 from surefeed._base.errors import warn
+from surefeed._base.generator_states import (
+    GENERATORS,
+    generator_state,
+    global_generators,
+    set_generator_state,
+)
 from surefeed._batches import naming, seeds, states
 from surefeed._batches.spec import Cursor, Key, name_index
 from surefeed._batches.status import WHOLE_BATCH
+from surefeed._batches.stream_fetcher import OtherOrder
 from surefeed._config import LoaderConfig
-from surefeed._introspection.objects import length_of
+from surefeed._introspection import reach
+from surefeed._introspection.objects import is_atom, length_of
 from surefeed._order import resharding, sampler_draws, stock_shuffle
 from surefeed._order.order import END, Order, Origin, SavedOrder
 from surefeed._order.sampler_draws import RankSeeds, SamplerDraws
-from surefeed._order.samplers import begin_pass, check_of, counts_its_passes, epoch_of, nested, put_epoch
-from surefeed._order.shuffle import permuted
+from surefeed._order.samplers import begin_pass, check_of, counts_its_passes, epoch_of, is_stock, nested, put_epoch
+from surefeed._order.shuffle import Clock, permuted
 
 
 class MapOrder(Order):
@@ -43,8 +52,10 @@ class MapOrder(Order):
         self._batch_size = outer.batch_size if type(outer) is BatchSampler else None
         self._sampler = outer if self._batch_size is None else outer.sampler
         self._iterator: Any = None
-        self._peeked: list[Any] = []
+        self._peeked: list[Any] = []  # the last is the next
+        self._skipped: list[Any] = []  # by a resume, until the order is known to be the saved one
         self._stateful = False
+        self._has_moved_on = False  # starting the sampler has changed more in it than its generators
         self._draws: SamplerDraws | None = None
 
     def _may_draw(self) -> bool:
@@ -71,7 +82,7 @@ class MapOrder(Order):
                 continue
             try:
                 spare = torch.Generator() if isinstance(generator, torch.Generator) else copy.deepcopy(generator)
-                seeds.set_generator_state(spare, saved.origin.generators[name])
+                set_generator_state(spare, saved.origin.generators[name])
             except (ValueError, TypeError, RuntimeError, LookupError):
                 return f"order.origin.generators.{name}"
         for state in (saved.state, *saved.origin.states) if counts_its_passes(self._sampler) else ():
@@ -95,9 +106,19 @@ class MapOrder(Order):
 
     def open_early(self) -> None:
         outer = self._config.index_sampler
-        if self._batch_size is None and not inspect.isgeneratorfunction(getattr(outer, "__iter__", None)):
-            self.origin = None
-            self._open()
+        if self._batch_size is not None or inspect.isgeneratorfunction(getattr(outer, "__iter__", None)):
+            return
+        first, has_moved_on = (self._iterator, self.origin, self._draws), self._has_moved_on
+        hint = operator.length_hint(self._iterator, -1) if has_moved_on else 0
+        if has_moved_on and hint < 0:
+            return
+        before = {} if is_stock(outer) else _plain_values(outer)
+        self.origin = None
+        self._open()
+        self._has_moved_on = not is_stock(outer) and _plain_values(outer) != before
+        # Torch drops the first iterator. A sampler that skips on its first pass would lose that skip.
+        if has_moved_on and operator.length_hint(self._iterator, -1) != hint:
+            self._iterator, self.origin, self._draws = first
 
     def seed_on_resume(self, base_seed: int, batches: int) -> int:
         """No draw is repeated, and ranks draw alike if the program has seeded them alike."""
@@ -118,12 +139,12 @@ class MapOrder(Order):
         found = {} if self._config.generator is None else {"loader": self._config.generator}
         for depth, sampler in enumerate(nested(self._config.index_sampler)):
             for name, value in getattr(sampler, "__dict__", {}).items():
-                if isinstance(value, seeds.GENERATORS) and type(value).__name__ != "SystemRandom":
+                if isinstance(value, GENERATORS) and type(value).__name__ != "SystemRandom":
                     found[f"{depth}.{name}"] = value
         found = {name: g for name, g in found.items() if getattr(getattr(g, "device", None), "type", "cpu") == "cpu"}
         kind = type(self._sampler)
         if with_global and self._may_draw():
-            everything = seeds.global_generators()
+            everything = global_generators()
             found |= {"torch": everything["torch"]} if kind.__module__.startswith("torch.") else everything
         return found
 
@@ -133,8 +154,7 @@ class MapOrder(Order):
             epochs=[epoch_of(sampler) for sampler in samplers],
             states=[states.snapshot(sampler, None) for sampler in samplers],
             generators={
-                name: seeds.generator_state(g)
-                for name, g in self._generators(with_global and not self.rank_seeds).items()
+                name: generator_state(g) for name, g in self._generators(with_global and not self.rank_seeds).items()
             },
         )
 
@@ -153,10 +173,17 @@ class MapOrder(Order):
                 put_epoch(sampler, epoch)
         for name, generator in self._generators(True).items() if same_rank else ():
             if name in origin.generators:
-                seeds.set_generator_state(generator, origin.generators[name])
+                set_generator_state(generator, origin.generators[name])
 
-    def _open(self, skip: int = 0) -> None:
+    def _open(self, skip: int = 0, *, keeps_skipped: bool = False) -> None:
         """Start the sampler's iterator, `skip` keys in."""
+        if keeps_skipped and not self.earlier:
+            self._open()
+            self._skipped = [self.draw() for _ in range(skip)]
+            return
+        if shuffle := self._config.wrapped_shuffle:  # the wrapper may go through it any number of times
+            shuffle.clock = Clock()
+            shuffle.clock.set(self._epoch << 32)
         self.origin = self.origin or self.capture()
         start, sampler = skip * (self._batch_size or 1), self._sampler
         self._start_draws()
@@ -189,23 +216,29 @@ class MapOrder(Order):
                     self._iterator, self._stateful = states.resume(self._sampler, saved.state, iter), True
                 self.state, self.exhausted = saved.state, saved.exhausted
                 return
-            self._open(max(batches - 1, 0))
+            self._open(max(batches - 1, 0), keeps_skipped=not is_stock(self._config.index_sampler))
             last = self.draw() if batches else None
             self._peeked = [self.draw()]  # a lazy sampler shuffles at its first draw
+            self._skipped += [key for key in (last, *self._peeked) if key is not None]
         samplers, rank = list(nested(self._config.index_sampler)), self._config.rank
         is_ranks_own = all(getattr(sampler, "rank", rank) == rank for sampler in samplers)  # else the state can't tell
         if same_rank and is_ranks_own and batches and saved.check not in (None, check_of(last)):
-            warn(
-                "The sampler gives another order than when the checkpoint was saved, so this epoch may "
-                "repeat or miss samples. Use seed= with shuffle=True, or give the sampler a seed of its own."
+            raise OtherOrder(
+                "The sampler gives another order than when the checkpoint was saved, so going on would repeat some "
+                "samples and miss others. Use seed= with shuffle=True, or give the sampler a seed of its own. To start "
+                "the epoch afresh, load {}."
             )
-        elif (
+        if (
             not same_rank
             and self.origin.generators
             and not saved.is_seeded
             and not any(hasattr(each, "set_epoch") for each in samplers)
         ):
             warn("The checkpoint is another rank's, so this rank's random order can't be restored. Use seed=.")
+        self._skipped = []
+
+    def start_over(self) -> None:
+        self._peeked, self._skipped = self._skipped[::-1], []
 
     def _next_key(self) -> Key:
         size = self._batch_size
@@ -219,7 +252,7 @@ class MapOrder(Order):
 
     def peek(self) -> Key:
         self._peeked = self._peeked or [self.draw()]
-        return self._peeked[0]
+        return self._peeked[-1]
 
     def draw(self) -> Any:
         """The next key, or END."""
@@ -244,6 +277,13 @@ class MapOrder(Order):
             self.state = states.snapshot(self._sampler, self._iterator)
         self.exhausted = self.exhausted or key is END
         return key
+
+
+def _plain_values(sampler: Any) -> dict[str, Any]:
+    """Return the numbers, flags and texts that a sampler holds, and the lengths of its containers."""
+    found = reach.variables({"sampler": sampler}).values()
+    plain = {each.path: each.value for each in found if is_atom(each.value)}
+    return plain | {each.path: len(each.value) for each in found if type(each.value) in (dict, list)}
 
 
 def _own_copy(key: Key) -> Key:

@@ -82,6 +82,10 @@ class Order(abc.ABC):
     def resume(self, saved: SavedOrder, batches: int, cursors: Sequence[Cursor | None]) -> None:
         """Go on within the epoch."""
 
+    def start_over(self) -> None:
+        """`resume` has raised `OtherOrder`. Give all that the sampler gives."""
+        return
+
     @abc.abstractmethod
     def seed_on_resume(self, base_seed: int, batches: int) -> int:
         """The workers' seed for the rest of an epoch that has no `seed`."""

@@ -35,7 +35,7 @@ def check_of(key: Any) -> int:
 class _Untold(int):
     """The epoch of a `DistributedSampler` whose `set_epoch` the program has not called. That call puts a plain int."""
 
-    is_over = False  # a training pass has run to its end, so the next one has the next order
+    is_over = False  # a pass with gradients on has run to its end
 
 
 def watch_epoch(index_sampler: Any) -> None:
@@ -50,10 +50,14 @@ def _untold(index_sampler: Any) -> list[Any]:
     return [each for each in nested(index_sampler) if type(attributes_of(each).get("epoch")) is _Untold]
 
 
-def begin_pass(index_sampler: Any, epoch: int | None) -> None:
-    """Give each sampler that the program leaves alone this epoch, or else the one after its last whole pass."""
+def begin_pass(index_sampler: Any, epoch: int) -> None:
+    """Give this epoch to each sampler that the program leaves alone."""
     for sampler in _untold(index_sampler):
-        sampler.epoch = _Untold(epoch_of(sampler) if epoch is None else epoch)  # type: ignore[arg-type]
+        sampler.epoch = _Untold(epoch)
+
+
+def repeats_its_order(index_sampler: Any) -> bool:
+    return any(sampler.epoch.is_over for sampler in _untold(index_sampler))
 
 
 def end_pass(index_sampler: Any) -> None:
@@ -72,8 +76,6 @@ def put_epoch(sampler: Any, epoch: int) -> None:
 def epoch_of(thing: Any) -> int | None:
     """Return the epoch of a sampler's or a dataset's next pass, if it keeps one."""
     epoch = getattr(thing, "epoch", None) if hasattr(type(thing), "set_epoch") else None
-    if type(epoch) is _Untold:
-        return epoch + epoch.is_over
     return int(epoch) if hasattr(type(epoch), "__index__") else None  # type: ignore[arg-type]
 
 

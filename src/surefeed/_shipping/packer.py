@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from surefeed._base import integrations
-from surefeed._batches import seeds
+from surefeed._base.generator_states import GENERATORS, generator_state, set_generator_state
 from surefeed._introspection import origins
 from surefeed._introspection.objects import is_plain
 from surefeed._pickling import faithful
@@ -159,7 +159,7 @@ class Packer(cloudpickle.Pickler):
             (torch.Tensor, self.buffers.reduce_tensor),
             ((torch.UntypedStorage, torch.TypedStorage), self.buffers.reduce_storage),
             (enum.Enum, self.code.reduce_enum_member),
-            (seeds.GENERATORS, self._note_generator),
+            (GENERATORS, self._note_generator),
         ):
             if issubclass(kind, bases):
                 return reducer
@@ -217,7 +217,7 @@ class Packer(cloudpickle.Pickler):
             return type(generator), ()
 
         if isinstance(generator, torch.Generator) and generator.device.type == "cpu":
-            return (torch.Generator, (), seeds.generator_state(generator), None, None, seeds.set_generator_state)
+            return (torch.Generator, (), generator_state(generator), None, None, set_generator_state)
         return NotImplemented
 
 

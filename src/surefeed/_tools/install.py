@@ -1,6 +1,7 @@
 """Run every torch DataLoader in the process on this engine."""
 
 import atexit
+import dataclasses
 import functools
 import os
 import sys
@@ -19,9 +20,11 @@ from surefeed._config import LoaderConfig
 from surefeed._epoch.iterator import start_iterator
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._executors.start_method import warm_up
+from surefeed._executors.worker_count import DrawnSeed
 from surefeed._loader import DataLoader
 from surefeed._order.samplers import watch_epoch
 from surefeed._tools import environment
+from surefeed._tools.loader_seeds import LoaderSeeds
 
 
 class Installation:
@@ -32,27 +35,46 @@ class Installation:
         self.options = Options()
         self.num_workers: int | str | None = None
         self._states: dict[int, LoaderState] = {}  # by the loader's id: a subclass need not be hashable
+        self._loader_seeds: LoaderSeeds | None = None
+        self._seeds: dict[int, int] = {}  # by the loader's id
         self._never_served: set[str] = set()
 
-    def read(self, loader: Any) -> LoaderConfig:
+    def configure(self, options: Options, num_workers: int | str | None) -> None:
+        self.options, self.num_workers = options, num_workers
+        self._loader_seeds = None if options.seed is None else LoaderSeeds(options.seed)
+        self._seeds.clear()
+
+    def read(self, loader: Any, *, is_used: bool = True) -> LoaderConfig:
         """Our options never come from the loader: another class's `device` or `seed` means something else."""
-        config = LoaderConfig(loader, self.options)
+        options = self.options
+        if self._loader_seeds and is_used:
+            self._state_of(loader)
+            if id(loader) not in self._seeds:
+                self._seeds[id(loader)] = self._loader_seeds.new(loader.dataset, getattr(loader, "batch_size", None))
+            options = dataclasses.replace(options, seed=self._seeds[id(loader)])
+        config = LoaderConfig(loader, options)
         # A stream that the script gives one reader may not know how to shard itself.
         is_lone_stream = isinstance(loader.dataset, IterableDataset) and loader.num_workers <= 1
         if self.num_workers is not None and worker_context.current() is None and not is_lone_stream:
             config.set_workers(self.num_workers, self._state_of(loader).worker_count)
         return config
 
-    def arguments(self, dataset: Any) -> dict[str, Any]:
+    def arguments(self, dataset: Any, batch_size: Any) -> dict[str, Any]:
         """For a `surefeed.DataLoader` that stands in for one of torch's."""
         overrides = self.num_workers and not isinstance(dataset, IterableDataset)
-        return vars(self.options) | ({"num_workers": self.num_workers} if overrides else {})
+        assert self._loader_seeds
+        seed = DrawnSeed(self._loader_seeds.new(dataset, batch_size))
+        return vars(self.options) | {"seed": seed} | ({"num_workers": self.num_workers} if overrides else {})
 
     def _state_of(self, loader: Any) -> LoaderState:
         if id(loader) not in self._states:
             self._states[id(loader)] = LoaderState()
-            weakref.finalize(loader, self._states.pop, id(loader), None).atexit = False
+            weakref.finalize(loader, self._forget, id(loader)).atexit = False
         return self._states[id(loader)]
+
+    def _forget(self, key: int) -> None:
+        self._states.pop(key, None)
+        self._seeds.pop(key, None)
 
     def get_iterator(self, loader: Any) -> Any:
         return start_iterator(loader, self.read, self._state_of(loader))
@@ -61,9 +83,14 @@ class Installation:
         return self._state_of(loader).save(self.read(loader))
 
     def load_state_dict(self, loader: Any, state_dict: dict[str, Any]) -> None:
-        config = self.read(loader)
+        has_seeds = self._loader_seeds is not None
+        config = self.read(loader, is_used=not has_seeds or not state_dict)
+        config = config.with_settings(has_drawn_seed=config.has_drawn_seed or has_seeds)
         seed = self._state_of(loader).load(config, state_dict)
-        if config.auto and seed is not None:
+        if self._loader_seeds and seed is not None:
+            self._seeds[id(loader)] = int(seed)
+            self._loader_seeds.go_on_after(seed)
+        elif config.auto and seed is not None:
             config.auto.take_seed(seed)
 
     def activate(self) -> None:
@@ -97,7 +124,7 @@ class Installation:
             stock_check(loader)
             self._reach_libraries()
             if not isinstance(loader, DataLoader) and id(loader) not in self._states:
-                config = self.read(loader)
+                config = self.read(loader, is_used=False)
                 watch_epoch(config.index_sampler)
                 self._state_of(loader).position.note_seeds(config)
                 warm_up(config.spec, config.workers)
@@ -143,12 +170,13 @@ def install(
     replaces them, and a flag of `surefeed run` overrides them.
 
     Args:
-        seed: Also gives torch's loaders `state_dict` and `load_state_dict`, which frameworks call.
+        seed: Each loader gets a seed of its own, which follows from this one. Torch's loaders also get
+            `state_dict` and `load_state_dict`, which frameworks call.
         num_workers: In place of each loader's own.
     """
     given: dict[str, Any] = locals() | environment.flags()
     workers = given.pop("num_workers")
     if workers is not None:
         workers = "auto" if is_word(workers, "auto") else whole_number("num_workers", workers)
-    installation.options, installation.num_workers = Options(**given), workers
+    installation.configure(Options(**given), workers)
     installation.activate()

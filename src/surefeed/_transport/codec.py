@@ -61,9 +61,9 @@ class Encoder:
         self._large.append(np.frombuffer(raw, np.uint8))
         return False
 
-    def encode(self, batch: Any, digest: Any = None) -> tuple[Any, Any]:
-        """The `payload` and `buffers` of a Result. All of their bytes go to `digest.update`."""
-        if digest is None and (flat := _flatten(batch, self._may_have_views)):
+    def encode(self, batch: Any) -> tuple[Any, Any]:
+        """The `payload` and `buffers` of a Result."""
+        if flat := _flatten(batch, self._may_have_views):
             return flat, ()
         large = self._large
         try:
@@ -71,9 +71,6 @@ class Encoder:
             if self._may_have_views and (shared := views.overlapping(self._pickler.tensors)):
                 large.clear()
                 payload = self._pickler.dumps(batch, shared)
-            if digest is not None:
-                for part in (payload, *large):
-                    digest.update(part)
             if len(payload) > _MAX_PAYLOAD_BYTES:
                 large.append(np.frombuffer(payload, np.uint8))
                 payload = b""

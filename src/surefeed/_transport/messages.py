@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypedDict, get_args
 
 import numpy as np
 
-from surefeed._batches.spec import Cursor, EpochConfig, Sharing, Skip, Tail
+from surefeed._batches.spec import Conduct, Cursor, EpochConfig, Skip, Tail
 from surefeed._pickling.failures import Failure
 
 # From the training process to the server, and its replies.
@@ -93,8 +93,10 @@ class Rest(NamedTuple):
     released: list[int]
 
 
-class Alone(NamedTuple):
-    """Worker 0 is the only one that reads the stream in this epoch."""
+class DigestEvery(NamedTuple):
+    """Changes `EpochConfig.digest_every` for the rest of the epoch."""
+
+    batches: int
 
 
 class Check(NamedTuple):
@@ -141,8 +143,9 @@ class Extras(TypedDict, total=False):
     end: bool
     cursor: Cursor
     tail: Tail
-    carried: dict[str, Any]
-    digest: bytes
+    digests: tuple[bytes, ...]
+    conduct: Conduct
+    has_other_order: bool
     retries: int
     plan: str
     blocked_seconds: float
@@ -163,23 +166,10 @@ class BatchReady(NamedTuple):
     extras: Extras | None
 
 
-class Initialized(NamedTuple):
-    """The worker has run `worker_init_fn` on a stream. Workers whose digests differ have different shares."""
+class SeededByInit(NamedTuple):
+    """`worker_init_fn` has seeded these generators of the dataset."""
 
-    digest: bytes
-    is_counted: bool
-
-
-class Opened(NamedTuple):
-    """Worker 0 is about to open a stream, and its global generators are in this state."""
-
-    generators: bytes
-
-
-class Observed(NamedTuple):
-    """Worker 0 has seen enough of a stream to say how it can be shared."""
-
-    sharing: Sharing
+    paths: list[str]
 
 
 class Outdated(NamedTuple):
@@ -216,9 +206,8 @@ class Advice(NamedTuple):
     text: str
 
 
-ToWorker = Requests | Begin | Rest | Alone | Check | Stop
-StreamNews = Initialized | Opened | Observed
-FromWorker = BatchReady | Unpacked | Suspect | StreamNews | Outdated | Checked | Need | Log | Advice
+ToWorker = Requests | Begin | Rest | DigestEvery | Check | Stop
+FromWorker = BatchReady | Unpacked | Suspect | SeededByInit | Outdated | Checked | Need | Log | Advice
 Message = (
     ToWorker
     | FromWorker

@@ -1,6 +1,7 @@
 """Load one sample under fixed seeds, so that a fresh worker's copy of the dataset can be compared with the original."""
 
 import contextlib
+import io
 import logging
 import os
 import pickle
@@ -12,13 +13,15 @@ import numpy as np
 import torch
 
 from surefeed._base import torch_internals, worker_context
+from surefeed._base.generator_states import GENERATORS
 from surefeed._base.options import Options
 from surefeed._batches import samples
 from surefeed._batches.kinds import fetcher_for
 from surefeed._batches.spec import BatchRequest, DatasetSpec, EpochConfig, Key
 from surefeed._batches.status import WorkerStatus
-from surefeed._introspection import sketch
+from surefeed._introspection import reach
 from surefeed._introspection.objects import is_atom
+from surefeed._introspection.snapshot import Snapshot
 from surefeed._transport.messages import Check, Checked
 
 Parts = dict[str, Any]  # by path: an array, a plain value, or the name of a class
@@ -67,6 +70,20 @@ def load_parts(spec: DatasetSpec, key: Key) -> Parts:
     return {"error": None} | devices | {name: _comparable(part) for name, part in parts.items()}
 
 
+def is_unset(value: Any) -> bool:
+    """Say whether a variable holds nothing yet, as one does that is opened or filled on first use."""
+    return value is None or (type(value) in (dict, list) and not value)
+
+
+def _offsets(spec: DatasetSpec) -> dict[str, int]:
+    """Return how far each file that the dataset holds has been read."""
+    found = {}
+    for path, thing in reach.near(spec.roots()):
+        if issubclass(type(thing), io.IOBase) and not thing.closed and thing.seekable():
+            found[path] = getattr(thing, "buffer", thing).tell()  # a text file tells nothing while it is iterated
+    return found
+
+
 def answer(spec: DatasetSpec, check: Check, send: Callable[[Checked], None], *, has_open_logs: bool) -> None:
     """In a worker that serves no epoch. It gives up just before anything that another process could notice."""
 
@@ -81,9 +98,11 @@ def answer(spec: DatasetSpec, check: Check, send: Callable[[Checked], None], *, 
         torch_internals.set_worker_info(0, 1, 0, spec.dataset)
         spec.worker_init_fn(0)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    before = sketch.take(spec.roots())
+    before, offsets = Snapshot(spec.roots(), 0), _offsets(spec)
+    unset = {path for path, each in reach.variables(spec.roots()).items() if is_unset(each.value)}
     parts = None if has_open_logs else load_parts(spec, pickle.loads(check.key))
-    changed = sketch.changes(before, sketch.take(spec.roots()))
+    changed = [path for path in Snapshot(spec.roots(), 0).changes_since(before) if path in before and path not in unset]
     # A sample that moves the dataset on would do so in the training process too.
-    moves_on = not all(sketch.is_unset(before.get(path)) for path in changed)
+    moves_on = not all(isinstance(before.variable(path).value, GENERATORS) for path in changed)
+    moves_on = moves_on or not offsets.items() <= _offsets(spec).items()
     send(Checked(None if moves_on or parts is None else pickle.dumps(parts)))

@@ -20,15 +20,15 @@ from surefeed._batches.kinds import concurrent_for, fetcher_for
 from surefeed._batches.spec import BatchRequest, DatasetSpec, EpochConfig
 from surefeed._batches.status import STOP, TAKEN, Stage, WorkerStatus
 from surefeed._batches.stream_fetcher import StreamFetcher
-from surefeed._introspection import snapshot
 from surefeed._pickling import failures, tensors
 from surefeed._pickling.pickler import dumps
 from surefeed._shipping import arrival
 from surefeed._shipping.process import logs
 from surefeed._transport import record
-from surefeed._transport.messages import Alone, Begin, Check, Outdated, Requests, Rest, Unpacked
+from surefeed._transport.messages import Begin, Check, DigestEvery, Outdated, Requests, Rest, Unpacked
 from surefeed._worker import checking, generator_log, process, shared_objects
 from surefeed._worker.link import Link
+from surefeed._worker.patching import Patching
 from surefeed._worker.seeding import Seeding
 from surefeed._worker.sender import ForkChecks, Sender
 from surefeed._worker.stream_reader import StreamReader
@@ -78,12 +78,12 @@ class _Loop:
         self._link, self._status, self._spec = link, status, spec
         self._slabs = link.slabs
         self._fetcher = fetcher_for(spec, status)
-        self._seeding = Seeding(spec)
+        self._seeding = Seeding(self._fetcher, link.send)
         self._reader = None
         if isinstance(self._fetcher, StreamFetcher):
-            self._reader = self._fetcher.observer = StreamReader(spec, link.send)
-        self._sender = Sender(link, self._fetcher, record, checks, self._reader)
-        self._patched = 0  # the number of the latest change to the dataset that this copy has
+            self._reader = self._fetcher.observer = StreamReader(spec)
+        self._sender = Sender(link, self._fetcher, record, checks)
+        self._patching: Patching | None = None
         self._concurrent: ConcurrentFetcher | None = None
         self._init_error: Exception | None = None
         self._begin_error: Exception | None = None
@@ -128,8 +128,8 @@ class _Loop:
                 self._resting = True
                 self._sender.log_generators()
                 self._link.flush_files()
-            elif type(message) is Alone:
-                torch_internals.set_number_of_workers(1)
+            elif type(message) is DigestEvery and self._reader:
+                self._reader.digest_every = message.batches
             elif type(message) is Check:
                 has_open_logs = bool(self._link.received.open_for_writing)
                 checking.answer(self._spec, message, self._link.send, has_open_logs=has_open_logs)
@@ -169,38 +169,35 @@ class _Loop:
 
     def _patch(self, config: EpochConfig) -> bool:
         """Take on what the training process has changed in the dataset. False if that can't be done here."""
-        new = [(number, patch) for number, patch in config.patches if number > self._patched]
-        try:
-            for number, patch in new:
-                self._patched = number
-                for steps, value in pickle.loads(patch):
-                    snapshot.put(self._spec.roots(), steps, value)
-        except Exception:  # new workers get the dataset whole
-            return False
-        if new:
-            self._fetcher.look_again()
-            self._seeding.look(config)
-        return True
+        if config.is_persistent and not self._begun:
+            self._patching = self._patching or Patching(self._spec)
+        if not self._patching or not self._patching.is_behind(config.patches):
+            return not config.patches or self._patching is not None
+        is_patched = self._patching.apply(config.patches)
+        self._fetcher.look_again()
+        return is_patched
 
     def _start_epoch(self, config: EpochConfig) -> None:
         reader = self._reader
+        is_alone = config.reading.kind == "one"
+        if is_alone and config.worker_id:
+            return
         if not self._begun or config.options.seed is not None:
             # A stream may shuffle its shards by the seed that it is shown, so a replacement must see the same one.
             seed = config.base_seed if reader or config.fresh_seed is None else config.fresh_seed
             place = config.worker_id, config.num_workers, seed + config.worker_id
             torch_internals.set_worker_info(*place, self._spec.dataset, reader.note_read if reader else None)
             self._seeding.seed_globals(config, seed)
+        if reader:
+            torch_internals.set_number_of_workers(1 if is_alone else config.num_workers)
         if not self._begun:
             self._begun = True
             self._initialize(config)
         self._begin_error = self._init_error
         if config.generators:
             generator_log.restore(config.generators, at_start=True)
-        if reader:
-            reader.before_epoch(config)
         self._sender.begin(config)
-        if config.opens:
-            self._open(config)
+        self._open(config)
 
     def _initialize(self, config: EpochConfig) -> None:
         identity: Any = multiprocessing.current_process()
@@ -208,9 +205,10 @@ class _Loop:
         shared_objects.note_taking(self._spec.reached, self._note_taking)
         watching = self._reader.initializing(config) if self._reader else contextlib.nullcontext()
         try:
-            with self._seeding.initializing(config), watching:
+            with self._seeding.initializing(), watching:
                 shard = config.worker_id * config.world_size + config.rank
-                torch_internals.shard_pipe(self._spec.dataset, config.num_workers * config.world_size, shard)
+                readers = 1 if config.reading.kind == "one" else config.num_workers
+                torch_internals.shard_pipe(self._spec.dataset, readers * config.world_size, shard)
                 if self._spec.worker_init_fn is not None:
                     self._spec.worker_init_fn(config.worker_id)
         except Exception as error:  # it stands in for each of this worker's batches
@@ -219,16 +217,14 @@ class _Loop:
 
     def _note_taking(self) -> None:
         self._status.cells[TAKEN] = 1
-        if self._reader:
-            self._reader.note_taking()
 
     def _open(self, config: EpochConfig) -> None:
         reader = self._reader
         is_replay = reader is not None and not (config.cursor and states.is_exact(config.cursor.state))
         if config.options.seed is None:
-            self._seeding.seed_held(config, is_replay=is_replay)
+            self._seeding.set_held_apart(config, is_replay=is_replay)
         if reader:
-            reader.open(config)
+            reader.open(config, self._fetcher.generators())
         try:
             if not self._begin_error:
                 self._fetcher.begin(config)
@@ -236,9 +232,7 @@ class _Loop:
         except Exception as error:  # it stands in for each of this epoch's batches
             errors.add_note(error, "Raised at the start of the epoch, before any sample.")
             self._begin_error = error
-        if reader:
-            reader.change_own_generators(lambda: self._seeding.go_on(config))
-        else:
+        with reader.own_generators() if reader else contextlib.nullcontext():
             self._seeding.go_on(config)
         if (config.generators or config.fresh_seed is not None) and not is_replay:
             self._sender.log_generators()  # should this worker die at once, its successor goes on from the same states

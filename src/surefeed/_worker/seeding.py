@@ -2,22 +2,25 @@
 
 import contextlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from surefeed._base import integrations
-from surefeed._batches import generators, seeds
-from surefeed._batches.spec import DatasetSpec, EpochConfig
+from surefeed._base.generator_states import state_check
+from surefeed._batches import seeds
+from surefeed._batches.fetcher import Fetcher
+from surefeed._batches.spec import EpochConfig
+from surefeed._transport.messages import SeededByInit
 from surefeed._worker import generator_log
 
 
 class Seeding:
     """Lives as long as its worker."""
 
-    def __init__(self, spec: DatasetSpec) -> None:
-        self._spec = spec
-        self._held: list[tuple[str, Any]] = []
-        self._seeded_by_init: list[Any] = []
+    def __init__(self, fetcher: Fetcher, send: Callable[[SeededByInit], None]) -> None:
+        self._fetcher, self._send = fetcher, send
+        self._settled: dict[int, Any] = {}  # the generators that go on by themselves, by id
+        self._seeded_by_init: set[int] = set()
 
     def seed_globals(self, config: EpochConfig, base_seed: int) -> None:
         seeds.seed_worker(base_seed, config.worker_id)
@@ -26,36 +29,32 @@ class Seeding:
     def _seed_libraries(self, config: EpochConfig, base_seed: int) -> None:
         seeds.seed_libraries(integrations.loaded(), base_seed + config.worker_id, config.epoch, -1, b"")
 
-    def _find(self) -> dict[str, Any]:
-        reached = self._spec.reached
-        return (
-            generators.held_generators(reached)
-            if self._spec.kind == "map"
-            else generators.of_stream(reached).of_transforms
-        )
-
-    def look(self, config: EpochConfig) -> None:
-        """Find the dataset's generators. Across ranks their states count, which tell how the program seeded each."""
-        self._held = generators.named(self._find(), with_states=config.world_size > 1)
-
     @contextlib.contextmanager
-    def initializing(self, config: EpochConfig) -> Iterator[None]:
+    def initializing(self) -> Iterator[None]:
         """Note which generators `worker_init_fn` seeds in this block."""
-        self.look(config)
-        before = [(each, seeds.state_check(each)) for _, each in self._held if self._spec.worker_init_fn]
+        held = self._fetcher.generators().every
+        before = {path: state_check(each) for path, each in held.items()} if self._fetcher.spec.worker_init_fn else {}
         yield
-        self._seeded_by_init = [each for each, check in before if seeds.state_check(each) != check]
+        if paths := [path for path, check in before.items() if state_check(held[path]) != check]:
+            self._seeded_by_init = {id(held[path]) for path in paths}
+            self._send(SeededByInit(paths))
 
-    def seed_held(self, config: EpochConfig, *, is_replay: bool) -> None:
-        """A lone persistent worker is left as it is: like the training process, it goes on from epoch to epoch."""
+    def set_held_apart(self, config: EpochConfig, *, is_replay: bool) -> None:
+        """Keep this worker's copies of the dataset's generators from repeating another worker's or epoch's draws."""
+        held, spec = self._fetcher.generators(), self._fetcher.spec
         is_successor = not is_replay and (config.generators is not None or config.fresh_seed is not None)
-        is_as_saved = config.sharing is not None and config.sharing.kind == "as saved"
-        if is_as_saved or (config.is_persistent and config.num_workers == 1 and not is_successor):
-            return
-        left_alone = set() if is_successor else set(map(id, self._seeded_by_init))
-        position = (config.fresh_seed or zlib.crc32(config.generators or b"")) if is_successor else 0
-        wanted = [(name, each) for name, each in self._held if id(each) not in left_alone]
-        seeds.seed_held(wanted, config.base_seed + config.worker_id, config.epoch, position, b"worker")
+        for path, generator in held.to_seed(is_stream=spec.kind == "stream").items():
+            if id(generator) in self._settled:
+                continue
+            self._settled[id(generator)] = generator
+            key = config.generator_keys.get(path)
+            # With one worker, nothing shows that worker_init_fn has set the state which the generator already had.
+            may_be_seeded = id(generator) in self._seeded_by_init or (spec.worker_init_fn and config.num_workers == 1)
+            if is_successor:
+                key = f"{config.fresh_seed} {zlib.crc32(config.generators or b'')} {config.epoch}"
+            elif key is None or may_be_seeded or (not key and not config.worker_id):
+                continue
+            self._fetcher.apart.add(generator, f"{key} {config.worker_id}".encode(), at_once=path in held.augmenting)
 
     def go_on(self, config: EpochConfig) -> None:
         """Once the dataset is open: take up a predecessor's draws, or else draw none of an earlier worker's again."""

@@ -1,6 +1,5 @@
 """The end of a batch in a worker: encode it, add what was noticed on the way, and send it."""
 
-import hashlib
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -16,12 +15,10 @@ from surefeed._worker.generator_log import GeneratorLog
 from surefeed._worker.link import Link
 from surefeed._worker.lost_threads import LostThreads
 from surefeed._worker.memory_watch import MemoryWatch
-from surefeed._worker.stream_reader import StreamReader
 from surefeed._worker.tripwire import Tripwire
 
 _new: Any = tuple.__new__  # a NamedTuple's own constructor takes three times as long
 _IDLE, _SENDING = float(Stage.IDLE), float(Stage.SENDING)
-_DIGESTED_BATCHES = 2  # by which the training process notices workers that all give the same samples
 
 
 class ForkChecks(NamedTuple):
@@ -32,23 +29,18 @@ class ForkChecks(NamedTuple):
 
 
 class Sender:
-    def __init__(
-        self, link: Link, fetcher: Fetcher, record: int, checks: ForkChecks, reader: StreamReader | None
-    ) -> None:
-        self._link, self._fetcher, self._reader = link, fetcher, reader
+    def __init__(self, link: Link, fetcher: Fetcher, record: int, checks: ForkChecks) -> None:
+        self._link, self._fetcher = link, fetcher
         self._wire, self._lost_threads = checks
         self._generators = GeneratorLog(record)
         self._encoder = Encoder(link.slabs, may_have_views=not fetcher.makes_new_tensors)
         self._memory: MemoryWatch | None = None
         self._own_errors: set[str] = set()
         self._logs_generators = False
-        self._to_digest = 0
         self.is_done = False  # it serves no more, and its successor makes the rest
 
     def begin(self, config: EpochConfig) -> None:
         self.is_done = False  # it has not been replaced, so no one took the batch that said so
-        is_shared = self._reader and config.num_workers > 1 and not config.cursor
-        self._to_digest = _DIGESTED_BATCHES if is_shared else 0
         if self._memory is None or self._memory.limit != config.options.max_worker_bytes:
             self._memory = MemoryWatch(config.options.max_worker_bytes)
         self._own_errors = set(config.own_errors or ())
@@ -70,7 +62,7 @@ class Sender:
         cells, began = self._fetcher.status.cells, perf_counter()
         cells[STAGE] = _SENDING
         extras: Extras = {}
-        payload, places = self._encode(request, result, extras) if result.count else (None, ())
+        payload, places = self._encode(request, result) if result.count else (None, ())
         if self._wire:
             self._wire.check()
         if result.error is not None or result.skips:
@@ -89,8 +81,12 @@ class Sender:
             extras["plan"] = result.plan
         if result.slow:
             extras["slow"] = result.slow
-        if self._reader:
-            self._reader.after_batch(extras)
+        if result.digests:
+            extras["digests"] = result.digests
+        if result.conduct:
+            extras["conduct"] = result.conduct
+        if result.has_other_order:
+            extras["has_other_order"] = True
         if self._memory and (size := self._memory.measure(began)):
             extras["private_bytes"], limit = size, self._memory.limit
             self.is_done = extras["is_last"] = (
@@ -103,20 +99,15 @@ class Sender:
         self._link.send(_new(BatchReady, (*fields, result.collate_seconds, perf_counter() - began, extras or None)))
         cells[STAGE] = _IDLE
 
-    def _encode(self, request: BatchRequest, result: BatchResult, extras: Extras) -> tuple[Any, Any]:
-        digest = hashlib.blake2b(digest_size=16) if self._to_digest else None
+    def _encode(self, request: BatchRequest, result: BatchResult) -> tuple[Any, Any]:
         batch, result.batch = result.batch, None
         try:
-            encoded = self._encoder.encode(batch, digest)
+            return self._encoder.encode(batch)
         except Exception as error:  # it is raised in the training process, in the batch's turn
             what = self._fetcher.name_batch(request.key)
             add_note(error, f"Raised while pickling the batch of {what}. Return data, not handles.")
             result.error = error
             return None, ()
-        if digest:
-            self._to_digest -= 1
-            extras["digest"] = digest.digest()
-        return encoded
 
     def _report_errors(self, request: BatchRequest, result: BatchResult, extras: Extras) -> None:
         if result.skips:

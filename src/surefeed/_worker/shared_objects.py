@@ -18,6 +18,11 @@ def _of_multiprocessing(reached: Reached) -> list[tuple[str, Any]]:
     return [(path, thing) for path, thing in reached.objects if is_shared(type(thing))]
 
 
+def any_in(reached: Reached) -> bool:
+    """Say whether the dataset holds an object through which the workers could agree on their shares."""
+    return bool(_of_multiprocessing(reached))
+
+
 def locks(reached: Reached) -> Iterator[tuple[str, Any]]:
     """Yield each lock with its path, also those within a Value, a queue, a Condition or an Event."""
     for path, thing in _of_multiprocessing(reached):

@@ -1,199 +1,206 @@
-"""A worker's part in sharing a stream: it watches what the stream does, and keeps its draws right.
+"""A worker's part in sharing a stream: it reports what the stream gives and does, and decides nothing.
 
-Worker 0 opens the stream first. If the stream asks which worker it is in, takes from a queue that workers share,
-or can't end and makes its samples from random draws, the others follow. Else worker 0 is the only reader.
+The stream runs as under torch. Only after the training process has found proof of a fault does a worker start with
+its global generators like those of the other workers.
 """
 
 import contextlib
-import hashlib
+import gc
+import itertools
+import opcode
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
-import numpy as np
+from surefeed._base.generator_states import GENERATORS, global_generators, state_check
+from surefeed._batches import digests, format_3, generators, seeds
+from surefeed._batches.generators import Held
+from surefeed._batches.spec import BatchResult, Conduct, DatasetSpec, EpochConfig
+from surefeed._batches.stream_fetcher import identity_of
+from surefeed._introspection import reach
+from surefeed._introspection.snapshot import Snapshot
+from surefeed._worker import shared_objects
 
-from surefeed._base import torch_internals
-from surefeed._batches import generators, seeds
-from surefeed._batches.carried import Carried
-from surefeed._batches.spec import DatasetSpec, EpochConfig, Sharing
-from surefeed._introspection import flow, habits, sketch
-from surefeed._transport.messages import Extras, Initialized, Observed, Opened, StreamNews
-from surefeed._worker.common_order import CommonOrder
+_RETURNS = frozenset(code for name, code in opcode.opmap.items() if name in ("RETURN_VALUE", "RETURN_CONST"))
+_MOST_ITERATORS = 32
 
-_IDENTITY = frozenset(("id", "num_workers", "seed"))
+
+def _can_return(code: types.CodeType) -> bool:
+    return not _RETURNS.isdisjoint(code.co_code[::2])
+
+
+def _live_iterators(iterator: Any) -> list[Any]:
+    """Return an iterator that has begun, and those that it is going through."""
+    found = [iterator]
+    for outer in itertools.islice(found, _MOST_ITERATORS):
+        parts = gc.get_referents(outer)
+        parts += gc.get_referents(*(part for part in parts if type(part) in (tuple, dict, types.FrameType)))
+        found += [part for part in parts if hasattr(type(part), "__next__") and id(part) not in map(id, found)]
+    return found
+
+
+def _ending_of(iterators: list[Any]) -> Literal["possible", "unknown", "never"]:
+    """A generator whose code has no return can't end. Whatever goes through such an iterator may never end."""
+
+    def is_endless(iterator: Any) -> bool:
+        code = getattr(iterator, "gi_code", None) or getattr(iterator, "ag_code", None)
+        if isinstance(code, types.CodeType):
+            return not _can_return(code)
+        step = getattr(getattr(type(iterator), "__next__", None), "__code__", None)
+        has_no_stop = step is not None and {"StopIteration", "next"}.isdisjoint(step.co_names)
+        return has_no_stop or type(iterator) in (itertools.count, itertools.cycle, itertools.repeat)
+
+    if type(iterators[0]) in (types.GeneratorType, types.AsyncGeneratorType) and is_endless(iterators[0]):
+        return "never"
+    return "unknown" if any(map(is_endless, iterators)) else "possible"
+
+
+def _global_checks() -> list[int]:
+    return [state_check(generator) for generator in global_generators().values()]
 
 
 class StreamReader:
     """Lives as long as its worker. It is the stream fetcher's `Observer`."""
 
-    def __init__(self, spec: DatasetSpec, send: Callable[[StreamNews], None]) -> None:
-        self._spec, self._send = spec, send
-        self._read: set[str] = set()  # the attributes of `get_worker_info()` that this epoch's stream has read
-        self._initialized = Initialized(b"", False)
-        self._order: CommonOrder | None = None
-        self._carried: Carried | None = None
-        self._last_carried: dict[str, Any] = {}
-        self._is_observing = False
+    def __init__(self, spec: DatasetSpec) -> None:
+        self._spec = spec
+        self._read: set[str] = set()  # the attributes of `get_worker_info()` that the stream has read
+        self._has_share_from_init = False
+        self._own: Any = None  # the states of the global generators, while those are like the other workers'
+        self.digest_every = 0
 
-    @property
-    def is_before_first_sample(self) -> bool:
-        return bool(self._order and self._order.is_before_first_sample)
+    def note_read(self, name: str) -> None:
+        self._read.add(name)
 
     @contextlib.contextmanager
     def initializing(self, config: EpochConfig) -> Iterator[None]:
-        """Note what `worker_init_fn` does to the dataset in this block."""
-        init = self._spec.worker_init_fn
-        if config.num_workers == 1 or (init is None and not torch_internals.is_pipe(self._spec.dataset)):
-            yield
-            return
-        before = sketch.take(self._spec.roots())
+        """Note whether `worker_init_fn` changes more of the dataset in this block than its generators."""
+        before = Snapshot(self._spec.roots(), 0) if config.digest_every and config.num_workers > 1 else None
         yield
-        changes = sketch.changes(before, sketch.take(self._spec.roots()))
-        texts = {path: text.partition(sketch.OPAQUE)[0] for path, text in changes.items()}
-        if init is not None and habits.uses_id_beyond_seeding(init):  # it may have chosen a share that no sketch shows
-            texts["worker"] = str(config.worker_id)
-        digest = hashlib.blake2b(ascii(sorted(texts.items())).encode(), digest_size=16).digest()
-        self._initialized = Initialized(digest, "num_workers" in self._read)
-
-    def before_epoch(self, config: EpochConfig) -> None:
-        """Each worker does this at each `Begin`, whether or not it is to open the stream."""
-        self.close()
+        if before:
+            after = Snapshot(self._spec.roots(), 0)
+            values = [after.variable(path).value for path in after.changes_since(before) if path in after]
+            self._has_share_from_init = not all(issubclass(type(value), GENERATORS) for value in values)
         self._read.clear()
-        if config.num_workers > 1 and config.sharing is None:
-            self._send(self._initialized)
-        is_alone = config.sharing is not None and config.sharing.kind == "one"
-        torch_internals.set_number_of_workers(1 if is_alone else config.num_workers)
 
-    def open(self, config: EpochConfig) -> None:
+    def open(self, config: EpochConfig, held: Held) -> None:
         """The fetcher is about to open the stream, and the global generators are as at the epoch's start."""
-        self._config, self._samples = config, 0
-        sharing, is_first = config.sharing, config.worker_id == 0
-        self._is_observing = is_first and config.num_workers > 1 and sharing is None
-        self._draws_first = self._draws_for_each_sample = self._is_endless = False
-        self._held = generators.of_stream(self._spec.reached)
-        self._mixed = {path: seeds.state_check(generator) for path, generator in self._held.mixed.items()}
-        self._carried, self._last_carried = Carried(self._spec) if is_first else None, {}
-        common = config.common_generators or seeds.dump_global_state()
-        if is_first and config.num_workers > 1:
-            self._send(Opened(common))
-        self._seed_own_apart()
-        self._draws_before = self._draw_checks() if self._is_observing else None
-        if self._is_observing and "current_process" in self._spec.reached.loading_names:
-            self._read.add("id")
-        if self._is_observing or (sharing and sharing.kind == "shares") or (config.num_workers == 1 and config.cursor):
-            namespaces = {id(each.__globals__): each.__globals__ for each in self._spec.reached.functions}
-            draws_first = bool(sharing and sharing.draws_first)
-            self._order = CommonOrder(namespaces.values(), self._is_counted, draws_first=draws_first)
-            self._order.start(seeds.load_global_state(common))
+        self._config, self.digest_every, self._own = config, config.digest_every, None
+        self._held = {path: each for path, each in held.every.items() if path not in held.augmenting}
+        self._is_alike = config.reading.kind in ("alike", "always alike")
+        if config.reading.kind == "format 3" and config.worker_id:
+            self._start_as_saved(config)
+        if self._is_alike and config.options.seed is None:
+            self._make_alike(-1)
+        self._conduct: Conduct | None = None
+        self._iterators: list[Any] = []
+        self._drew_first, self._awaits_first_sample = False, bool(self.digest_every)
+        if self.digest_every:
+            self._globals_before = _global_checks()
+            self._held_before = {path: state_check(each) for path, each in held.every.items()}
+            self._all_held = held.every
+            self._counters = self._whole_numbers() if not config.worker_id and not config.is_persistent else {}
 
-    def _is_counted(self) -> bool:
-        """Worker 0 may not know yet. A shuffle that it takes for common in vain does no harm."""
-        return self._config.sharing.is_counted if self._config.sharing else True
+    def _start_as_saved(self, config: EpochConfig) -> None:
+        is_checked = config.cursor is not None and config.cursor.check is not None
+        self._is_alike, is_apart = format_3.STARTS[config.old_start] if is_checked else (True, False)
+        if is_apart:
+            names = format_3.names_of(self._held, with_states=True)
+            own = [(names[path], each) for path, each in self._held.items()]
+            seeds.seed_held(own, config.base_seed + config.worker_id, config.epoch, 0, b"stream")
 
-    def _seed_own_apart(self) -> None:
-        """Worker 0 draws from the stream's own generators as the training process would."""
-        sharing = self._config.sharing
-        if sharing and sharing.kind == "apart":
-            self._seed_apart(self._held.own)
-        elif not sharing or sharing.kind != "as saved":
-            self._seed_apart(self._held.per_sample)
+    # The global generators.
 
-    def _seed_apart(self, own: dict[str, Any]) -> None:
-        config = self._config
-        goes_on = config.cursor is not None and config.cursor.state is not None and config.cursor.batches > 0
-        if config.worker_id or goes_on:
-            position = config.cursor.batches if config.cursor and goes_on else 0
-            names = generators.named(own, with_states=True)
-            seeds.seed_held(names, config.base_seed + config.worker_id, config.epoch, position, b"stream")
-
-    def change_own_generators(self, change: Callable[[], None]) -> None:
-        if self._order:
-            self._order.change_own(change)
+    def _make_alike(self, position: int) -> None:
+        config, self._own = self._config, seeds.global_state()
+        if config.options.seed is not None:
+            seeds.seed_batch(config.options.seed, config.epoch, position, identity_of(config, 0), config.rank_seeds)
+        elif config.reading.kind == "format 3":
+            seeds.seed_worker(config.base_seed, 0)
         else:
-            change()
+            seeds.seed_batch(config.base_seed, config.epoch, position, b"alike")
 
-    def shuffle_by(self, common: Any) -> None:
-        assert self._order
-        self._order.start(common)
-        self._draws_before = self._draw_checks() if self._is_observing else None
+    def after_seeding(self, position: int) -> None:
+        if self._is_alike:
+            self._make_alike(min(position, 0))
+        if self._awaits_first_sample:
+            self._globals_before = _global_checks()
 
-    def note_read(self, name: str) -> None:
-        """The dataset reads this attribute of `get_worker_info()`."""
-        if name not in _IDENTITY or name in self._read:
+    def after_opening(self) -> None:
+        """The stream's `__iter__` has returned. `seed` would hide its draws, as it seeds again for the first batch."""
+        if self._awaits_first_sample:
+            self._drew_first = _global_checks() != self._globals_before
+
+    @contextlib.contextmanager
+    def own_generators(self) -> Iterator[None]:
+        """In this block the global generators are this worker's own."""
+        common = self._own and seeds.global_state()
+        if common:
+            seeds.set_global_state(self._own)
+        yield
+        if common:
+            self._own = seeds.global_state()
+            seeds.set_global_state(common)
+        if self._awaits_first_sample:
+            self._globals_before = _global_checks()
+
+    def after_first_sample(self, iterator: Any) -> None:
+        if self._awaits_first_sample:
+            self._awaits_first_sample = False
+            self._drew_first = self._drew_first or _global_checks() != self._globals_before
+            self._iterators = _live_iterators(iterator)
+        if self._own and self._config.reading.kind != "always alike":
+            seeds.set_global_state(self._own)
+            self._own, self._is_alike = None, False
+
+    # What is reported.
+
+    def before_collation(self, result: BatchResult, samples: Sequence[Any]) -> None:
+        assert result.cursor
+        if not self._config.digest_every:
             return
-        is_first, order = not self._read, self._order
-        self._read.add(name)
-        if is_first and order and order.is_before_first_sample:
-            if self._is_observing and order.has_drawn():
-                self._draws_first = True
-                order.start(seeds.global_state())
-            order.go_own_way()
-            self._release_mixed()
-        if self._is_observing and {"id", "num_workers"} <= self._read:
-            self._report(Sharing("shares", True, self._draws_first))
+        if samples and self.digest_every and not (result.cursor.batches - 1) % self.digest_every:
+            result.digests = digests.columns_of(samples)
+        if self._conduct is None:
+            self._conduct = self._first_conduct()
+        elif result.cursor.ended:
+            self._conduct = self._conduct._replace(moved=self._moved())
+        if result.digests or result.cursor.ended:
+            has_asked = self._conduct.has_asked or not self._read.isdisjoint(("id", "num_workers", "seed"))
+            result.conduct = self._conduct._replace(has_asked=has_asked)
 
-    def note_taking(self) -> None:
-        """The dataset takes something from a queue that workers share."""
-        if self._is_observing:
-            self._report(Sharing("apart"))
+    def _first_conduct(self) -> Conduct:
+        iterators, self._iterators = self._iterators, []  # the stream must be free to end
+        inside = reach.near({str(place): each for place, each in enumerate(iterators)})
+        known = set(map(id, self._all_held.values()))
+        own = [state_check(each) for _, each in inside if generators.is_held(each) and id(each) not in known]
+        drawn = [now for path, each in self._all_held.items() if (now := state_check(each)) != self._held_before[path]]
+        drawn += [now for now, before in zip(_global_checks(), self._globals_before) if now != before]
+        drawn += [self._config.worker_id] if "seed" in self._read or (self._drew_first and not drawn) else []
+        shares_objects = shared_objects.any_in(self._spec.reached)
+        return Conduct(
+            has_asked=self._has_share_from_init or shares_objects,
+            shares_objects=shares_objects,
+            drew_first=self._drew_first,
+            draws=hash((*own, *drawn)) if own or drawn else 0,
+            has_own_draws=bool(own),
+            ending=_ending_of(iterators) if iterators else "possible",
+            moved=self._moved(),
+        )
 
-    def _release_mixed(self) -> None:
-        """Seed apart each generator that has decided the order, and serves single samples from here on."""
-        mixed = self._held.mixed
-        drawn = {path: mixed[path] for path, check in self._mixed.items() if seeds.state_check(mixed[path]) != check}
-        self._mixed = {path: check for path, check in self._mixed.items() if path not in drawn}
-        self._seed_apart(drawn)
+    def _whole_numbers(self) -> dict[str, int]:
+        found = reach.variables({"dataset": self._spec.dataset}).values()
+        return {each.path: each.value for each in found if type(each.value) is int}
 
-    def after_sample(self, iterator: Any) -> bool:
-        self._samples += 1
-        if self._samples == 1 and self._order:
-            self._order.after_first_sample()
-            self._release_mixed()
-        if not self._is_observing:
-            return False
-        before, self._draws_before = self._draws_before, self._draw_checks()
-        if self._samples == 1:
-            is_seeded_alike = bool(self._order and self._order.reseeded) and "seed" not in self._read
-            draws = (before != self._draws_before and not is_seeded_alike) or _has_unseeded_generator(iterator)
-            self._is_endless = flow.is_endless(iterator) and (draws or "seed" in self._read)
-            self._walks = self._is_endless and flow.walks_through_data(iterator)
-            self._draws_for_each_sample = True
-        else:
-            self._draws_for_each_sample = before != self._draws_before
-        return self._samples < 2
-
-    def _draw_checks(self) -> list[int]:
-        held = [*self._held.own.values(), *self._held.of_transforms.values()]
-        return [seeds.state_check(each) for each in (*seeds.global_generators().values(), *held)]
-
-    def after_batch(self, extras: Extras) -> None:
-        """Add what the training process needs to know to the batch that is about to be sent."""
-        if self._is_observing:
-            self._report(self._verdict())
-        if self._carried and (changes := self._carried.changes()) != self._last_carried:
-            extras["carried"] = self._last_carried = changes
-
-    def _verdict(self) -> Sharing:
-        if "id" in self._read:
-            return Sharing("shares")
-        # Going through a list and augmenting each item would give every item in every worker.
-        makes_random_samples = self._is_endless and not (self._walks and self._draws_for_each_sample)
-        return Sharing("apart" if makes_random_samples or "num_workers" in self._read else "one")
-
-    def _report(self, sharing: Sharing) -> None:
-        self._is_observing = False
-        self._send(Observed(sharing))
-
-    def close(self) -> None:
-        order, self._order, self._is_observing = self._order, None, False
-        if order:
-            order.go_own_way()
-            order.close()
-
-
-def _has_unseeded_generator(iterator: Any) -> bool:
-    """Say whether a generator function has made a `default_rng()` with no seed, which differs in every worker."""
-    frame = iterator.gi_frame if type(iterator) is types.GeneratorType else None
-    made = [value for value in frame.f_locals.values() if isinstance(value, np.random.Generator)] if frame else []
-    entropies = [getattr(getattr(each.bit_generator, "seed_seq", None), "entropy", 0) for each in made]
-    return any(isinstance(entropy, int) and entropy >> 64 for entropy in entropies)
+    def _moved(self) -> str:
+        """Return the path of a generator that has been drawn from, or of a number that has risen by one."""
+        if self._config.worker_id or self._config.is_persistent:
+            return ""
+        for path, generator in self._held.items():
+            if state_check(generator) != self._held_before[path]:
+                return path
+        of_classes = {path.rpartition(".")[2]: value for path, value in self._counters.items()}
+        for path, value in self._whole_numbers().items():
+            if value - 1 == self._counters.get(path, of_classes.get(path.rpartition(".")[2])):
+                return path
+        return ""

@@ -140,4 +140,6 @@ class Plans:
 
     def _turn_of(self, piece: Any) -> tuple[bool, int]:
         """Shards that were begun come before whole ones. With `shuffle`, each kind is mixed."""
+        if isinstance(piece, list) and piece[4][1] < 0:  # the order follows from the checksum that format 3 held
+            piece = [*piece[:4], [piece[4][0], ~piece[4][1]]]
         return isinstance(piece, int), zlib.crc32(repr(piece).encode()) if self._settings.shuffle else 0

@@ -1,33 +1,20 @@
 """Read one piece of a shard, and notice if the shard gives other samples when it is read again."""
 
 import contextlib
-import marshal
-import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
-
-import numpy as np
-import torch
 
 from surefeed._base.errors import add_note
 from surefeed._batches import seeds
+from surefeed._batches.digests import digest_of
 from surefeed._data.shards.pieces import Piece
+
+_PRIME = (1 << 61) - 1
 
 
 def _checksum(sample: Any, before: int) -> int:
-    """A part of an unknown type counts only by that type, so that an address or a handle is no difference."""
-    if isinstance(sample, torch.Tensor) and sample.layout == torch.strided and not sample.is_nested:
-        return zlib.crc32(sample.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data, before)
-    if isinstance(sample, np.ndarray):
-        return _checksum(sample.tolist(), before) if sample.dtype.hasobject else zlib.crc32(sample.tobytes(), before)
-    if not isinstance(sample, (Mapping, set, frozenset)):
-        with contextlib.suppress(ValueError):  # it holds more than plain data
-            return zlib.crc32(marshal.dumps(sample, 2), before)
-    if not isinstance(sample, (Mapping, list, tuple)):
-        return zlib.crc32(type(sample).__name__.encode(), before)
-    for part in sample.values() if isinstance(sample, Mapping) else sample:
-        before = _checksum(part, before)
-    return before
+    """An object of an unknown class counts only by that class, so that an address or a handle is no difference."""
+    return (before * 1_000_003 + digest_of(sample, reads_objects=False)) % _PRIME
 
 
 class ShardReader:
@@ -103,7 +90,7 @@ class ShardReader:
                 self.has_ended = True
                 break
             self.count, self.checksum = self.count + 1, _checksum(sample, self.checksum)
-            if any(count == self.count and checksum != self.checksum for count, checksum in self._known):
+            if any(count == self.count and 0 <= checksum != self.checksum for count, checksum in self._known):
                 raise self.has_changed()
         return sample
 

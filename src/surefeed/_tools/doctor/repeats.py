@@ -1,14 +1,14 @@
 """What a loader can't see from one rank or one epoch: samples on two ranks, repeated orders and draws, lost caches."""
 
 import itertools
-import zlib
 from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from surefeed._batches import samples, seeds
+from surefeed._batches import seeds
+from surefeed._batches.digests import digest_of
 from surefeed._config import LoaderConfig
-from surefeed._introspection import sketch
+from surefeed._introspection import reach
 from surefeed._order.samplers import innermost
 from surefeed._tools.doctor.comparison import compare
 from surefeed._tools.doctor.ranks import Ranks
@@ -21,16 +21,11 @@ def _indices(keys: list[Any], config: LoaderConfig) -> list[Any]:
     return [index for key in keys for index in key] if config.spec.batched else keys
 
 
-def _digest(batch: Any) -> int:
-    parts = [part.tolist() if hasattr(part, "tolist") else part for _, part in samples.leaves_of(batch, whole=True)]
-    return zlib.crc32(repr(parts).encode(errors="replace"))
-
-
 def marks_of(config: LoaderConfig, trials: Trials) -> set[Any]:
     """Return what stands for this rank's samples: its indices, or for a stream its first batches."""
     if trials.has_keys:
         return set(map(seeds.key_bytes, _indices(trials.keys, config)))
-    return set(map(_digest, trials.first_batches(max(config.num_workers, 1), _BATCHES, seeded=False)))
+    return set(map(digest_of, trials.first_batches(max(config.num_workers, 1), _BATCHES, seeded=False)))
 
 
 def shared_with_other_rank(config: LoaderConfig, trials: Trials, ranks: Ranks) -> str | None:
@@ -87,8 +82,7 @@ def repeated_draws(trials: Trials) -> str | None:
 def sizes_of_caches(config: LoaderConfig) -> dict[str, int]:
     """Return how many entries each of the dataset's containers and `lru_cache`s has."""
     sizes = {}
-    for path, (namespace, name) in sketch.variables(config.spec.roots()).items():
-        value = namespace.get(name)
+    for path, value, *_ in reach.variables(config.spec.roots()).values():
         if type(value).__name__ == "_lru_cache_wrapper":
             sizes[path] = value.cache_info().currsize  # type: ignore[union-attr]
         elif isinstance(value, (dict, list)):

@@ -1,0 +1,291 @@
+"""What the digests of the workers' samples prove about a stream. No I/O happens here.
+
+`Overlap.add` takes each batch's digests, and `Overlap.verdict` is a function of those and of what the workers saw
+the stream do. docs/streams.md has the same rules as a table.
+"""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from surefeed._batches import digests
+from surefeed._batches.digests import UNKNOWN, Columns
+from surefeed._batches.spec import Conduct
+
+_SURE_IN_STEP = 32  # so many equal samples are no chance, unless the workers draw apart and may pick the same file
+_SHORT_LOOK = 256  # samples that are waited for where the workers are probably right
+_FEWEST_DISTINCT, _FEWEST_SHARED = 4, 8
+_CHANCE = 0.01  # that workers which sample with replacement meet so often, and none of them repeats itself
+_RECENT = 1 << 16  # digests beyond these are kept in a sorted array, at a sixth of the memory
+_MANY_REPEATS = _SURE_MEETINGS = 64
+
+
+class Verdict(NamedTuple):
+    # "wait": more batches are needed. "experiment": start the workers again with their global generators alike.
+    action: Literal["go on", "wait", "copies", "one", "experiment"]
+    field: int = 0
+    is_short: bool = False  # the wait is not worth much memory
+
+
+_GO_ON = Verdict("go on")
+
+
+class _Tally:
+    """Which workers have given each value of one field."""
+
+    def __init__(self, width: int) -> None:
+        self._width, self._everyone = width, (1 << min(width, 64)) - 1
+        self._recent: dict[int, int] = {}  # one bit for each worker
+        self._keys = self._masks = np.empty(0, np.uint64)
+        self._is_in_run = [False] * width
+        self._repeated: set[int] = set()  # by one worker
+        self.samples = self.distinct = self.repeats = 0
+        self.shared = self.everywhere = 0  # values that several workers gave, and that all gave, none of them twice
+        self.from_several = 0  # samples that have such a value
+        self.meetings = 0  # a run of such samples, such as one file, counts once
+
+    def add(self, worker: int, column: bytes) -> None:
+        values, bit = digests.numbers(column), 1 << worker % 64
+        self.samples += len(values)
+        if len(self._keys):
+            self._recall(np.frombuffer(column, np.uint64))
+        new = dict.fromkeys(values, bit)
+        if len(new) == len(values) and self._recent.keys().isdisjoint(new):
+            self._recent.update(new)
+            self.distinct += len(new)
+            self._is_in_run[worker] = False
+        else:
+            for value in values:
+                self._add_one(worker, bit, value)
+        if len(self._recent) > _RECENT:
+            self._archive()
+
+    def _add_one(self, worker: int, bit: int, value: int) -> None:
+        before = self._recent.get(value, 0)
+        self._recent[value] = before | bit
+        is_meeting = False
+        if not before:
+            self.distinct += 1
+        elif before & bit or value in self._repeated:
+            self.repeats += 1
+            if value not in self._repeated and before.bit_count() > 1:
+                self.shared, self.from_several = self.shared - 1, self.from_several - before.bit_count()
+            self._repeated.add(value)
+        else:
+            is_meeting, is_first = True, before.bit_count() == 1
+            self.shared += is_first
+            self.from_several += 2 if is_first else 1
+            self.meetings += not self._is_in_run[worker]
+        if before != self._everyone == before | bit:
+            self.everywhere += 1
+        self._is_in_run[worker] = is_meeting
+
+    def _recall(self, values: np.ndarray) -> None:
+        places = np.minimum(np.searchsorted(self._keys, values), len(self._keys) - 1)
+        for place in places[self._keys[places] == values].tolist():
+            self._recent.setdefault(int(self._keys[place]), int(self._masks[place]))
+
+    def _archive(self) -> None:
+        keys, masks = (np.fromiter(part, np.uint64) for part in (self._recent, self._recent.values()))
+        order = np.argsort(keys)
+        places = np.searchsorted(self._keys, keys[order])  # before an older entry of the same value, which it hides
+        self._keys, self._masks = (
+            np.insert(self._keys, places, keys[order]),
+            np.insert(self._masks, places, masks[order]),
+        )
+        self._recent = {}
+
+    @property
+    def is_chance(self) -> bool:
+        """A worker repeats its own samples about as often as another's, as one does that samples with replacement."""
+        return bool(self._repeated) and 4 * (self._width - 1) * len(self._repeated) >= self.shared
+
+    @property
+    def is_useless(self) -> bool:
+        """The field repeats itself too much to tell samples apart, as a label does."""
+        repeats_mostly = self.repeats >= _MANY_REPEATS and 2 * self.repeats > self.samples
+        return (repeats_mostly or len(self._repeated) >= _MANY_REPEATS) and self.is_chance
+
+    @property
+    def has_many_meetings(self) -> bool:
+        return self.meetings >= math.log(_CHANCE) / math.log(1 - 1 / self._width)
+
+
+class _Field:
+    """One column of the digests: whether the workers give it in step, and its tally."""
+
+    def __init__(self, width: int) -> None:
+        self.tally: _Tally | None = _Tally(width)
+        self._sequence: bytearray | None = bytearray()  # what every worker has given so far; None once they differ
+        self._offsets = [0] * width
+        self._firsts: dict[int, bytes] = {}
+        self.varies = False  # within a worker
+        self.is_open = True  # it may still hold up a batch
+
+    def add(self, worker: int, column: bytes) -> None:
+        first = self._firsts.setdefault(worker, column[:8])
+        self.varies = self.varies or column != first * (len(column) // 8)
+        if UNKNOWN.to_bytes(8, "little") in column:
+            self.tally = self._sequence = None
+        if self._sequence is not None:
+            start, self._offsets[worker] = self._offsets[worker], self._offsets[worker] + len(column)
+            known = self._sequence[start : start + len(column)]
+            self._sequence += column[len(known) :]
+            if not column.startswith(known):
+                self._sequence = None
+        if self.tally:
+            self.tally.add(worker, column)
+            self.tally = None if self.tally.is_useless else self.tally
+
+    def note_end(self, worker: int) -> None:
+        if self._sequence is not None and self._offsets[worker] < len(self._sequence):
+            self._sequence = None
+
+    @property
+    def is_in_step(self) -> bool:
+        return self._sequence is not None and sum(map(bool, self._offsets)) > 1
+
+    @property
+    def compared(self) -> int:
+        return min(self._offsets) // 8
+
+
+class Overlap:
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._fields: list[_Field] = []
+        self._conducts: dict[int, Conduct] = {}
+        self._ended: set[int] = set()
+        self.samples = [0] * width
+
+    def add(self, worker: int, columns: Columns, conduct: Conduct | None = None, *, has_ended: bool = False) -> None:
+        if columns:
+            self._fields += [_Field(self._width) for _ in columns[len(self._fields) :]]
+            self.samples[worker] += len(columns[0]) // 8
+            for number, field in enumerate(self._fields):
+                field.add(worker, digests.column_of(columns, number))
+        if conduct:
+            self._conducts[worker] = conduct
+        if has_ended:
+            self._ended.add(worker)
+        for ended in self._ended:
+            for field in self._fields:
+                field.note_end(ended)
+
+    def _any(self, fact: str) -> bool:
+        return any(getattr(conduct, fact) for conduct in self._conducts.values())
+
+    def _has_ending(self, ending: str) -> bool:
+        return not self.has_ended and any(conduct.ending == ending for conduct in self._conducts.values())
+
+    @property
+    def has_ended(self) -> bool:
+        return len(self._ended) == self._width
+
+    @property
+    def draws_apart(self) -> bool:
+        return len({conduct.draws for conduct in self._conducts.values()}) > 1
+
+    @property
+    def has_own_draws(self) -> bool:
+        return self._any("has_own_draws")
+
+    @property
+    def may_shuffle_then_shard(self) -> bool:
+        return self._any("has_asked") and self._any("drew_first") and not self._any("shares_objects")
+
+    @property
+    def may_overlap_late(self) -> bool:
+        """Whether workers that differ at first may still prove to be copies of each other."""
+        if len(self._conducts) < self._width or any(field.is_in_step and field.varies for field in self._fields[:1]):
+            return True
+        is_told_apart = any(field.tally and field.is_open for field in self._fields)
+        return is_told_apart and not self._has_ending("never") and (self.draws_apart or not self._any("has_asked"))
+
+    def shared(self, field: int) -> int:
+        """Return how many values of the field have come from several workers."""
+        tally = self._fields[min(field, len(self._fields) - 1)].tally if self._fields else None
+        return tally.shared if tally else 0
+
+    def part_that_proves(self, field: int) -> float:
+        """Return the share of the samples within which the workers have surely met. Meetings grow with its square."""
+        tally = self._fields[field].tally
+        return min(1.0, math.sqrt(_SURE_MEETINGS / tally.meetings)) if tally and tally.meetings else 1.0
+
+    def repeats_itself(self, field: int) -> bool:
+        """Say whether the field's values come again so often that no overlap among them could show."""
+        tally = self._fields[min(field, len(self._fields) - 1)].tally if self._fields else None
+        return bool(self._fields) and (tally is None or 8 * tally.repeats > tally.samples)
+
+    def is_everywhere(self, field: int) -> bool:
+        """Say whether the workers have ended, and each has given every value of the field."""
+        tally = self._fields[field].tally if field < len(self._fields) else None
+        return bool(self.has_ended and tally and tally.everywhere == tally.distinct >= _FEWEST_DISTINCT)
+
+    @property
+    def is_mostly_repeated(self) -> bool:
+        """Whether most samples, or most of what looks like their ids beside noise, came from several workers."""
+        tallies = [field.tally for field in (self._fields if self.draws_apart else self._fields[:1]) if field.tally]
+        repeated = [tally for tally in tallies if 2 * tally.from_several > tally.samples and not tally.is_chance]
+        return not self._has_ending("never") and any(tally.shared >= _FEWEST_SHARED for tally in repeated)
+
+    def verdict(self, *, is_final: bool = False) -> Verdict:
+        """`is_final`: no more batches can be waited for. What is not proven by then never holds up a batch again."""
+        is_done = is_final or self.has_ended
+        is_uninformed = any(count and worker not in self._conducts for worker, count in enumerate(self.samples))
+        if is_uninformed and not is_done and any(map(self.shared, range(len(self._fields)))):  # as after a resume
+            return Verdict("wait", is_short=True)
+        for number, field in enumerate(self._fields):
+            judge = self._in_step if field.is_in_step else self._out_of_step
+            verdict = judge(number, field, is_done) if field.is_open else _GO_ON
+            if verdict != _GO_ON:
+                return verdict
+            if is_final and (field.is_in_step or (field.tally and field.tally.shared and not field.tally.is_chance)):
+                field.is_open = False
+        return _GO_ON
+
+    def _in_step(self, number: int, field: _Field, is_done: bool) -> Verdict:
+        """The workers have given this field in one order from their first sample on."""
+        if number:
+            return self._one_field_in_step(number, field, is_done)
+        if not field.varies:
+            return _GO_ON if is_done or field.compared >= _SHORT_LOOK else Verdict("wait", is_short=True)
+        if not is_done and (self.draws_apart or field.compared < _SURE_IN_STEP):
+            return Verdict("wait")
+        if self.draws_apart and self.may_shuffle_then_shard:
+            return Verdict("experiment")
+        is_chance = self.draws_apart and field.tally is not None and field.tally.distinct < _FEWEST_DISTINCT
+        return _GO_ON if is_chance and field.compared < _SURE_IN_STEP else Verdict("copies")
+
+    def _one_field_in_step(self, number: int, field: _Field, is_done: bool) -> Verdict:
+        if self._has_ending("never") or (not field.varies and (field.tally is None or field.tally.repeats)):
+            return _GO_ON
+        if self._any("has_asked"):  # each worker numbers its own share, or two have begun with the same file
+            is_worth_a_look = self.may_shuffle_then_shard and not is_done and field.compared < _SHORT_LOOK
+            return Verdict("wait", is_short=True) if is_worth_a_look else _GO_ON
+        if not self.draws_apart and any(other.varies and not other.is_in_step for other in self._fields[1:]):
+            return _GO_ON  # what differs is no noise
+        if not is_done and (field.compared < _SURE_IN_STEP or self._has_ending("unknown")):
+            return Verdict("wait")
+        is_proven = field.varies and field.compared >= _FEWEST_DISTINCT and not self._has_ending("unknown")
+        return Verdict("copies", number) if is_proven else _GO_ON
+
+    def _out_of_step(self, number: int, field: _Field, is_done: bool) -> Verdict:
+        tally, has_asked = field.tally, self._any("has_asked")
+        if not tally or not tally.shared or tally.is_chance or self._has_ending("never"):
+            return _GO_ON
+        if (number or has_asked) and not self.draws_apart:
+            return _GO_ON
+        if self.may_shuffle_then_shard:
+            if self.has_ended or (is_done and tally.shared >= _FEWEST_SHARED):
+                return Verdict("experiment", number)
+        elif number and has_asked:
+            return _GO_ON
+        elif self.is_everywhere(number):
+            return Verdict("one", number)
+        elif is_done and not has_asked and tally.has_many_meetings and not self._has_ending("unknown"):
+            # Workers that have ended with few samples in common have each picked some for themselves.
+            is_pick = self.has_ended and 2 * tally.from_several <= tally.samples
+            return _GO_ON if is_pick else Verdict("one", number)
+        return _GO_ON if is_done else Verdict("wait")
