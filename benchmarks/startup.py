@@ -1,7 +1,10 @@
 """Time to the first batch, each in a new program."""
 
+import functools
 import importlib
+import itertools
 import json
+import random
 import statistics
 import subprocess
 import sys
@@ -29,6 +32,62 @@ def run() -> Iterator[str]:
     found = measure.interleaved({name: lambda way=way: _in_new_program(way) for name, way in WAYS.items()})
     rows = [[name, *figures] for name, figures in found.items()]
     yield measure.table("Seconds to the first batch, on jpeg", ["workers", "first epoch", "later epochs"], rows)
+    rows = []
+    for name, (build, sizes) in CROWDS.items():
+        for size in sizes:
+            dataset = build(size)
+            modules = "surefeed", "torch.utils.data"
+            found = measure.interleaved({each: functools.partial(_first_batch, each, dataset) for each in modules})
+            rows.append([name, f"{size:,}", *found.values()])
+    yield measure.table("Seconds to the first batch, of many objects", ["dataset", "size", "surefeed", "torch"], rows)
+
+
+class _Node:
+    def __init__(self, following: Any = None) -> None:
+        self.number, self.following = 0, following
+
+
+class _Objects:
+    def __init__(self, objects: list[_Node]) -> None:
+        self.objects = objects
+
+    def __len__(self) -> int:
+        return len(self.objects)
+
+    def __getitem__(self, index: int) -> int:
+        return self.objects[index].number
+
+
+def _graph(size: int) -> _Objects:
+    nodes = [_Node() for _ in range(size)]
+    for node in nodes:
+        node.following = random.sample(nodes, 4)
+    return _Objects(nodes)
+
+
+def _parts(size: int) -> Any:
+    from torch.utils.data import ConcatDataset
+
+    return ConcatDataset([_Objects([_Node()]) for _ in range(size)])
+
+
+CROWDS = {
+    "a graph": (_graph, (20_000, 200_000)),
+    "linked frames": (
+        lambda size: _Objects([*itertools.accumulate(range(size), lambda last, _: _Node(last), initial=_Node())]),
+        (12_000, 120_000),
+    ),
+    "objects": (lambda size: _Objects([_Node() for _ in range(size)]), (1_000_000, 10_000_000)),
+    "a ConcatDataset": (_parts, (20_000, 200_000)),
+}
+
+
+def _first_batch(module: str, dataset: Any) -> float:
+    kind, began = importlib.import_module(module).DataLoader, time.perf_counter()
+    next(batches := iter(kind(dataset, 64, num_workers=2)))
+    seconds = time.perf_counter() - began
+    del batches
+    return seconds
 
 
 def _measure_here(module: str, context: str | None) -> list[float]:

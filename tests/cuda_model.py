@@ -51,9 +51,11 @@ class Model:
         self._call("pin")
         if self.is_pinned(tensor):
             return tensor
+        if threading.current_thread() is not threading.main_thread() and torch.get_num_threads() > 1:
+            self.faults.append("a thread pins with a whole team of cores")
         self.pinned_by_copy += tensor.nbytes
         pinned = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
-        self._note(self._pinned, pinned, True)
+        self._note_pinned(pinned)
         return pinned
 
     def copy(self, pinned, device):
@@ -66,7 +68,7 @@ class Model:
     def empty_pinned(self, shape, dtype, strides=()):
         self._call("pin")
         pinned = torch.empty_strided(shape, strides, dtype=dtype) if strides else torch.empty(shape, dtype=dtype)
-        self._note(self._pinned, pinned, True)
+        self._note_pinned(pinned)
         return pinned
 
     def look_up(self, pixels, table, strides, device):
@@ -128,7 +130,18 @@ class Model:
         return self._devices.get(id(tensor))
 
     def is_pinned(self, tensor):
-        return id(tensor) in self._pinned
+        return self._block_of(tensor) is not None
+
+    def _block_of(self, tensor):
+        if tensor.layout != torch.strided or tensor.is_quantized:
+            return None
+        return next((block for block in self._pinned.copy().values() if tensor.data_ptr() in block[0]), None)
+
+    def _note_pinned(self, tensor):
+        storage = tensor.untyped_storage()
+        self._note(
+            self._pinned, storage, (range(storage.data_ptr(), storage.data_ptr() + storage.nbytes()), id(storage))
+        )
 
     @contextlib.contextmanager
     def capture(self):
@@ -154,6 +167,10 @@ class Model:
             source, RUBBISH % 256 if source.dtype == torch.uint8 else RUBBISH, memory_format=torch.contiguous_format
         )
         self._note(self._devices, target, device)
+        # Torch's allocator finds a pinned block by the storage that it gave out, or else by its exact first address.
+        block = self._block_of(source)
+        if block and block[1] != id(source.untyped_storage()) and source.data_ptr() != block[0].start:
+            self.faults.append("a copy from pinned memory that the allocator does not track")
         source, memory = source if self.is_pinned(source) else source.clone(), target.data  # pageable memory is staged
         with self._lock:
             self._queues[stream].append(lambda: memory.copy_(source))

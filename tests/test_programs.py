@@ -1,5 +1,7 @@
 """Whole programs, run as a user runs them. Each prints "ok" on every rank, with no warning of surefeed's."""
 
+import os
+
 import pytest
 from support import PROGRAMS, run, run_apart
 
@@ -22,6 +24,11 @@ def test_with_torchs_own_import_under_run(tmp_path, name):
 )
 def test_frameworks(tmp_path, name):
     check(tmp_path, PROGRAMS / f"{name}.py")
+
+
+@pytest.mark.skipif("IPYKERNEL_6" not in os.environ, reason="needs IPYKERNEL_6, a folder with that release")
+def test_a_notebook_under_ipykernel_6(tmp_path):
+    check(tmp_path, PROGRAMS / "notebook.py", os.environ["IPYKERNEL_6"])
 
 
 def test_run_reaches_fastai_and_torchdata_and_says_what_it_did_not(tmp_path):

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from torch.utils.data import BatchSampler, IterableDataset
 
 from surefeed._base import torch_internals
@@ -20,9 +21,25 @@ from surefeed._executors.worker_count import DrawnSeed, WorkerCount
 _options_on = operator.attrgetter(*NAMES)
 
 
+def given_options(loader: Any) -> tuple[Any, ...]:
+    """Return the value of each option, in the order of `NAMES`. A subclass may have its own use for a name."""
+    if not (hidden := vars(loader).get("_hidden_options")):
+        return _options_on(loader)
+    return tuple(hidden[name] if name in hidden else getattr(loader, name) for name in NAMES)
+
+
+def _number_of_workers(given: Any) -> int:
+    """Torch takes whatever equals a whole number, as `use_gpu and 4` does."""
+    if is_word(given, "auto"):
+        return 0
+    return whole_number(
+        "num_workers", int(given) if isinstance(given, (bool, float, np.bool_)) and not given % 1 else given
+    )
+
+
 def options_of(loader: Any) -> Options:
     """Return a loader's options. They are checked again only when one is set anew, as `state_dict` asks often."""
-    given = _options_on(loader)
+    given = given_options(loader)
     before, options = vars(loader).get("_checked_options", ((), None))
     if options is None or not all(map(operator.is_, given, before)):
         options = Options(*given)
@@ -47,12 +64,12 @@ class LoaderConfig:
         )
         self.index_sampler = torch_internals.index_sampler(loader)
 
-        self.num_workers = 0 if is_word(loader.num_workers, "auto") else whole_number("num_workers", loader.num_workers)
+        self.num_workers = _number_of_workers(loader.num_workers)
         self.prefetch_factor: int = 2 if loader.prefetch_factor is None else loader.prefetch_factor
         self.chose_prefetch = self.prefetch_factor != 2 or getattr(loader, "_chose_prefetch", False)
         self.wants_persistent = bool(loader.persistent_workers)
         self.in_order = bool(getattr(loader, "in_order", True))
-        self.timeout: float = loader.timeout
+        self.timeout = float(loader.timeout)
         self.generator = loader.generator
         self.pin_memory, self.pin_memory_device = loader.pin_memory, loader.pin_memory_device
         self.reported_length = torch_internals.reported_length(loader)
@@ -67,7 +84,7 @@ class LoaderConfig:
         is_wrapped = is_keyed and (outer.sampler if type(outer) is BatchSampler else outer) is not loader.sampler
         self.keyed = is_keyed and not is_wrapped
         self.wrapped_shuffle = loader.sampler if is_wrapped and hasattr(loader.sampler, "clock") else None
-        self.has_drawn_seed = is_own and isinstance(loader.seed, DrawnSeed)
+        self.has_drawn_seed = is_own and isinstance(given_options(loader)[0], DrawnSeed)
 
     def with_settings(self, **settings: Any) -> "LoaderConfig":
         """Return a copy in which these attributes have other values."""

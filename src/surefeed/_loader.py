@@ -1,5 +1,6 @@
 """DataLoader: checks arguments, and puts the parts together."""
 
+import functools
 import inspect
 import numbers
 from collections.abc import Callable, Iterable
@@ -13,7 +14,7 @@ from surefeed._base.arguments import is_word, whole_number
 from surefeed._base.options import NAMES, Options
 from surefeed._batches.collate import default_collate
 from surefeed._checkpoint.loader_position import LoaderPosition
-from surefeed._config import LoaderConfig, clash, options_of
+from surefeed._config import LoaderConfig, clash, given_options, options_of
 from surefeed._epoch.iterator import LoaderIterator, start_iterator
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._epoch.stats import Stats
@@ -45,11 +46,25 @@ def read(loader: "DataLoader[Any]") -> LoaderConfig:
 def hand_on(loader: "DataLoader[Any]") -> dict[str, Any]:
     """Return the arguments that torch's loader lacks, for a framework's copy, which finishes a loaded epoch itself."""
     loader._loader_state.position.drop_resume()
-    return {name: getattr(loader, name) for name in NAMES}
+    return dict(zip(NAMES, given_options(loader)))
 
 
 def _is_auto(num_workers: Any) -> bool:
     return isinstance(num_workers, Auto) or is_word(num_workers, "auto")
+
+
+def _keeping_own_names(constructor: Callable[..., None]) -> Callable[..., None]:
+    """A `seed` or a `device` that a subclass's constructor stores is its own, as it would be under torch's loader."""
+
+    @functools.wraps(constructor)
+    def wrapper(loader: Any, *arguments: Any, **keywords: Any) -> None:
+        vars(loader)["_constructors_running"] = vars(loader).get("_constructors_running", 0) + 1
+        try:
+            constructor(loader, *arguments, **keywords)
+        finally:
+            vars(loader)["_constructors_running"] -= 1
+
+    return wrapper
 
 
 class DataLoader(_Base[T_co]):
@@ -115,7 +130,8 @@ class DataLoader(_Base[T_co]):
         optimize: bool = Options.optimize,
     ) -> None:
         given = locals()
-        vars(self).update({name: given[name] for name in NAMES})
+        self._hidden_options = {name: given[name] for name in NAMES if name in vars(self) or hasattr(type(self), name)}
+        vars(self).update({name: given[name] for name in NAMES if name not in self._hidden_options})
         del given  # it holds this loader, and so would keep its workers until the collector runs
         is_auto = _is_auto(num_workers)
         if is_auto and cluster is not None:
@@ -123,7 +139,8 @@ class DataLoader(_Base[T_co]):
         if isinstance(num_workers, str) and not is_auto:
             raise ValueError(f'num_workers must be an integer or "auto", not {num_workers!r}')
         workers = Auto(1) if is_auto else _plain(num_workers)
-        self.seed = seed = draw_seed(generator) if is_auto and seed is None else seed
+        seed = draw_seed(generator) if is_auto and seed is None else seed
+        self._set_seed(seed)
         options = options_of(self)
         if problem := clash(options, None if isinstance(seed, DrawnSeed) else generator, workers):
             raise ValueError(problem)
@@ -165,6 +182,19 @@ class DataLoader(_Base[T_co]):
             self._loader_state.position.note_seeds(config)
             warm_up(config.spec, config.workers)
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "__init__" in vars(cls):
+            cls.__init__ = _keeping_own_names(cls.__init__)  # type: ignore[method-assign]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("seed", "device") and vars(self).get("_constructors_running") and "_hidden_options" in vars(self):
+            self._hidden_options.setdefault(name, vars(self).get(name))
+        super().__setattr__(name, value)
+
+    def _set_seed(self, seed: int | None) -> None:
+        (self._hidden_options if "seed" in self._hidden_options else vars(self))["seed"] = seed
+
     def __iter__(self) -> Any:
         if _is_auto(self.num_workers):
             read(self)  # torch's method needs the number
@@ -205,7 +235,7 @@ class DataLoader(_Base[T_co]):
         config = read(self)
         seed = self._loader_state.load(config, state_dict)
         if seed is not None:
-            self.seed = seed
+            self._set_seed(seed)
             for sampler in nested(config.index_sampler):
                 if isinstance(sampler, Shuffle):
                     sampler.seed = seed

@@ -1,8 +1,12 @@
 """The public errors and warnings, and how a warning reaches the user."""
 
+import contextlib
 import os
+import re
 import sys
 import warnings
+from collections.abc import Iterator
+from typing import Any
 
 from surefeed._base import worker_context
 
@@ -39,6 +43,19 @@ def warn(message: str, category: type[Warning] = LoaderWarning) -> None:
     ):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+@contextlib.contextmanager
+def ignoring(pattern: str) -> Iterator[None]:
+    """Ignore matching warnings. `catch_warnings` would make Python forget which others it has already shown."""
+    entry = ("ignore", re.compile(pattern), Warning, None, 0)
+    filters: list[Any] = warnings.filters  # type: ignore[assignment]
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # the program has reset its filters meanwhile
+            filters.remove(entry)
 
 
 def out_of_descriptors() -> RuntimeError:

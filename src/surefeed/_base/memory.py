@@ -21,8 +21,9 @@ class Descriptor:
 
     def __init__(self, fd: int, *, inherited: bool = False) -> None:
         self.fd = fd
-        _descriptors.add(self)
-        if not inherited:
+        if inherited:
+            _inherited.add(self)
+        else:
             forking.abandon_in_child(self)
 
     def fileno(self) -> int:
@@ -40,27 +41,40 @@ class Descriptor:
     abandon = __del__ = close
 
 
-_descriptors: "weakref.WeakSet[Descriptor]" = weakref.WeakSet()
+_inherited: "weakref.WeakSet[Descriptor]" = weakref.WeakSet()
 
 
-def own_descriptors() -> set[int]:
-    """Those that are surefeed's, and not the program's."""
-    return {each.fd for each in list(_descriptors)}
+def inherited_descriptors() -> set[int]:
+    """In a fork: those that are surefeed's, and not the program's."""
+    return {each.fd for each in _inherited}
+
+
+def above_standard(fd: int) -> int:
+    """A program may have closed a standard stream. What it prints must not go to a descriptor of ours."""
+    if fd > 2 or os.name == "nt":
+        return fd
+    import fcntl
+
+    moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
+    os.close(fd)
+    return int(moved)
 
 
 def pipe() -> tuple[Descriptor, Descriptor]:
-    read, write = os.pipe()
-    return Descriptor(read), Descriptor(write)
+    with forking.lock:
+        read, write = map(above_standard, os.pipe())
+        return Descriptor(read), Descriptor(write)
 
 
 def shared_file(name: str, size: int = 0, *, inherited: bool = False) -> Descriptor:
     """A file with no path, so that it goes with its last user and needs no room in /dev/shm."""
-    fd = _memfd(name)
-    if fd is None:
-        with tempfile.TemporaryFile(prefix=name) as file:
-            fd = os.dup(file.fileno())
-    owner = Descriptor(fd, inherited=inherited)
-    os.ftruncate(fd, size)
+    with forking.lock:
+        fd = _memfd(name)
+        if fd is None:
+            with tempfile.TemporaryFile(prefix=name) as file:
+                fd = os.dup(file.fileno())
+        owner = Descriptor(above_standard(fd), inherited=inherited)
+    os.ftruncate(owner.fd, size)
     return owner
 
 
@@ -139,7 +153,6 @@ class Mapping:
     """A mapped file. Unlike `mmap.mmap`, it keeps no descriptor."""
 
     address = 0
-    is_private = False  # `make_private` has cut it off from its file
 
     def __init__(self, fd: int, size: int, *, shared: bool = True, offset: int = 0, populate: bool = False):
         flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE | _NO_RESERVE
@@ -156,21 +169,11 @@ class Mapping:
     def array(self, offset: int = 0, size: int | None = None) -> np.ndarray:
         return np.asarray(View(self, offset, self.size - offset if size is None else size))
 
-    def make_private(self) -> None:
-        """Put ordinary memory with the same contents at the same address."""
-        copy = Mapping(-1, self.size, shared=False)
-        ctypes.memmove(copy.address, self.address, self.size)
-        if system.abilities().linux_calls:  # in one step, so that no thread ever sees a gap
-            moved = libc().mremap(copy.address, self.size, self.size, 3, self.address)  # MREMAP_MAYMOVE | FIXED
-            if moved != self.address:
-                raise _last_error()
-            copy.address = 0
-        else:
-            flags = mmap.MAP_PRIVATE | mmap.MAP_ANON | 0x10  # MAP_FIXED
-            if libc().mmap(self.address, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0) != self.address:
-                raise _last_error()
-            ctypes.memmove(self.address, copy.address, self.size)
-        self.is_private = True
+    def replace_by(self, other: "Mapping") -> None:
+        """Move another mapping of the same size to this one's address. It needs Linux."""
+        if libc().mremap(other.address, self.size, self.size, 3, self.address) != self.address:  # MAYMOVE | FIXED
+            raise _last_error()
+        other.address = 0
 
     def discard_pages(self) -> None:
         """Give the memory back, whoever else still maps it."""

@@ -247,7 +247,9 @@ def set_deterministic(mode: bool, warn_only: bool) -> None:
 
 
 def has_modes() -> bool:
-    """Say whether this thread's calls of torch are intercepted, as after `set_default_device`."""
+    """Say whether this thread's calls of torch are intercepted, as after `set_default_device`, or go to a GPU."""
+    if torch._C._get_default_device() != "cpu":  # `set_default_tensor_type` installs no mode
+        return True
     return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
 
 

@@ -80,6 +80,16 @@ def is_plain_memory(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()) and tensor.data_ptr() != 0
 
 
+def _as_from_torchs_worker(batch: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Those give a batch its first sample's dtype. Where they would raise, or wrap a number round, it is promoted."""
+    if batch.dtype == dtype or not torch.can_cast(batch.dtype, dtype):
+        return batch
+    narrow = batch.to(dtype)
+    return (
+        narrow if dtype.is_floating_point or dtype.is_complex or torch.equal(narrow.to(batch.dtype), batch) else batch
+    )
+
+
 def stack_tensors(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
     first = samples[0]
     if first.is_nested:
@@ -94,7 +104,7 @@ def stack_tensors(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torc
             is_ordinary(sample) and sample.dtype == first.dtype and sample.shape == first.shape for sample in samples
         ):
             return torch.stack(samples, out=empty_batch(len(samples), first))  # type: ignore[arg-type]
-        return torch.stack(samples).contiguous()  # type: ignore[arg-type]  # as torch's workers give it
+        return _as_from_torchs_worker(torch.stack(samples).contiguous(), first.dtype)  # type: ignore[arg-type]
     except (RuntimeError, TypeError):
         if any(type(sample) is Placed for sample in samples):
             return _join_placed(samples)

@@ -17,7 +17,7 @@ from surefeed._batches.generators import Held
 from surefeed._batches.placing import Placer, ReuseWatch, is_worth_placing
 from surefeed._batches.sample_runner import EventLoop, Raised
 from surefeed._batches.spec import BatchRequest, BatchResult, DatasetSpec, EpochConfig, Key, Located, Skip, name_index
-from surefeed._batches.status import MAX_STAMPS, SINCE, STAGE, TASK, Stage, WorkerStatus
+from surefeed._batches.status import SINCE, STAGE, TASK, Stage, WorkerStatus
 from surefeed._batches.stream import is_awaitable
 
 SLOWEST_KEPT = 5
@@ -230,7 +230,7 @@ class Fetcher(abc.ABC):
 
     def _durations(self, result: BatchResult, count: int) -> Sequence[float]:
         now = perf_counter()
-        if count >= MAX_STAMPS or (now - result.started < _WORTH_TIMING_SECONDS and self._slowest[0]):
+        if count >= len(self.status.stamps) or (now - result.started < _WORTH_TIMING_SECONDS and self._slowest[0]):
             return ()
         starts = np.asarray(self.status.stamps[:count])
         return list(np.diff(starts[starts >= result.started], append=now).tolist())

@@ -16,7 +16,7 @@ from surefeed._batches.planned import Planned
 from surefeed._batches.retries import Retrier, may_pass
 from surefeed._batches.sample_runner import Raised
 from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Key, Located, name_index
-from surefeed._batches.status import MAX_STAMPS, SINCE
+from surefeed._batches.status import SINCE
 from surefeed._introspection.objects import length_of
 
 
@@ -150,7 +150,7 @@ class MapFetcher(Fetcher):
     def _read_each(self, indices: list[Key], omit: tuple[int, ...]) -> tuple[list[Any], bool]:
         """The samples, and whether a `Raised` is among them."""
         dataset = _Retried(self.load) if self.retrier else self.spec.dataset
-        stamps = self.status.stamps if len(indices) < MAX_STAMPS else [0.0] * len(indices)
+        stamps = self.status.stamps if len(indices) < len(self.status.stamps) else [0.0] * len(indices)
         finish = self._finisher(len(indices))
         samples: list[Any] = []
         failed = False
@@ -179,7 +179,7 @@ class MapFetcher(Fetcher):
                 failure = error
         probes: list[Any] = []
         for place, index in enumerate(indices):
-            self.status.stamps[place % MAX_STAMPS] = perf_counter()
+            self.status.stamps[place % len(self.status.stamps)] = perf_counter()
             try:
                 probes.append(None if place in request.omit else self._call(read, [index]))
             except Exception as error:  # `sift` raises it or counts it as skipped

@@ -10,7 +10,7 @@ import torch
 from surefeed._base import cuda, worker_context
 from surefeed._batches import collate
 from surefeed._batches.spec import DatasetSpec, EpochConfig
-from surefeed._batches.status import MAX_STAMPS, WorkerStatus
+from surefeed._batches.status import WorkerStatus
 from surefeed._fastpath.entry import FastPath
 from surefeed._fastpath.plan import FEWEST_SAMPLES, Tools
 from surefeed._introspection.objects import length_of
@@ -43,7 +43,7 @@ class Planned:
         self._batches = 0
 
     def _note_sample(self, place: int) -> None:
-        self._stamps[place % MAX_STAMPS] = perf_counter()
+        self._stamps[place % len(self._stamps)] = perf_counter()
 
     def _memory(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor | None:
         """A worker writes straight into a slab, and the training process into pinned memory."""

@@ -62,12 +62,14 @@ def _rebuilt(container: Any, parts: dict[Any, Any]) -> Any:
     return clone
 
 
-def map_leaves(sample: Any, change: Callable[[Path, Any], Any], method: str = "", path: Path = ()) -> Any:
-    """Return the sample with `change` applied to each leaf. A container that has this `method` counts as a leaf."""
-    held = None if method and callable(getattr(type(sample), method, None)) else children(sample)
+def map_leaves(
+    sample: Any, change: Callable[[Path, Any], Any], is_leaf: Callable[[Any], bool] | None = None, path: Path = ()
+) -> Any:
+    """Return the sample with `change` applied to each leaf. `is_leaf` may say that a container counts as one."""
+    held = None if is_leaf and is_leaf(sample) else children(sample)
     if held is None:
         return change(path, sample)
-    return _rebuilt(sample, {step: map_leaves(part, change, method, (*path, step)) for step, part in held})
+    return _rebuilt(sample, {step: map_leaves(part, change, is_leaf, (*path, step)) for step, part in held})
 
 
 def parts_of(sample: Any, path: Path = (), *, whole: bool = False) -> Iterator[tuple[Path, Any]]:

@@ -16,12 +16,12 @@ import numpy as np
 
 from surefeed._base.options import MAX_CONCURRENCY
 
-MAX_STAMPS = 1 << 18
+_MAX_STAMPS = 1 << 18
 # TRIED: when the latest retry of a sample begins. ROWS: how much of `in_flight` has been in use.
 # THREAD_TASK and THREAD_SINCE: the batch that a thread takes from a stream, and since when; 0 if there is none.
 # TOUCHED: a `Touch`, or 0. TAKEN: 1 once the worker has taken something from a queue that processes share.
 STOP, STAGE, TASK, SINCE, TRIED, ROWS, THREAD_TASK, THREAD_SINCE, TOUCHED, TAKEN, _HEAD = range(11)
-STATUS_BYTES = 8 * (_HEAD + 3 * MAX_CONCURRENCY + MAX_STAMPS)
+STATUS_BYTES = 8 * (_HEAD + 3 * MAX_CONCURRENCY + _MAX_STAMPS)
 WHOLE_BATCH = -1
 
 
@@ -76,12 +76,13 @@ class WorkerStatus:
     def __init__(self, memory: Any = None) -> None:
         if memory is None:
             memory = np.zeros(STATUS_BYTES, np.uint8)
-        cells: Any = memoryview(memory)[:STATUS_BYTES].cast("d")
+        cells: Any = memoryview(memory).cast("d")
+        rows = min(MAX_CONCURRENCY, len(cells) // 6)  # a limit on the size of files may leave less than STATUS_BYTES
         self.cells = cells
         # (task, place, start) of each sample that is loaded beside others; a start of 0 means idle.
-        self.in_flight = cells[_HEAD : _HEAD + 3 * MAX_CONCURRENCY]
+        self.in_flight = cells[_HEAD : _HEAD + 3 * rows]
         # When each sample of a batch was begun, where they are loaded one by one.
-        self.stamps = cells[_HEAD + 3 * MAX_CONCURRENCY :]
+        self.stamps = cells[_HEAD + 3 * rows :]
 
     def enter(self, stage: Stage) -> None:
         self.cells[SINCE] = time.perf_counter()

@@ -14,7 +14,6 @@ from surefeed._batches.digests import ReplayCheck, column_of, columns_of, number
 from surefeed._batches.format_3 import SavedCheck
 from surefeed._batches.sample_runner import Raised
 from surefeed._batches.spec import Cursor, EpochConfig
-from surefeed._batches.status import MAX_STAMPS
 
 
 def is_awaitable(sample: Any) -> bool:
@@ -88,10 +87,11 @@ class Stream:
         The first `spare` failures do not count.
         """
         items: list[Any] = []
+        room = len(stamps)
         self.is_untouched = False
         advance = self._next if self._is_async else self._iterator.__next__
         while len(items) < count and not self.ended:
-            stamps[len(items) % MAX_STAMPS] = time.perf_counter()
+            stamps[len(items) % room] = time.perf_counter()
             try:
                 item = advance()
             except StopIteration:

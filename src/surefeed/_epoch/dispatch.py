@@ -560,8 +560,12 @@ class Dispatcher:
         """Give the workers to a later epoch."""
         return self._workers.lend()
 
-    def interrupt(self) -> None:
+    def note_closing(self) -> None:
+        """The next wait ends with an error. It may be called from any thread."""
         self.is_closing = True
+
+    def interrupt(self) -> None:
+        self.note_closing()
         self._workers.executor.interrupt()
 
     def close(self, *, at_once: bool) -> None:

@@ -6,9 +6,11 @@ Invariants:
 - The checkpoint's position moves as the very last step before a batch is returned.
 """
 
+import atexit
 import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NoReturn
@@ -41,6 +43,8 @@ from surefeed._order import samplers
 from surefeed._pickling import failures
 
 _COUNTING_SECONDS = 1.0
+_EXIT_SECONDS = 10.0  # for another thread to leave its wait and stop its workers
+_with_workers: "weakref.WeakSet[Epoch]" = weakref.WeakSet()
 
 
 class Epoch:
@@ -52,7 +56,7 @@ class Epoch:
         self._pid, self._lock = os.getpid(), threading.Lock()
         self._keeps_workers = config.persistent
         self._over: str | None = None  # why no batch can follow; "" at the natural end
-        self._is_between_steps, self._is_first = False, True
+        self._is_between_steps, self._is_first, self._is_exiting = False, True, False
         self._first_copy_seconds = 0.0
         self._stand_ins = StandIns(config)
         self._delivery = delivery_for(config, state.gpu)
@@ -71,6 +75,8 @@ class Epoch:
         self._ballot = self._agreement.begin() if self._agreement else 0
         advice.at_start(config, state.notices)
         state.epochs.add(self)
+        if self._dispatcher and self._dispatcher.has_workers:
+            _with_workers.add(self)
         self._counted_until = perf_counter()
         self._counters.add_opening(self._counted_until - self._began)
         self._opening_seconds: float | None = self._counted_until - self._began  # until the first batch is handed out
@@ -200,7 +206,9 @@ class Epoch:
                     return batch
             except BaseException as error:  # passed on
                 if dispatcher.is_closing:
-                    self._end("the loader was closed", at_once=True)
+                    self._end("the loader was closed", at_once=not self._is_exiting)
+                    if self._is_exiting:
+                        self._refuse()
                 elif not (self._is_between_steps or dispatcher.is_whole):
                     self._end(f"it failed with {failures.summarize(error):.200}")
                 raise
@@ -335,6 +343,8 @@ class Epoch:
     def _refuse(self) -> NoReturn:
         if self._over == "":
             raise StopIteration
+        if self._is_exiting and threading.current_thread() is not threading.main_thread():
+            raise SystemExit from None  # it ends a thread in silence
         reason = self._over or "it belongs to the process that this one was forked from"
         raise RuntimeError(f"This iterator can't go on: {reason}. Call iter() on the loader again.")
 
@@ -414,3 +424,18 @@ class Epoch:
                 self._lock.release()
         elif dispatcher := self._dispatcher:  # whoever is in next() tidies up
             dispatcher.interrupt()
+
+    def close_at_exit(self) -> None:
+        """A daemon thread may be within `next`. It then stops the workers, and ends."""
+        self._is_exiting = True
+        if self._pid == os.getpid() and (dispatcher := self._dispatcher):
+            dispatcher.note_closing()
+            if self._lock.acquire(timeout=_EXIT_SECONDS):
+                self._lock.release()
+                self.close()
+
+
+@atexit.register
+def _close_all() -> None:
+    for epoch in list(_with_workers):
+        epoch.close_at_exit()

@@ -135,6 +135,8 @@ def _lone_suspect(fault: Fault) -> Sample | None:
 def _died(fault: Fault, history: History, situation: Situation) -> Outcome:
     if situation.loses_shared:
         return Decision("raise", "shared"), history
+    if fault.report.never_began:  # the process that starts workers has died, which says nothing about the dataset
+        return _restart(fault, history, situation, is_silent=False)
     suspect, climb = _lone_suspect(fault), history.climb
     # SIGKILL comes from outside, mostly for want of memory, and is never a fork's doing.
     on_forks = situation.is_guarded and situation.rung == Rung.FORK and fault.detail != str(-signal.SIGKILL)
@@ -205,7 +207,7 @@ def _restart(fault: Fault, history: History, situation: Situation, *, is_silent:
         return Decision("raise", "restarts"), history
     if not is_silent and not situation.keeps_place:
         return Decision("raise", "place"), history
-    told = () if is_silent else (fault,)
+    told = () if is_silent or (fault.report.never_began and not is_incident) else (fault,)
     return Decision("replace", alone=tuple(suspects), told=told, restarts=len(told)), history
 
 

@@ -1,6 +1,7 @@
 """What `DataLoader.stats` returns, and how that prints."""
 
 import dataclasses
+import html
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -92,7 +93,17 @@ class Stats:
         totals = {name: value for name, value in vars(self).items() if isinstance(value, (int, float))}
         return totals | {f"last_epoch/{name}": value for name, value in latest.items()}
 
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        cell = '<tr><th style="text-align: left">{}</th><td style="text-align: left">{}</td></tr>'
+        return f"<table>{''.join(cell.format(*map(html.escape, row)) for row in self._rows())}</table>"
+
     def __str__(self) -> str:
+        return "\n".join(f"{name:<17}{text}" for name, text in self._rows())
+
+    def _rows(self) -> list[tuple[str, str]]:
         stages = (
             f"fetch {self.fetch_seconds:.3f} s, collate {self.collate_seconds:.3f} s, send {self.send_seconds:.3f} s"
         )
@@ -122,11 +133,11 @@ class Stats:
             rows["batches left"] = f"{self.batches_left}, as another rank had none"
         if self.cache_hits or self.cache_misses:
             rows["cache"] = f"{self.cache_hits:,} hits, {self.cache_misses:,} misses, {megabytes(self.cache_bytes)}"
-        lines = [f"{name:<17}{text}" for name, text in rows.items()]
-        lines += [f"{'skipped':<17}sample {sample}: {error.splitlines()[0]}" for sample, error in self.skipped[:_SHOWN]]
+        lines = list(rows.items())
+        lines += [("skipped", f"sample {sample}: {error.splitlines()[0]}") for sample, error in self.skipped[:_SHOWN]]
         if len(self.skipped) > _SHOWN:
-            lines.append(f"{'':<17}and {len(self.skipped) - _SHOWN} more, in .skipped")
-        return "\n".join(lines)
+            lines.append(("", f"and {len(self.skipped) - _SHOWN} more, in .skipped"))
+        return lines
 
 
 def stats_of(

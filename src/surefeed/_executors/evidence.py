@@ -148,7 +148,7 @@ def _is_shared(thing: Any) -> bool:
 def guard_for(spec: DatasetSpec, num_workers: int) -> Guard:
     """Return what forked workers must not use, beside the connections that every fork is kept off."""
     pools = [thing for _, thing in spec.reached.objects if _has_threads(thing)]
-    return Guard(_read_for_answers(spec) if num_workers > 1 else {}, pools, LostThreads.of_this_process())
+    return Guard(lambda: _read_for_answers(spec) if num_workers > 1 else {}, pools, LostThreads.of_this_process())
 
 
 def answering_pipe(spec: DatasetSpec) -> str | None:

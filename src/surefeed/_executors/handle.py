@@ -16,6 +16,7 @@ class Report(NamedTuple):
     code: int | None = None  # negative for a signal; None if it lives, or if no one saw it end
     remark: str = ""
     machine: str = ""  # on a cluster, the node that it ran on
+    never_began: bool = False  # the process that was to start it has died
 
 
 class Died(NamedTuple):
@@ -63,7 +64,10 @@ class Worker(Protocol):
 
     def ask_to_stop(self) -> None: ...
 
-    def kill(self) -> None:
+    def interrupt(self) -> None:
+        """After `ask_to_stop`: raise KeyboardInterrupt in the sample that it is loading."""
+
+    def kill(self, *, with_children: bool = False) -> None:
         """May be called from any thread."""
 
     def finish(self, deadline: float) -> list[Heard]:

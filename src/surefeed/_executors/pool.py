@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import errno
 import select
+import sys
 import time
 import weakref
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from collections.abc import Iterator
 from surefeed._base import forking
 from surefeed._base.errors import out_of_descriptors
 from surefeed._executors.handle import Died, Heard, Launcher, Unwatch, Waiting, Worker
+from surefeed._executors.local.worker import LocalWorker
 from surefeed._shipping.process import logs
 from surefeed._shipping.steps import CannotShip
 from surefeed._transport.messages import BatchReady, Log, Need
@@ -40,6 +42,7 @@ class Pool:
         self.launcher = launcher
         self.closed = False
         self.asleep = False  # an interruption in this state has disturbed nothing
+        self._is_interrupted = False  # by Ctrl-C, and the program has not gone on since
         self.workers: list[Worker] = []
         self._poller = select.poll()
         self._owners: dict[int, int] = {}
@@ -66,6 +69,8 @@ class Pool:
         if number < len(self.workers):
             self._unwatch_all(number)
             self.workers[number].ask_to_stop()
+            if isinstance(self.workers[number], LocalWorker):  # its successor runs the same programs again
+                self.workers[number].kill(with_children=True)
             _finish(self.workers[number], 0)
         with naming_the_limit():
             self.workers[number : number + 1] = self.launcher.start(1, waiting)
@@ -84,8 +89,12 @@ class Pool:
     def wait(self, seconds: float | None) -> list[tuple[int, Heard]]:
         """(worker, message) for what has arrived. Needs and log records are dealt with here."""
         self.asleep = True
-        ready = self._poller.poll(None if seconds is None else seconds * 1000)
-        self.asleep = False
+        try:
+            ready = self._poller.poll(None if seconds is None else seconds * 1000)
+        except KeyboardInterrupt:  # passed on
+            self._is_interrupted = True
+            raise
+        self.asleep = self._is_interrupted = False
         events = []
         for fd, flags in ready:
             number = self._owners.get(fd)
@@ -124,6 +133,7 @@ class Pool:
             worker.answer(extra, None)
 
     def kill(self) -> None:
+        """It may be called from any thread."""
         for worker in self.workers:
             worker.kill()
 
@@ -134,11 +144,15 @@ class Pool:
         _open.discard(self)
         workers, self.workers = self.workers, []
         with contextlib.ExitStack() as stack:  # an interruption skips no worker
-            deadline = time.monotonic() + grace
+            deadline = grace and time.monotonic() + grace
             for worker in workers:
                 stack.callback(_finish, worker, deadline)
             for worker in workers:
                 worker.ask_to_stop()
+            errors = sys.exc_info()[1], getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None
+            if self._is_interrupted or any(isinstance(error, KeyboardInterrupt) for error in errors):
+                for worker in workers:
+                    worker.interrupt()
         del self.launcher
 
     def abandon(self) -> None:

@@ -144,7 +144,7 @@ class WorkerExecutor:
         for worker in workers:
             worker.ask_to_stop()
         if cause and cause.kind in ("deadlocked", "stalled"):
-            workers[cause.worker].kill()
+            workers[cause.worker].kill(with_children=True)
         messages, results = self._early, []
         while True:
             for number, message in messages:
@@ -157,7 +157,7 @@ class WorkerExecutor:
             for number, watch in self._watches.items():
                 fault = watch.stuck(workers[number].activity(), patience)
                 if fault and fault.kind != "touched":  # that one is letting go of its locks
-                    workers[number].kill()
+                    workers[number].kill(with_children=True)
             messages = self._pool.wait(_ENDING_LOOK_SECONDS)
 
     def close(self, *, at_once: bool = False) -> None:

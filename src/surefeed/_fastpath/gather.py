@@ -68,7 +68,17 @@ def windows(run: Run, source: Any, starts: np.ndarray, size: int) -> Any:
 
 
 def as_tensor(column: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(column if column.flags.c_contiguous else np.ascontiguousarray(column))
+    """A column in a tensor's memory gets that tensor's storage, by which torch's allocator knows pinned memory."""
+    tensor = torch.from_numpy(column if column.flags.c_contiguous else np.ascontiguousarray(column))
+    owner: Any = column
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    is_whole = isinstance(owner, torch.Tensor) and owner.data_ptr() == tensor.data_ptr() and owner.is_contiguous()
+    return (
+        owner.view(tensor.shape)
+        if is_whole and (owner.dtype, owner.nbytes) == (tensor.dtype, tensor.nbytes)
+        else tensor
+    )
 
 
 def items(source: Any, keys: list[Any]) -> Any:

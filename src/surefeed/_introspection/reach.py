@@ -230,9 +230,12 @@ class Reached:
                 found.append(function)
             elif not path.startswith(classes):
                 by_name[path.rpartition(".")[2]].append(function)
+        known = set(found)
         for function in found:
             for name in facts_of(function.__code__).names | set(function.__code__.co_freevars):
-                found += [each for each in by_name.pop(name, ()) if each not in found]
+                named = [each for each in by_name.pop(name, ()) if each not in known]
+                known.update(named)
+                found += named
         return found
 
     @functools.cached_property

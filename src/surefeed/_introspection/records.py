@@ -59,6 +59,18 @@ class Levels:
         return list(by_id.values())
 
 
+def _holders_of(wanted: set[int], holders: list[Any]) -> set[int]:
+    """Return the id of the first holder of each wanted object."""
+    found, wanted = set(), set(wanted)
+    for holder in holders:
+        if held := wanted.intersection(map(id, gc.get_referents(holder))):
+            found.add(id(holder))
+            wanted -= held
+            if not wanted:
+                break
+    return found
+
+
 class Search:
     """Serves one walk. Notable are each resource, function and class, and the first object of each class."""
 
@@ -100,8 +112,8 @@ class Search:
             kinds = {kind for kind in set(map(type, level)) if not issubclass(kind, _DATA)}
         below: set[int] = set()
         for notable, holders in reversed(found):
-            if below:
-                notable.update(id(each) for each in holders if not below.isdisjoint(map(id, gc.get_referents(each))))
+            if below:  # one way to a notable object is enough
+                notable |= _holders_of(below, holders)
             self._leading |= notable
             below = notable
         return True

@@ -1,13 +1,13 @@
 """Tensors as plain buffers, for pickle protocol 5."""
 
 import pickle
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 
 from surefeed._base import torch_internals
+from surefeed._base.errors import ignoring
 
 PickleBuffer: Any = pickle.PickleBuffer  # NumPy's types don't declare an array to be a buffer
 
@@ -75,8 +75,7 @@ def sparse_from_parts(layout: Any, shape: Any, parts: Any, coalesced: bool | Non
     options: dict[str, Any] = {"size": shape, "check_invariants": False, "device": parts[0].device}
     if layout == torch.sparse_coo:
         return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, **options)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse .* beta state")
+    with ignoring("Sparse .* beta state"):
         return torch.sparse_compressed_tensor(*parts, layout=layout, **options)
 
 

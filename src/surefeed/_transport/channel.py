@@ -58,10 +58,11 @@ class Channel:
 
     @classmethod
     def pair(cls) -> tuple["Channel", "Channel"]:
-        one, other = socket.socketpair()
-        for end in (one, other):
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
-        return cls(one.detach()), cls(other.detach())
+        with forking.lock:
+            one, other = socket.socketpair()
+            for end in (one, other):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+            return cls(memory.above_standard(one.detach())), cls(memory.above_standard(other.detach()))
 
     def fileno(self) -> int:
         return self._socket.fileno()

@@ -4,11 +4,14 @@ The payload is a pickle, or, for a flat batch of small tensors, a tuple that nee
 """
 
 import pickle
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from surefeed._base import memory
+from surefeed._batches import samples
 from surefeed._batches.collate import LARGE_BYTES, is_ordinary
 from surefeed._pickling import views
 from surefeed._pickling.pickler import WirePickler
@@ -17,6 +20,7 @@ from surefeed._transport.slabs import Slabs
 
 # A longer message could fill the socket, and hold the worker up while the model computes.
 _MAX_PAYLOAD_BYTES = 64 * 1024
+_FIELD_DEPTH, _MOST_FIELDS = 4, 4
 
 
 def _flatten(batch: Any, may_have_views: bool) -> tuple[Any, list[Any]] | None:
@@ -47,6 +51,15 @@ def _flatten(batch: Any, may_have_views: bool) -> tuple[Any, list[Any]] | None:
     return form, flat
 
 
+def _fields_of(part: Any, field: tuple[Any, ...] = ()) -> Iterator[tuple[int, Any]]:
+    """Yield the address and the field of each array. The items of a long list are taken for one field's samples."""
+    if type(part) is np.ndarray or is_ordinary(part):
+        yield memory.address_of(part) if type(part) is np.ndarray else part.data_ptr(), field
+    held = list(samples.children(part) or ()) if len(field) < _FIELD_DEPTH else []
+    for step, child in held:
+        yield from _fields_of(child, (*field, None if type(step) is int and len(held) > _MOST_FIELDS else step))
+
+
 class Encoder:
     def __init__(self, slabs: Slabs, may_have_views: bool) -> None:
         """`may_have_views` is false where default collation has given each tensor memory of its own."""
@@ -74,7 +87,7 @@ class Encoder:
             if len(payload) > _MAX_PAYLOAD_BYTES:
                 large.append(np.frombuffer(payload, np.uint8))
                 payload = b""
-            places = self._slabs.lend(large) if large else ()
+            places = self._slabs.lend(large, lambda: dict(_fields_of(batch))) if large else ()
             if places is None:  # no shared memory: the slow way, through the socket
                 return WirePickler().dumps(batch), ()
             return payload, places

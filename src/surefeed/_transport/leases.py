@@ -3,21 +3,29 @@
 Invariants:
 - A slab is released when the last view of it has been freed, and never before.
 - One that had views when the process forked is retired instead, as the child may still read it.
+- The training process never changes a mapping. Only a forked template swaps it, for its own copy-on-write twin.
 - A view keeps its mapping, so it outlives the worker, the loader and this object.
 """
 
 import collections
+import contextlib
 import os
 from typing import Any
 
 import numpy as np
 
-from surefeed._base import forking
+from surefeed._base import forking, system
 from surefeed._base.memory import Mapping, View
 
 # Linux allows a process 65,530 maps. Past this many, batches are copied to ordinary memory.
 _MAX_LEASES = 16_384
-_held: dict[int, Mapping] = {}  # by the id of each lease
+
+
+class _Slab(Mapping):
+    twin: Mapping | None = None  # the same memory, mapped copy-on-write. Unused, it costs only addresses.
+
+
+_held: dict[int, _Slab] = {}  # by the id of each lease
 
 
 class _Lease(View):
@@ -33,13 +41,15 @@ class _Lease(View):
 
 class Leases:
     def __init__(self) -> None:
-        self._mappings: dict[int, Mapping] = {}
+        self._mappings: dict[int, _Slab] = {}
         self._lent: set[int] = set()
         self._ended: collections.deque[int] = collections.deque()  # any thread may free a batch
 
     def add(self, number: int, size: int, fd: int) -> None:
         try:
-            self._mappings[number] = Mapping(fd, size)
+            self._mappings[number] = slab = _Slab(fd, size)
+            with contextlib.suppress(OSError):  # without it, a fork shares the batch, as under torch
+                slab.twin = Mapping(fd, size, shared=False) if system.abilities().linux_calls else None
         except OSError as error:
             raise MemoryError(
                 f"Can't map a batch of {size} bytes ({error.strerror}). Keep fewer batches, or raise "
@@ -90,7 +100,8 @@ class Leases:
 
 
 def make_kept_batches_private() -> None:
-    """Before a fork: a worker that changes a kept batch in place must change only its own copy."""
-    for mapping in list(_held.copy().values()):
-        if not mapping.is_private:
-            mapping.make_private()
+    """In a template: a worker that changes a kept batch in place must change only its own copy."""
+    for slab in _held.values():
+        twin, slab.twin = slab.twin, None
+        if twin:
+            slab.replace_by(twin)

@@ -19,18 +19,28 @@ _SIGNAL_STACK_BYTES = 1 << 18
 _MAX_STACK_BYTES = 1 << 20
 
 
-_GENERATORS_BYTES = 1 << 16
-TEXT_START = STATUS_BYTES + _GENERATORS_BYTES
+# The file holds the offset of its text, the generators, the status, and then the text.
+_GENERATORS_START, _STATUS_START = 8, 24 << 10
 
 
 def new_record() -> memory.Descriptor:
-    file = memory.shared_file("surefeed-record", TEXT_START)
-    os.lseek(file.fd, TEXT_START, os.SEEK_SET)
+    import resource
+
+    size, limit = _STATUS_START + STATUS_BYTES, resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if limit != resource.RLIM_INFINITY:
+        size = min(size, max(limit // 16 * 12, _STATUS_START + 4096) // 8 * 8)
+    file = memory.shared_file("surefeed-record", size)
+    os.write(file.fd, size.to_bytes(8, "little"))
+    os.lseek(file.fd, size, os.SEEK_SET)
     return file
 
 
+def text_start(fd: int) -> int:
+    return int.from_bytes(os.pread(fd, 8, 0), "little")
+
+
 def generators_area(fd: int) -> memoryview:
-    return memory.Mapping(fd, TEXT_START).array(STATUS_BYTES).data
+    return memory.Mapping(fd, _STATUS_START).array(_GENERATORS_START).data
 
 
 def write_generators(area: memoryview, states: bytes) -> None:
@@ -39,12 +49,12 @@ def write_generators(area: memoryview, states: bytes) -> None:
 
 
 def read_generators(fd: int) -> bytes | None:
-    data = os.pread(fd, _GENERATORS_BYTES, STATUS_BYTES)
+    data = os.pread(fd, _STATUS_START - _GENERATORS_START, _GENERATORS_START)
     return data[4 : 4 + int.from_bytes(data[:4], "little")] or None
 
 
 def status_of(fd: int) -> WorkerStatus:
-    return WorkerStatus(memory.Mapping(fd, STATUS_BYTES).array())
+    return WorkerStatus(memory.Mapping(fd, text_start(fd)).array(_STATUS_START))
 
 
 def write_stacks_to(fd: int) -> None:
@@ -65,8 +75,8 @@ def signal_stack() -> Any:
     return ctypes.create_string_buffer(_SIGNAL_STACK_BYTES)
 
 
-def read_text(fd: int, start: int = TEXT_START) -> str:
-    return os.pread(fd, _MAX_STACK_BYTES, start).decode(errors="replace")
+def read_text(fd: int, start: int = 0) -> str:
+    return os.pread(fd, _MAX_STACK_BYTES, start or text_start(fd)).decode(errors="replace")
 
 
 def request_stack(pid: int, fd: int) -> str:
@@ -82,8 +92,8 @@ def request_stack(pid: int, fd: int) -> str:
     return read_stack(fd, start)
 
 
-def read_stack(fd: int, start: int = TEXT_START) -> str:
-    """What was dumped after offset `start`, less the frames that say nothing to a user."""
+def read_stack(fd: int, start: int = 0) -> str:
+    """What was dumped, after offset `start` if that is given, less the frames that say nothing to a user."""
     text = read_text(fd, start)
     text = text.rpartition("Fatal Python error")[2].partition("\nExtension modules")[0]
     stacks: list[list[str]] = []

@@ -5,7 +5,7 @@ Invariants:
   sent there, has released it. So a batch that anyone keeps is never overwritten.
 - Its pages are reserved when it is made: running short is an OSError here, never a SIGBUS.
 - Its descriptor is sent once and closed, so slabs cost no descriptors.
-- It holds one large buffer, or the leftovers of one batch, and is at most half as large again.
+- It holds one large buffer, or those of one field of a batch, and is at most half as large again.
 """
 
 import collections
@@ -97,16 +97,25 @@ class Slabs:
         file.close()
         return slab
 
-    def lend(self, buffers: list[np.ndarray]) -> list[tuple[int, int, int]] | None:
+    def lend(
+        self, buffers: list[np.ndarray], find_fields: Callable[[], dict[int, Any]]
+    ) -> list[tuple[int, int, int]] | None:
         """(slab, offset, size) for each buffer of contiguous bytes, copying those that are not in a slab yet.
 
-        None if there is no shared memory to be had.
+        None if there is no shared memory to be had. `find_fields` gives the field of the batch for each address.
         """
         places: list[Any] = [self._find(buffer) for buffer in buffers]
         views = []  # keeps these slabs from being allocated twice
         strays = [i for i, place in enumerate(places) if place is None]
         room = max(_MAX_PER_BATCH - len(self._current), 1) - 1
-        for group in filter(None, [*([i] for i in strays[:room]), strays[room:]]):
+        groups = [[i] for i in strays]
+        if len(groups) > room + 1:  # a loop that keeps one field must not keep the others' memory with it
+            fields, by_field = find_fields(), collections.defaultdict(list)
+            for i in strays:
+                by_field[fields.get(memory.address_of(buffers[i]))].append(i)
+            groups = list(by_field.values())
+            room = max(room, min(len(groups), _MAX_PER_BATCH) - 1)
+        for group in filter(None, [*groups[:room], [i for rest in groups[room:] for i in rest]]):
             sizes = [-(-buffers[i].size // _ALIGNMENT) * _ALIGNMENT for i in group]
             view = self._allocate(sum(sizes))
             if view is None:

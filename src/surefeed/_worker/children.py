@@ -63,6 +63,4 @@ class Children:
             except ChildProcessError:  # a handler that interrupted this loop has taken it
                 continue
             if found:
-                with contextlib.suppress(OSError):
-                    os.killpg(pid, signal.SIGKILL)  # processes that the dataset started
                 self.running.pop(pid)(os.waitstatus_to_exitcode(status))

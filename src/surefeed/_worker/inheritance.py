@@ -6,10 +6,11 @@ import importlib
 import io
 import os
 import sys
-import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from surefeed._base import system
+from surefeed._batches.spec import DatasetSpec
 from surefeed._batches.status import WorkerStatus
 from surefeed._introspection import origins
 from surefeed._pickling import references
@@ -24,25 +25,23 @@ from surefeed._worker.tripwire import Tripwire
 class Guard(NamedTuple):
     """What a forked worker is to watch for."""
 
-    descriptors: dict[int, str]  # from which the dataset reads answers, with a name for each
+    find_descriptors: Callable[[], dict[int, str]]  # from which the dataset reads answers, with a name for each
     pools: list[Any]  # pools and event loops whose threads serve the dataset
     lost_threads: LostThreads
 
 
 class Inheritance:
-    """Made in the training process, just before it forks the template."""
+    """Made in the training process just before it forks the template, which then does all of the looking.
 
-    def __init__(self, guard: Guard | None) -> None:
-        leases.make_kept_batches_private()
-        statuses = system.open_descriptors()
-        self._files = open_files.list_files(statuses)
-        self._writers = open_files.python_writers(self._files)
-        process.flush_output(*self._writers)
-        self._files = [_as_it_stands(file) if file.writes else file for file in self._files]
-        self.connections = tripwire.connections(statuses) | guard.descriptors if guard else {}
-        self._inodes = {fd: statuses[fd].st_ino for fd in self.connections if fd in statuses}
+    The program's other threads and its fork handlers may open, close and write files up to the moment of the fork.
+    """
+
+    def __init__(self, spec: DatasetSpec, guard: Guard | None) -> None:
         self._guard = guard
-        self._has_threads = threading.active_count() > 1
+        self.connections: dict[int, str] = {}
+        # Other files are never flushed in a worker, as under torch, and so need no care.
+        self._writers = open_files.writers_in(thing for _, thing in spec.reached.objects)
+        process.flush_output(*self._writers)
         # A fork that went through the loggers would have to copy the page of each.
         self._loggers = logs.capture()
         self._own_handlers = logs.handlers_where(lambda handler: origins.is_own_class(type(handler)))
@@ -55,16 +54,17 @@ class Inheritance:
     def settle_template(self) -> None:
         gc.freeze()  # the collector need not visit, and so copy, the dataset's pages
         references.mark_inherited()
-        if os.isatty(0):  # only the terminal's foreground group may read it
-            with open(os.devnull, "rb") as nothing:
-                os.dup2(nothing.fileno(), 0)
+        leases.make_kept_batches_private()
+        process.open_standard_streams()
+        self._writers = open_files.writers_in(self._writers)
         with open_files.highest_limit():
-            self._writing = open_files.SharedWriting(self._files)
+            statuses = system.open_descriptors()
+            self._files = open_files.list_files(statuses)
+            if self._guard:
+                self.connections = tripwire.connections(statuses) | self._guard.find_descriptors()
+            self._inodes = {fd: statuses[fd].st_ino for fd in self.connections if fd in statuses}
+            open_files.discard_inherited_output(statuses, self._files, self._writers)
             open_files.keep_locks(self._files)
-            written = [file for file in self._files if file.writes]
-            open_files.take_own_offsets(written)
-            open_files.discard_inherited_output(written, self._writers if self._has_threads else [])
-        self._files = [_as_it_stands(file) if file.writes else file for file in self._files]
 
     def arm_tripwire(self, status: WorkerStatus) -> Tripwire | None:
         kept = []
@@ -78,25 +78,19 @@ class Inheritance:
     def settle_worker(self, link: Link, lifeline: int) -> None:
         """In each fork of the template."""
         with open_files.highest_limit():
-            complaints = open_files.take_own_offsets(self._files)
+            complaints = open_files.take_own_offsets([file for file in self._files if not file.may_be_a_log])
         if complaints:
             link.warn(
                 f"Forked workers share the offset of a file that can't be opened again: {', '.join(complaints)}. If "
                 'the dataset reads it, open it in worker_init_fn, or pass multiprocessing_context="spawn".'
             )
-        self._writing.begin(self._writers)
+        open_files.OwnOffsetOnFirstRead([file for file in self._files if file.may_be_a_log], self._writers)
         link.received.open_for_writing += reversed(self._writers)
         logs.forward(self._loggers, link.log)
         logs.keep_here(self._own_handlers)
         _become_child_of_multiprocessing(lifeline)
         if type(sys.stdout) is io.TextIOWrapper and not sys.stdout.closed:  # so that a kill loses nothing
             sys.stdout.reconfigure(line_buffering=True)
-
-
-def _as_it_stands(file: open_files.OpenFile) -> open_files.OpenFile:
-    with contextlib.suppress(OSError):
-        return file._replace(offset=os.lseek(file.fd, 0, os.SEEK_CUR))
-    return file
 
 
 def _become_child_of_multiprocessing(lifeline: int) -> None:

@@ -18,7 +18,7 @@ from surefeed._batches import collate, states
 from surefeed._batches.concurrent_fetch import ConcurrentFetcher
 from surefeed._batches.kinds import concurrent_for, fetcher_for
 from surefeed._batches.spec import BatchRequest, DatasetSpec, EpochConfig
-from surefeed._batches.status import STOP, TAKEN, Stage, WorkerStatus
+from surefeed._batches.status import STAGE, STOP, TAKEN, Stage, WorkerStatus
 from surefeed._batches.stream_fetcher import StreamFetcher
 from surefeed._pickling import failures, tensors
 from surefeed._pickling.pickler import dumps
@@ -26,7 +26,7 @@ from surefeed._shipping import arrival
 from surefeed._shipping.process import logs
 from surefeed._transport import record
 from surefeed._transport.messages import Begin, Check, DigestEvery, Outdated, Requests, Rest, Unpacked
-from surefeed._worker import checking, generator_log, process, shared_objects
+from surefeed._worker import checking, generator_log, process, shared_objects, signals
 from surefeed._worker.link import Link
 from surefeed._worker.patching import Patching
 from surefeed._worker.seeding import Seeding
@@ -48,6 +48,7 @@ def work(
         record.write_stacks_to(ends.record)
         process.become_worker()
         status = record.status_of(ends.record)
+        signals.obey_interrupts(lambda: Stage.INITIALIZING <= status.cells[STAGE] <= Stage.COLLATING)
         link.connect(ends)
         torch.set_num_threads(1)
         status.enter(Stage.UNPACKING)
@@ -61,7 +62,11 @@ def work(
             logs.keep_here(spec.log_handlers)
             link.send(Unpacked())
             loop = _Loop(link, status, spec, ends.record, checks)
-            loop.run()
+            try:
+                loop.run()
+            except KeyboardInterrupt:
+                if not status.cells[STOP]:  # the dataset has raised it by itself
+                    raise
             status.enter(Stage.STOPPING)
             loop.close()
         code = 0
@@ -70,7 +75,7 @@ def work(
     except BaseException:  # the top of a process: it is shown, and the exit code reports it
         traceback.print_exc()
     finally:
-        process.finish(code, link.flush_files)
+        process.finish(code, ends.lifeline, link.flush_files)
 
 
 class _Loop:

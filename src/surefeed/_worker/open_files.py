@@ -1,15 +1,17 @@
-"""Files that a fork shares with the training process: their offsets, their locks and their buffers."""
+"""Files that a fork shares with the training process: their offsets, their locks and their buffers.
+
+All of this runs in the child, which has one thread, so nothing can change between a look and what follows from it.
+No process here writes anything but what the user's code has written in that process.
+"""
 
 import contextlib
 import errno
 import functools
-import gc
 import io
 import os
 import stat
 import sys
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from surefeed._base import memory, system
@@ -21,8 +23,6 @@ from surefeed._worker import process
 _WORTH_LISTING_LOCKS = 200
 _BINARY = {io.BufferedWriter, io.BufferedRandom}
 _BUFFERED = {*_BINARY, io.TextIOWrapper}
-# The Python objects over each file that is open for writing, by its descriptor and inode.
-_writers: dict[tuple[int, int], list["weakref.ref[Any]"]] = {}
 
 
 class OpenFile(NamedTuple):
@@ -30,6 +30,7 @@ class OpenFile(NamedTuple):
     flags: int
     offset: int
     inode: int
+    size: int
 
     @property
     def reads(self) -> bool:
@@ -39,34 +40,40 @@ class OpenFile(NamedTuple):
     def writes(self) -> bool:
         return self.flags & os.O_ACCMODE != os.O_RDONLY
 
+    @property
+    def may_be_a_log(self) -> bool:
+        """Whether writes at the present offset would follow each other at its end, although it can be read too."""
+        return self.reads and self.writes and not self.flags & os.O_APPEND and self.offset >= self.size
+
 
 def list_files(statuses: dict[int, os.stat_result]) -> list[OpenFile]:
     """Regular files and folders, but for standard output and error."""
     import fcntl
 
     output = {(statuses[fd].st_dev, statuses[fd].st_ino) for fd in (1, 2) if fd in statuses}
-    found, ours = [], memory.own_descriptors()
+    found, ours = [], memory.inherited_descriptors()
     for fd, status in statuses.items():
         is_file = stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
         if is_file and (status.st_dev, status.st_ino) not in output and fd not in ours:
             with contextlib.suppress(OSError):  # it has been closed meanwhile, or has no offset
                 flags, offset = fcntl.fcntl(fd, fcntl.F_GETFL), os.lseek(fd, 0, os.SEEK_CUR)
-                found.append(OpenFile(fd, flags, offset, status.st_ino))
+                found.append(OpenFile(fd, flags, offset, status.st_ino, status.st_size))
     return found
 
 
-def python_writers(files: list[OpenFile]) -> list[Any]:
-    """Python's buffered objects over these files, outermost first. The heap is searched only for a new file."""
-    wanted = {(file.fd, file.inode) for file in files if file.writes}
-    if not wanted <= _writers.keys() or any(ref() is None for key in wanted for ref in _writers[key]):
-        inodes = dict(wanted)
-        _writers.clear()
-        _writers.update({key: [] for key in wanted})
-        for thing in [thing for thing in gc.get_objects() if type(thing) in _BUFFERED]:
-            with contextlib.suppress(OSError, ValueError, AttributeError, KeyError):  # closed, or not over such a file
-                _writers[thing.fileno(), inodes[thing.fileno()]].append(weakref.ref(thing))
-    found = [thing for key in wanted for ref in _writers.get(key, ()) if (thing := ref())]
-    return sorted(found, key=lambda thing: type(thing) is not io.TextIOWrapper)
+def writers_in(objects: Iterable[Any]) -> list[Any]:
+    """Return the buffered files among these objects that are open for writing, outermost first."""
+    found = [thing for thing in objects if type(thing) in _BUFFERED]
+    texts = [thing for thing in found if type(thing) is io.TextIOWrapper and _is_writable(thing)]
+    buffers = {id(each): each for each in (*found, *(text.buffer for text in texts)) if type(each) in _BINARY}
+    return [*texts, *filter(_is_writable, buffers.values())]
+
+
+def _is_writable(file: Any) -> bool:
+    try:
+        return bool(file.writable()) and not file.closed
+    except (ValueError, OSError):  # it is closed or detached
+        return False
 
 
 def _path_of(fd: int) -> str:
@@ -114,45 +121,39 @@ def take_own_offsets(files: list[OpenFile]) -> list[str]:
     return complaints
 
 
-class SharedWriting:
-    """Gives a file that is open for reading and writing the best of both offsets.
+class OwnOffsetOnFirstRead:
+    """For files that may be logs. They keep the shared offset, as under torch, until this worker seeks or reads.
 
-    A worker reads and seeks through an offset of its own. Until it has moved that offset, its writes go through
-    the training process's, as under torch, so that the lines of a log follow each other.
+    So the lines of a log follow each other, and workers that read a file do not move each other's offset.
     """
 
-    def __init__(self, files: list[OpenFile]) -> None:
-        """In the template, before the files are opened anew."""
-        both = [file for file in files if file.reads and file.writes and not file.flags & os.O_APPEND]
-        self._originals = {file.fd: (os.dup(file.fd), file) for file in both}
-
-    def _target(self, fd: int) -> int:
-        original, file = self._originals.get(fd, (fd, None))
-        if file and os.lseek(fd, 0, os.SEEK_CUR) == file.offset and os.fstat(fd).st_ino == file.inode:
-            return original
-        self._originals.pop(fd, None)
-        return fd
-
-    def begin(self, writers: list[Any]) -> None:
-        """In each worker."""
-        if not self._originals:
+    def __init__(self, files: list[OpenFile], writers: list[Any]) -> None:
+        self._files = {file.fd: file for file in files}
+        if not files:
             return
-        stock_write, stock_seek = os.write, os.lseek
+        self._seek, read = os.lseek, os.read
+        os.lseek = self._lseek  # type: ignore[assignment]
+        os.read = lambda fd, size: self._read(read, fd, size)  # type: ignore[assignment]
+        for raw in (each.raw for each in writers if type(each) is io.BufferedRandom):
+            if type(raw) is io.FileIO and (fd := raw.fileno()) in self._files:
+                vars(raw)["seek"] = functools.partial(self._lseek, fd)
+                for name in ("read", "readinto", "readall"):
+                    method = getattr(raw, name)
+                    vars(raw)[name] = functools.partial(self._read, lambda _, *more, call=method: call(*more), fd)
 
-        def seek(fd: int, position: int, whence: int = os.SEEK_SET) -> int:
-            if whence != os.SEEK_CUR:
-                self._originals.pop(fd, None)
-            return stock_seek(fd, position, whence)
+    def _take(self, fd: int) -> None:
+        if file := self._files.pop(fd, None):
+            with highest_limit():
+                take_own_offsets([file])
 
-        def write(fd: int, data: Any) -> int:
-            return stock_write(self._target(fd), data)
+    def _lseek(self, fd: int, position: int, whence: int = os.SEEK_SET) -> int:
+        if whence == os.SEEK_SET or position:
+            self._take(fd)
+        return self._seek(fd, position, whence)
 
-        os.write, os.lseek = write, seek  # type: ignore[assignment]
-        for raw in (each.raw for each in writers if type(each) is io.BufferedRandom and not each.closed):
-            if type(raw) is io.FileIO and raw.fileno() in self._originals:
-                vars(raw).update(
-                    write=functools.partial(write, raw.fileno()), seek=functools.partial(seek, raw.fileno())
-                )
+    def _read(self, read: Callable[..., Any], fd: int, *arguments: Any) -> Any:
+        self._take(fd)
+        return read(fd, *arguments)
 
 
 def keep_locks(files: list[OpenFile]) -> None:
@@ -178,25 +179,21 @@ def keep_locks(files: list[OpenFile]) -> None:
             values["flock"] = flock
 
 
-def discard_inherited_output(files: list[OpenFile], writers: list[Any]) -> None:
-    """Empty C's buffers, and what other threads put in Python's during the fork: the training process writes those.
-
-    A file that now has an offset of its own is written for real. The same bytes land in the same place.
-    """
-    streams = [*writers, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
-    texts = [stream for stream in streams if type(stream) is io.TextIOWrapper]
-    buffers = [each for each in (*writers, *(text.buffer for text in texts)) if type(each) in _BINARY]
-    shared = [file.fd for file in files if file.writes and (not file.reads or file.flags & os.O_APPEND)]
-    pipes = [fd for fd, status in system.open_descriptors().items() if stat.S_ISFIFO(status.st_mode)]
-    with contextlib.ExitStack() as restore, open(os.devnull, "wb") as nowhere:
-        for fd in {1, 2, *shared, *pipes}:
+def discard_inherited_output(statuses: dict[int, os.stat_result], files: list[OpenFile], writers: list[Any]) -> None:
+    """Empty C's buffers and those of these Python files. The training process writes what they held."""
+    writers = writers_in([*writers, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__])
+    buffers = [each for each in writers if type(each) in _BINARY]
+    targets = {1, 2, *(file.fd for file in files if file.writes)}
+    targets |= {fd for fd, status in statuses.items() if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)}
+    with contextlib.ExitStack() as restore, open(os.devnull, "r+b") as nowhere:
+        for fd in targets:
             with contextlib.suppress(OSError):  # it is closed, or its number is above the limit on descriptors
                 kept, is_inheritable = os.dup(fd), os.get_inheritable(fd)
                 restore.callback(os.close, kept)
                 os.dup2(nowhere.fileno(), fd)
                 restore.callback(os.dup2, kept, fd, is_inheritable)
         _reset(buffers)
-        process.flush_files(texts)
+        process.flush_files(each for each in writers if type(each) is io.TextIOWrapper)
         memory.libc().fflush(None)
     _reset(buffers)
 

@@ -1,5 +1,6 @@
 """Make a process a worker: its ties to the training process, its signals, its allocator, its exit."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -65,6 +66,23 @@ def hold_lifeline(fd: int) -> None:
         threading.Thread(target=end_when_cut, args=(None,), name="surefeed-lifeline", daemon=True).start()
 
 
+def release_lifeline(fd: int) -> None:
+    """This process ends in order, so the programs that it has started may finish their work, as under torch."""
+    import fcntl
+
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) & ~os.O_ASYNC)
+
+
+def open_standard_streams() -> None:
+    """Fill the numbers of closed standard streams. A terminal is left to its foreground group, which alone may read."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    if os.isatty(0):
+        os.dup2(fd, 0)
+    os.close(fd)
+
+
 def write_to(stdout: int, stderr: int) -> None:
     flush_output()
     for source, target in ((stdout, 1), (stderr, 2)):
@@ -72,12 +90,13 @@ def write_to(stdout: int, stderr: int) -> None:
         os.close(source)
     for name, fd in (("stdout", 1), ("stderr", 2)):  # by line, so that a kill loses nothing
         old = getattr(sys, name)
-        new = open(fd, "w", 1, encoding=old.encoding, errors=old.errors, closefd=False)
+        new = open(fd, "w", 1, encoding=old and old.encoding, errors=old and old.errors, closefd=False)
         setattr(sys, name, new)
         setattr(sys, f"__{name}__", new)
 
 
 def become_worker() -> None:
+    atexit._clear()  # those functions are the parent's
     signals.leave_signals()
     signals.obey_own_signals()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -99,14 +118,16 @@ def flush_files(files: Iterable[Any]) -> None:
             file.flush()
 
 
-def finish(code: int, flush: Callable[[], None]) -> NoReturn:
-    """Exit as a child of multiprocessing does: threads are joined, queues are flushed, `atexit` does not run."""
+def finish(code: int, lifeline: int, flush: Callable[[], None]) -> NoReturn:
+    """Exit as a child of multiprocessing does: threads and children are joined, and its own `atexit` functions run."""
     try:
         flush()
         threading._shutdown()  # type: ignore[attr-defined]
-        flush()
+        atexit._run_exitfuncs()
         if util := sys.modules.get("multiprocessing.util"):
-            util._run_finalizers()
+            util._exit_function()
+        flush()
         memory.libc().fflush(None)
+        release_lifeline(lifeline)
     finally:
         os._exit(code)

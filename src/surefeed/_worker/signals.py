@@ -11,7 +11,7 @@ import os
 import signal
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from surefeed._base import memory, system
@@ -20,6 +20,18 @@ from surefeed._transport import record
 LEFT_TO_TRAINING = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
 ]
+
+
+# With this, the training process has a worker raise KeyboardInterrupt, so that the dataset's `finally` blocks run.
+INTERRUPT = getattr(signal, "SIGVTALRM", 0)
+
+
+def obey_interrupts(is_loading: Callable[[], bool]) -> None:
+    def interrupt(*_: Any) -> None:
+        if is_loading():
+            raise KeyboardInterrupt
+
+    signal.signal(INTERRUPT, interrupt)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from surefeed._base.memory import Descriptor
 from surefeed._batches.spec import DatasetSpec
 from surefeed._transport import record
 from surefeed._transport.channel import Channel
-from surefeed._transport.messages import Fork
+from surefeed._transport.messages import Fork, Reply
 from surefeed._worker import loop, packing, process, signals
 from surefeed._worker.children import Children
 from surefeed._worker.inheritance import Inheritance
@@ -33,6 +33,7 @@ class Template:
         # first, as it swaps pipes for a moment, which a watcher would take for a cut
         self._inheritance.settle_template()
         process.hold_lifeline(lifeline)
+        self._control.send(Reply(sorted(set(self._inheritance.connections.values()))))
         children, poller = Children(), select.poll()
         poller.register(self._control.fileno(), select.POLLIN)
         poller.register(children.woken.fd, select.POLLIN)

@@ -31,7 +31,7 @@ class Touched(SystemExit):
 
 
 def connections(statuses: dict[int, os.stat_result]) -> dict[int, str]:
-    """In the training process: connected sockets and the pipes of helper programs, with a name for each.
+    """In the template: connected sockets and the pipes of the training process's helpers, with a name for each.
 
     Standard streams are left out, and so are datagram sockets and pairs of sockets or pipes, which workers may
     rightly share for writing. `evidence` adds those that the dataset reads from.
@@ -43,13 +43,20 @@ def connections(statuses: dict[int, os.stat_result]) -> dict[int, str]:
             found[fd] = peer
         elif stat.S_ISFIFO(status.st_mode) and status.st_ino not in standard:
             pipes[f"pipe:[{status.st_ino}]"] = fd
-    for path in glob.glob("/proc/self/task/*/children") if pipes else ():
-        with contextlib.suppress(OSError):  # the thread or the child has ended
-            for child in Path(path).read_text().split():
+    for path in glob.glob(f"/proc/{os.getppid()}/task/*/children") if pipes else ():
+        for child in _children_in(path):
+            with contextlib.suppress(OSError):  # it has ended
                 ends = [pipes.get(os.readlink(f"/proc/{child}/fd/{number}")) for number in (0, 1)]
                 if ends[1] is not None:  # it answers
                     found |= {fd: f"process {child}" for fd in ends if fd is not None}
     return found
+
+
+def _children_in(path: str) -> list[str]:
+    try:
+        return [child for child in Path(path).read_text().split() if int(child) != os.getpid()]
+    except OSError:  # the thread has ended
+        return []
 
 
 def _peer(fd: int) -> str | None:

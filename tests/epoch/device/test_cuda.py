@@ -1,11 +1,13 @@
 """Each test runs against the model, and against CUDA itself where there is a GPU."""
 
+import collections.abc
 import contextlib
 import ctypes
 import itertools
 import os
 import threading
 import time
+import types
 
 import cuda_model
 import numpy as np
@@ -85,7 +87,7 @@ def test_the_model_notices_a_slab_that_is_handed_out_as_pinned(monkeypatch):
         def pin(self, tensor):
             mapped.extend(leases._held.values())
             bare = torch.frombuffer((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()), dtype=tensor.dtype)
-            self._note(self._pinned, bare, True)
+            self._note_pinned(bare)
             return bare
 
     monkeypatch.setattr(cuda, "runtime", model := Registering(0))
@@ -263,3 +265,73 @@ def test_planned_rows_draw_a_new_seed_after_close_as_new_workers_do(gpu):
             return list(loader), torch.rand(())
 
     assert_same(second_epoch(pin_memory=True), second_epoch())
+
+
+def test_a_slice_of_planned_numpy_rows_is_tracked_by_the_allocator(gpu):
+    class Rows:
+        rows = np.arange(6000, dtype="f4").reshape(600, 10)
+
+        def __len__(self):
+            return 600
+
+        def __getitem__(self, index):
+            return self.rows[index]
+
+    loader = DataLoader(Rows(), 50, pin_memory=True)
+    reads = [gpu.read_later(gpu.send(batch[1:], 0)) for batch in loader]
+    assert [int(read()[0, 0]) for read in reads] == list(range(10, 6000, 500)) and "a plan" in loader.stats().plan
+
+
+def test_the_model_notices_pinned_memory_under_another_storage():
+    model = cuda_model.Model(0)
+    model.send(torch.from_numpy(model.empty_pinned((4,), torch.float32).numpy())[1:], 0)
+    assert model.faults
+
+
+def test_a_mapping_that_makes_its_values_on_demand(gpu):
+    class Columns(collections.abc.Mapping):
+        def __init__(self, table):
+            self.table = table if isinstance(table, torch.Tensor) else dict(table)
+
+        def __getitem__(self, key):
+            return self.table[key]
+
+        def __iter__(self):
+            return iter(range(6))
+
+        def __len__(self):
+            return 6
+
+    (batch,) = DataLoader(range(1), collate_fn=lambda _: Columns(torch.arange(6)), device="cuda:0")
+    assert [int(gpu.read_later(batch[key])()) for key in range(6)] == list(range(6))
+
+
+def test_a_batch_encoding_is_pinned_and_copied_ahead(gpu):
+    encoding = pytest.importorskip("transformers").BatchEncoding
+    options = {"collate_fn": lambda rows: encoding({"ids": torch.tensor(rows)})}
+    (pinned,), (moved,) = (
+        DataLoader(range(4), 4, pin_memory=True, **options),
+        DataLoader(range(4), 4, device="cuda:0", **options),
+    )
+    assert type(pinned) is type(moved) is encoding and gpu.is_pinned(pinned["ids"])
+    assert gpu.read_later(moved["ids"])().tolist() == [0, 1, 2, 3]
+
+
+def test_pin_memory_is_looked_for_on_the_object(gpu):
+    batch = types.SimpleNamespace(pin_memory=lambda: "pinned")
+    assert list(DataLoader(range(1), collate_fn=lambda _: batch, pin_memory=True)) == ["pinned"]
+
+
+def test_the_pinning_thread_takes_one_core(gpu):
+    torch.set_num_threads(2)
+    try:
+        assert all(map(gpu.is_pinned, loader_of(large, pin_memory=True))) and torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_a_default_tensor_type_on_the_gpu_leaves_batches_to_torchs_own_calls(monkeypatch):
+    """`set_default_tensor_type` with a CUDA type shows only in this answer."""
+    monkeypatch.setattr(torch._C, "_get_default_device", lambda: "cuda")
+    loader = DataLoader(torch.utils.data.TensorDataset(torch.arange(600)), 50)
+    assert len(list(loader)) == 12 and not loader.stats().plan.startswith("a plan")

@@ -3,7 +3,9 @@
 import importlib.util
 import os
 import tempfile
+import threading
 import time
+import warnings
 from pathlib import Path
 
 import loopback
@@ -150,3 +152,48 @@ os.kill(os.getpid(), 9)
     assert run("-c", program, status=-9)[0].split()[-1] == "0"
     while not ray.available_resources().get("mine"):
         time.sleep(0.1)
+
+
+def test_the_address_of_another_cluster_is_refused(ray_nodes):
+    port = ray_nodes.address.rpartition(":")[2]
+    assert flat(DataLoader(range(2), num_workers=1, cluster=RayCluster(f"localhost:{port}"))) == [0, 1]
+    with pytest.raises(ValueError, match="another cluster"):
+        iter(DataLoader(range(2), num_workers=1, cluster=RayCluster("127.0.0.1:1")))
+
+
+def test_workers_are_not_put_in_the_placement_group_of_their_caller(ray_nodes):
+    """Tune runs each trial in a group that captures its tasks and actors."""
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    def trial():
+        return [int(batch) for batch in DataLoader(range(3), num_workers=1, timeout=30, cluster=RayCluster())]
+
+    group = ray.util.placement_group([{"CPU": 1}])
+    strategy = PlacementGroupSchedulingStrategy(group, placement_group_capture_child_tasks=True)
+    assert ray.get(ray.remote(trial).options(scheduling_strategy=strategy).remote(), timeout=100) == [0, 1, 2]
+    ray.util.remove_placement_group(group)
+
+
+def test_a_node_that_is_lost_while_an_actor_starts_is_one_restart(ray_nodes, tmp_path):
+    def add_node():
+        return ray_nodes.add_node(
+            num_cpus=0, resources={"early": 1}, node_ip_address="127.0.0.1", object_store_memory=1 << 27
+        )
+
+    def lose(node):
+        while not (tmp_path / "starting").exists():
+            time.sleep(0.05)
+        ray_nodes.remove_node(node, allow_graceful=False)
+        add_node()
+
+    hook = f"import os, time\nif not os.path.exists(path := {str(tmp_path / 'starting')!r}):\n"
+    (tmp_path / "sitecustomize.py").write_text(hook + "    open(path, 'w'), time.sleep(20)\n")
+    environment = {"env_vars": {"PYTHONPATH": str(tmp_path)}}
+    (thread := threading.Thread(target=lose, args=(add_node(),), daemon=True)).start()
+    where = RayCluster(num_cpus=0, resources={"early": 1}, runtime_env=environment)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", LoaderWarning)
+        assert flat(DataLoader(range(3), num_workers=1, max_restarts=1, cluster=where)) == [0, 1, 2]
+    thread.join(30)
+    assert not thread.is_alive()

@@ -13,6 +13,7 @@ import torch
 
 from surefeed._base import cuda
 from surefeed._base.errors import warn
+from surefeed._base.integrations import is_instance
 from surefeed._batches import collate, samples
 from surefeed._batches.spec import BatchResult
 from surefeed._config import LoaderConfig
@@ -21,6 +22,10 @@ from surefeed._executors.protocol import open_batch
 from surefeed._fastpath.tables import Deferred
 
 _DELIVERED_AHEAD = 2
+_PLAIN_CONTAINERS = (
+    ("transformers.tokenization_utils_base", "BatchEncoding"),
+    ("transformers.feature_extraction_utils", "BatchFeature"),
+)
 
 
 class Step(Protocol):
@@ -31,14 +36,24 @@ class Step(Protocol):
         """Runs on the loop's thread, when the batch is handed out."""
 
 
-def _map_movable(batch: Any, method: str, change: Callable[[Any], Any]) -> Any:
-    """Return the batch with `change` applied to each tensor, and to each object that has this method of its own."""
+def _pins_itself(thing: Any) -> bool:
+    return callable(getattr(thing, "pin_memory", None))  # torch asks the object, and not its class
+
+
+def _moves_itself(thing: Any) -> bool:
+    """The `to` of Transformers' containers only moves each tensor, which is better done ahead."""
+    is_plain = any(is_instance(thing, module, name) for module, name in _PLAIN_CONTAINERS)
+    return callable(getattr(type(thing), "to", None)) and not is_plain
+
+
+def _map_movable(batch: Any, is_movable: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
+    """Return the batch with `change` applied to each tensor, and to each object that has a method of its own for it."""
 
     def visit(_: samples.Path, leaf: Any) -> Any:
-        changed = change(leaf) if type(leaf) is Deferred or callable(getattr(type(leaf), method, None)) else None
+        changed = change(leaf) if type(leaf) is Deferred or is_movable(leaf) else None
         return leaf if changed is None else changed  # a method that works in place may return nothing
 
-    return samples.map_leaves(batch, visit, method)
+    return samples.map_leaves(batch, visit, is_movable)
 
 
 class _Pin:
@@ -54,7 +69,7 @@ class _Pin:
             return self._pinner.pinned(leaf)
 
         with contextlib.nullcontext() if self._device is None else cuda.runtime.using(self._device):
-            return _map_movable(batch, "pin_memory", pin)
+            return _map_movable(batch, _pins_itself, pin)
 
     def finish(self, prepared: Any) -> Any:
         return prepared
@@ -72,7 +87,10 @@ class _Copy:
     def prepare(self, batch: Any) -> Any:
         copies: dict[int, torch.Tensor] = {}
 
+        leaves = []  # a mapping may make its values on demand, and the id of one that is freed is used again
+
         def copy(leaf: Any) -> Any:
+            leaves.append(leaf)
             if type(leaf) is Deferred:
                 pixels, table = self._send(leaf.pixels), self._send(leaf.table.values)
                 copies[id(leaf)] = cuda.runtime.look_up(pixels, table, leaf.strides, self._device)
@@ -83,7 +101,7 @@ class _Copy:
             return copies[id(leaf)]
 
         with cuda.runtime.using(self._device):
-            return _map_movable(batch, "to", copy), [*copies.values()], cuda.runtime.record(self._device)
+            return _map_movable(batch, _moves_itself, copy), [*copies.values()], cuda.runtime.record(self._device)
 
     def finish(self, prepared: Any) -> Any:
         batch, copies, event = prepared
@@ -91,7 +109,7 @@ class _Copy:
         with cuda.runtime.using(self._device):
             cuda.runtime.hand_over(copies, event, self._device)
             return _map_movable(
-                batch, "to", lambda leaf: leaf if id(leaf) in there else cuda.runtime.move(leaf, self._device)
+                batch, _moves_itself, lambda leaf: leaf if id(leaf) in there else cuda.runtime.move(leaf, self._device)
             )
 
 
@@ -117,7 +135,8 @@ class Delivery:
 
     def _begin(self, result: BatchResult) -> None:
         if result not in self._begun:
-            self._thread = self._thread or ThreadPoolExecutor(1, "surefeed-delivery")
+            # As torch's pinning thread, it takes one core. That setting is the thread's own.
+            self._thread = self._thread or ThreadPoolExecutor(1, "surefeed-delivery", torch.set_num_threads, (1,))
             self._begun[result] = self._thread.submit(self._prepare, result)
 
     def _prepare(self, result: BatchResult) -> Any:
@@ -152,7 +171,9 @@ def delivery_for(config: LoaderConfig, home: int | None) -> Delivery | None:
         gpu, pinner = device.index if device.index is not None else _own_gpu(home), Pinner()
         return Delivery(_Copy(gpu, pinner), pinner, gpu)
     if device is not None and device.type != "cpu":
-        return Delivery(cast(Step, _OnLoop(lambda batch: _map_movable(batch, "to", lambda leaf: leaf.to(device)))))
+        return Delivery(
+            cast(Step, _OnLoop(lambda batch: _map_movable(batch, _moves_itself, lambda leaf: leaf.to(device))))
+        )
     if not config.pin_memory:
         return None
     if config.pin_memory_device:

@@ -2,13 +2,13 @@
 
 import contextlib
 import os
+import select
 import signal
 import traceback
-import warnings
 from typing import NoReturn
 
 from surefeed._base import forking, memory
-from surefeed._base.errors import warn
+from surefeed._base.errors import ignoring, warn
 from surefeed._batches.spec import DatasetSpec
 from surefeed._executors.handle import Waiting, Worker
 from surefeed._executors.local.worker import LocalWorker
@@ -19,23 +19,21 @@ from surefeed._worker import signals
 from surefeed._worker.inheritance import Guard, Inheritance
 from surefeed._worker.template import Template
 
+_SETTLE_SECONDS = 2.0  # a template that takes longer is stuck in a fork handler, which the guard will notice
+
 
 class _TemplateHandle:
     def __init__(self, spec: DatasetSpec, guard: Guard | None) -> None:
-        inheritance = Inheritance(guard)
-        self.connections = sorted(set(inheritance.connections.values()))
+        inheritance = Inheritance(spec, guard)
+        self._connections: list[str] | None = None
         self.control, control = Channel.pair()
         lifeline, self._lifeline = memory.pipe()
-        forking.keep_in_child(control)
-        forking.keep_in_child(lifeline)
-        with signals.signals_held(), warnings.catch_warnings():
-            filters = warnings.filters[:]
-            warnings.filterwarnings("ignore", ".*fork")  # that threads make a fork unsafe: the guard sees to it
-            self.pid = os.fork()
+        with signals.signals_held(), forking.keeping_in_child(control, lifeline):
+            with ignoring(".*fork"):  # that threads make a fork unsafe: the guard sees to it
+                self.pid = os.fork()
             if self.pid == 0:
                 try:
-                    warnings.filters[:] = filters  # type: ignore[index]
-                    own = os.dup(control.fileno())
+                    own = memory.above_standard(os.dup(control.fileno()))
                     control.close()
                     Template(spec, inheritance, own).run(lifeline.fd)
                 except BaseException:  # the top of a process: it is shown, and the exit code reports it
@@ -45,6 +43,26 @@ class _TemplateHandle:
         control.close()
         lifeline.close()
         self._is_reaped = False
+
+    def await_settled(self, seconds: float = _SETTLE_SECONDS) -> None:
+        """Until the template has noted the offsets of the files that it shares, the program must not move them."""
+        poller = select.poll()
+        if self._connections is None and not self.control.closed:
+            poller.register(self.control.fileno(), select.POLLIN)
+            if poller.poll(seconds * 1000) and (reply := self.control.receive_one()):
+                self._connections = reply.value
+
+    @property
+    def connections(self) -> list[str]:
+        self.await_settled(0)
+        return self._connections or []
+
+    def is_gone(self) -> bool:
+        """A process that is being killed closes its sockets before it can be reaped."""
+        self.await_settled(0)
+        if not self.control.closed and self._connections is not None:
+            self.control.receive(wait=False)
+        return self.control.closed or self.has_ended()
 
     def has_ended(self, flags: int = os.WNOHANG) -> bool:
         if not self._is_reaped:
@@ -70,8 +88,8 @@ class ForkLauncher:
         self.template = _TemplateHandle(spec, guard)
 
     def start(self, count: int, waiting: Waiting | None) -> list[Worker]:
-        if self.template.has_ended():
-            warn("The workers' template has been killed, so new workers see the dataset as it is now.")
+        if self.template.is_gone():
+            warn("The process from which workers are forked has ended, so new workers see the dataset as it is now.")
             self.template.close()
             self.template = _TemplateHandle(self._spec, self.guard)
         workers: list[Worker] = []
@@ -79,6 +97,7 @@ class ForkLauncher:
             for _ in range(count):
                 workers.append(self.fork(Fork()))
                 on_failure.callback(workers[-1].finish, 0)
+            self.template.await_settled()
             on_failure.pop_all()
         return workers
 

@@ -29,9 +29,11 @@ from surefeed._transport.messages import (
     Stop,
     ToWorker,
 )
+from surefeed._worker import signals
 from surefeed._worker.process import Ends
 
 _EXIT_NOTICE_SECONDS = 0.5
+_CLEAN_UP_SECONDS = 0.5  # for a worker that is interrupted because its time to stop is up
 
 
 class LocalWorker:
@@ -51,7 +53,7 @@ class LocalWorker:
 
         self._pid: int | None = None
         self._code: int | None = None
-        self._dumped = record.TEXT_START
+        self._dumped = record.text_start(self._record.fd)
         self._channel_fd = self._channel.fileno()
         self._gone = False
 
@@ -123,7 +125,10 @@ class LocalWorker:
         elif self._pid is None:
             remark = record.read_text(self._record.fd).strip() or "The process that starts workers has died."
         stack = record.read_stack(self._record.fd, self._dumped)
-        return [*messages, Died(Report(self._pid, self._status.read(), stack, self._code, remark))]
+        return [
+            *messages,
+            Died(Report(self._pid, self._status.read(), stack, self._code, remark, "", self._pid is None)),
+        ]
 
     def _receive(self) -> list[Heard]:
         messages: list[Heard] = []
@@ -185,10 +190,18 @@ class LocalWorker:
         self.post(Stop())
         self._answers.close()
 
-    def kill(self) -> None:
+    def interrupt(self) -> None:
+        if self.pid and not self._gone:
+            with contextlib.suppress(OSError):
+                os.kill(self.pid, signals.INTERRUPT)
+
+    def kill(self, *, with_children: bool = False) -> None:
         if self._pid and not self._gone:
             with contextlib.suppress(OSError):
                 os.kill(self._pid, signal.SIGKILL)
+        if self._pid and with_children:
+            with contextlib.suppress(OSError):
+                os.killpg(self._pid, signal.SIGKILL)
 
     def finish(self, deadline: float) -> list[Heard]:
         messages: list[Heard] = []
@@ -197,13 +210,17 @@ class LocalWorker:
         try:
             with contextlib.suppress(RuntimeError, MemoryError, IndexError, KeyError):  # what ended it may recur
                 self._await_exit(deadline, messages)
+                if deadline and not self._gone:
+                    self.interrupt()
+                    self._await_exit(time.monotonic() + _CLEAN_UP_SECONDS, messages)
         finally:
             self.kill()
-            self._lifeline.close()
+            if self._pid is None:  # while the worker lives, this ends the programs that it has started too
+                self._lifeline.close()
             self._channel.close()
             if not self._gone:
                 self._await_exit(time.monotonic() + 2 * _EXIT_NOTICE_SECONDS, messages)
-            for owner in self._theirs + (self._answers, self._notices, self._record):  # noqa: RUF005
+            for owner in self._theirs + (self._lifeline, self._answers, self._notices, self._record):  # noqa: RUF005
                 owner.close()
             self._leases.clear()
         return messages

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import signal
+import socket
 from typing import Any
 
 # Each would keep actors alive or restart them behind the scheduler's back.
@@ -39,9 +40,35 @@ class IdleActors:
         self.actors: list[Any] = []
 
 
+def _hosts(name: str) -> set[str]:
+    """Return the addresses of a host. All of this machine's count as one."""
+    import psutil
+
+    own = {each.address for addresses in psutil.net_if_addrs().values() for each in addresses}
+    try:
+        found = {str(info[4][0]) for info in socket.getaddrinfo(name.strip("[]"), None)}
+    except socket.gaierror:
+        return {name}
+    return {"this machine" if address in own else address for address in found}
+
+
+def _refuse_other_cluster(ray: Any, address: str | None) -> None:
+    if address in (None, "auto", "local") or ray.util.client.ray.is_connected():
+        return
+    running = str(ray.get_runtime_context().gcs_address)
+    (host, _, port), (own_host, _, own_port) = str(address).rpartition(":"), running.rpartition(":")
+    if address != running and (port != own_port or "://" in host or _hosts(host).isdisjoint(_hosts(own_host))):
+        raise ValueError(
+            f"RayCluster({address!r}) names another cluster than the one that this process is connected to, at "
+            f"{running}. Leave the address out to use that one, or call ray.shutdown() first."
+        )
+
+
 def connect(cluster: RayCluster) -> None:
     ray = importlib.import_module("ray")
-    if not ray.is_initialized():
+    if ray.is_initialized():
+        _refuse_other_cluster(ray, cluster.address)
+    else:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         is_client = (cluster.address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://")
         handler = signal.getsignal(signal.SIGTERM)

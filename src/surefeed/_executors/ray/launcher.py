@@ -38,6 +38,11 @@ def _free_room(demand: dict[str, float]) -> float:
     return sum(_room(free, demand) for free in nodes)
 
 
+def _has_lost_its_node(error: Exception) -> bool:
+    is_gone = isinstance(error, ray.exceptions.RayActorError) and not getattr(error, "actor_init_failed", False)
+    return is_gone and "node" in str(error).lower()
+
+
 class RayLauncher(ShippingLauncher):
     def __init__(
         self,
@@ -52,6 +57,9 @@ class RayLauncher(ShippingLauncher):
         super().__init__(packed, notices)
         connect(cluster)
         self._options, self._idle = cluster.actor_options, idle
+        if not {"scheduling_strategy", "placement_group"} & self._options.keys():
+            # Within a Tune trial, actors would else be put in the trial's placement group, which has no room for them.
+            self._options = self._options | {"scheduling_strategy": "DEFAULT"}
         self._kind = ray.remote(Relay).options(**self._options)  # Ray checks the options here
         self._refuse_if_too_small(workers)
         _all_idle.add(idle)
@@ -103,12 +111,16 @@ class RayLauncher(ShippingLauncher):
                     actor.node, actor.pid = ray.get(reference)
                     pending.remove(references[reference])
                 except ray.exceptions.RayError as error:
-                    if not actor.node:
+                    if actor.node:  # it was lost while it waited
+                        actors[references[reference]] = self._create(kind)
+                    elif _has_lost_its_node(error):  # its worker reports that, and it counts as a restart
+                        pending.remove(references[reference])
+                        actor.node = "unknown"
+                    else:
                         raise RuntimeError(
                             "A worker's actor could not start on the Ray cluster. Every node needs the same "
                             f"Python, torch and surefeed as this machine. Ray says: {error}"
                         ) from None
-                    actors[references[reference]] = self._create(kind)  # it was lost while it waited
             if waiting:
                 waiting(
                     lambda: f"{len(pending)} wait for room on the Ray cluster; free now: {ray.available_resources()}"

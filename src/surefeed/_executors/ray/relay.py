@@ -83,7 +83,7 @@ class _Session:
             asyncio.get_running_loop().remove_reader(fd)
             asyncio.get_running_loop().remove_writer(fd)
         self.worker.ask_to_stop()
-        return self.worker.finish(time.monotonic() + grace)
+        return self.worker.finish(grace and time.monotonic() + grace)
 
 
 class Relay:

@@ -166,7 +166,10 @@ class RayWorker:
             with contextlib.suppress(Exception):  # the actor may be of a Ray that has been shut down
                 self._stopping = self._relay.stop.remote(self._session, GRACE_SECONDS)
 
-    def kill(self) -> None:
+    def interrupt(self) -> None:
+        """Its actor does that, when the worker's time to stop is up."""
+
+    def kill(self, *, with_children: bool = False) -> None:
         self._inbox.put(RuntimeError("the loader was closed"))
 
     def finish(self, deadline: float) -> list[Any]:

@@ -146,8 +146,19 @@ def _may_be_the_scripts(place: Place, value: Any, fresh: Any) -> bool:
     return not owner and (is_foreign or fresh != ABSENT or issubclass(kind, type))
 
 
+def _is_of_a_kernel(value: Any) -> bool:
+    """A notebook's kernel replaces `input`, `getpass` and more by its own, which would bring the whole kernel along."""
+    owner = value.__self__ if type(value) is types.MethodType else value
+    makers = (
+        [owner.__module__] if type(owner) is types.FunctionType else [each.__module__ for each in type(owner).__mro__]
+    )
+    return any(_package(str(maker)) in ("ipykernel", "IPython") for maker in makers)
+
+
 def judge(place: Place, value: Any, current: Any, fresh: Any, described: Container[str]) -> list[Setting]:
     """What is to travel of a value whose fingerprint differs from a fresh import's."""
+    if _is_of_a_kernel(value):
+        return []
     module, owner, name = place
     public, kind = not name.startswith("_"), type(value)
     if module in PATCHED_ONLY and not issubclass(kind, CODE_TYPES):
