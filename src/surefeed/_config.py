@@ -69,7 +69,7 @@ class LoaderConfig:
         self.chose_prefetch = self.prefetch_factor != 2 or getattr(loader, "_chose_prefetch", False)
         self.wants_persistent = bool(loader.persistent_workers)
         self.in_order = bool(getattr(loader, "in_order", True))
-        self.timeout = float(loader.timeout)
+        self.timeout = loader.timeout
         self.generator = loader.generator
         self.pin_memory, self.pin_memory_device = loader.pin_memory, loader.pin_memory_device
         self.reported_length = torch_internals.reported_length(loader)

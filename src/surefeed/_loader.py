@@ -44,8 +44,7 @@ def read(loader: "DataLoader[Any]") -> LoaderConfig:
 
 
 def hand_on(loader: "DataLoader[Any]") -> dict[str, Any]:
-    """Return the arguments that torch's loader lacks, for a framework's copy, which finishes a loaded epoch itself."""
-    loader._loader_state.position.drop_resume()
+    """Return the arguments that torch's loader lacks, for a framework's copy of this one."""
     return dict(zip(NAMES, given_options(loader)))
 
 

@@ -118,3 +118,9 @@ def test_each_sample_of_a_batched_read_has_its_own_retries(tmp_path):
 
     clean = flat(DataLoader(Batched(noise), 4, seed=0))
     assert flat(DataLoader(Batched(sample), 4, seed=0, max_retries=1)) == clean
+
+
+def test_a_download_that_boto3_has_given_up_on_may_pass():
+    errors = pytest.importorskip("s3transfer.exceptions")
+    assert retries.may_pass(errors.RetriesExceededError(ConnectionResetError()))
+    assert not retries.may_pass(errors.RetriesExceededError(PermissionError()))

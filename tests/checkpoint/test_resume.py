@@ -165,7 +165,7 @@ def test_damage_within_a_state_is_refused_on_loading(path, value):
     loader = DataLoader(range(10), batch_size=2, shuffle=True)
     next(iter(loader))
     *parents, last = path.split()
-    functools.reduce(dict.get, parents, state := loader.state_dict())[last] = value
+    functools.reduce(dict.get, parents, (state := loader.state_dict())["details"][0])[last] = value
     with pytest.raises(ValueError, match=f"damaged.*{last}"):
         loader.load_state_dict(state)
 
@@ -215,7 +215,7 @@ def test_what_was_handed_out_is_not_loaded_again():
 def test_an_empty_state_starts_afresh_and_states_are_fresh_dicts():
     loader = DataLoader(range(10), shuffle=True, seed=0)
     first = flat(loader)
-    loader.state_dict()["order"].clear()
+    loader.state_dict()["details"][0]["order"].clear()
     loader.load_state_dict(loader.state_dict())
     loader.load_state_dict({})
     assert flat(loader) == first
@@ -232,7 +232,7 @@ def test_an_empty_state_starts_afresh_and_states_are_fresh_dicts():
         ({"format": None}, "'format'"),
         ({"batches": "2"}, "'batches'"),
         ({"batches": 99}, "'batches'"),
-        ({"order": {}}, "order.origin"),
+        ({"details": ({},)}, "is missing"),
     ],
 )
 def test_a_state_that_does_not_fit_changes_nothing(change, words):
@@ -290,6 +290,16 @@ def saved_in_format_3():
 @pytest.mark.parametrize("name", ["shards", "resharded", "replayed"])
 def test_states_of_format_3_still_open(name):
     check_saved_state("format_3.json", name, saved_in_format_3()[name])
+
+
+def saved_in_format_4():
+    return {**saved_loaders(), **saved_in_format_3(), **{name: make() for name, make in saved_datasets.LOADERS.items()}}
+
+
+@pytest.mark.filterwarnings("ignore::surefeed.LoaderWarning")
+@pytest.mark.parametrize("name", json.loads((Path(__file__).parent / "format_4.json").read_text()))
+def test_states_of_format_4_still_open(name):
+    check_saved_state("format_4.json", name, saved_in_format_4()[name])
 
 
 @pytest.mark.filterwarnings("ignore:This stream has no exact state")

@@ -172,14 +172,15 @@ def numbers(column: bytes) -> list[int]:
 class ReplayCheck:
     """Sums up some of a stream's samples, field by field, so that new noise is not taken for another order."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: int = 0) -> None:
+        """`start` is the number of the first sample that counts."""
+        self._start = start
         self.sums: tuple[int, ...] = ()
         self._first: Sequence[Any] = ()
         self._varied: set[int] = set()
 
-    @staticmethod
-    def wants(number: int) -> bool:
-        return number < 8 or not number % 61
+    def wants(self, number: int) -> bool:
+        return number - self._start < 8 or not number % 61
 
     def add(self, sample: Any) -> None:
         fields = self._fields_of(sample)

@@ -115,8 +115,8 @@ class Fetcher(abc.ABC):
     @abc.abstractmethod
     def _fill(self, request: BatchRequest, result: BatchResult) -> None: ...
 
-    def can_hand_over(self, result: BatchResult) -> bool:
-        """Whether another worker could go on after this batch without loading the earlier ones again."""
+    def hand_over(self, result: BatchResult) -> bool:
+        """Let another worker go on after this batch. Returns False if that would have to load the earlier ones."""
         return True
 
     def failed(self, error: Exception) -> BatchResult:

@@ -49,7 +49,7 @@ class MapFetcher(Fetcher):
             self._planned.begin(config)
         else:
             self._planned = None
-        self._stateful = states.is_stateful(dataset)
+        self._stateful, self._cheap = states.is_stateful(dataset), states.CheapStates()
         options = config.options
         # With `seed`, a failed try must leave no trace in the draws.
         is_exact = options.seed is not None and options.concurrency == 1
@@ -110,7 +110,9 @@ class MapFetcher(Fetcher):
         if self.retrier:
             result.retries = self.retrier.take_count()
         if self._stateful:
-            result.cursor = Cursor(state=states.snapshot(self.spec.dataset, None))
+            dataset, is_here = self.spec.dataset, not self.config.num_workers and self.config.options.concurrency == 1
+            state = self._cheap.take(dataset, None) if is_here else states.snapshot(dataset, None)
+            result.cursor = Cursor(state=state, ask=(lambda _: states.snapshot(dataset, None)) if is_here else None)
 
     def _fill(self, request: BatchRequest, result: BatchResult) -> None:
         try:

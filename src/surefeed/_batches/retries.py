@@ -53,7 +53,7 @@ def _with_causes(error: BaseException) -> list[BaseException]:
     chain = [error]
     while len(chain) < _LONGEST_CHAIN:
         last = chain[-1]
-        causes = (last.__cause__, getattr(last, "reason", None), *last.args[:1])
+        causes = (last.__cause__, getattr(last, "reason", None), getattr(last, "last_exception", None), *last.args[:1])
         cause = next((each for each in causes if isinstance(each, BaseException)), None)
         if cause is None:
             break

@@ -76,15 +76,27 @@ def _has_shards(thing: Any) -> bool:
     return hasattr(type(thing), "__surefeed_shards__")
 
 
+class Anchor(NamedTuple):
+    """A point of a stateful stream from which it can be read again. Without a state, that is the epoch's start."""
+
+    batches: int = 0
+    samples: int = 0
+    state: "State" = None
+    generators: bytes | None = None  # pickled: the global ones, and those that the stream holds
+
+
 class Cursor(NamedTuple):
     """How far one copy of a dataset has come in an epoch."""
 
     batches: int = 0
     samples: int = 0
     ended: bool = False
-    state: "State" = None  # pickled (dataset's state, iterator's state), if they give an exact one
-    check: tuple[int, ...] | None = None  # of the samples of a stream that has none, to verify a replay by
+    state: "State" = None  # pickled (dataset's state, iterator's state), if they are cheap to take
+    check: tuple[int, ...] | None = None  # of a stream's samples since its start or its anchor, to verify a replay by
     has_old_check: bool = False  # it was computed as in format 3
+    anchor: Anchor | None = None  # a worker leaves it out for as long as it stays the same
+    is_trusted: bool = False  # its state is surefeed's own or one that the user has loaded, and needs no check
+    ask: "Callable[[int], State] | None" = None  # in the training process: the state now, if it is at so many samples
 
 
 ReadingKind = Literal["watched", "unwatched", "copies", "one", "alike", "always alike", "format 3"]

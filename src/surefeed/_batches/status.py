@@ -8,6 +8,7 @@ import contextlib
 import enum
 import itertools
 import math
+import os
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -21,7 +22,8 @@ _MAX_STAMPS = 1 << 18
 # THREAD_TASK and THREAD_SINCE: the batch that a thread takes from a stream, and since when; 0 if there is none.
 # TOUCHED: a `Touch`, or 0. TAKEN: 1 once the worker has taken something from a queue that processes share.
 STOP, STAGE, TASK, SINCE, TRIED, ROWS, THREAD_TASK, THREAD_SINCE, TOUCHED, TAKEN, _HEAD = range(11)
-STATUS_BYTES = 8 * (_HEAD + 3 * MAX_CONCURRENCY + _MAX_STAMPS)
+_PATH_CELLS = 128
+STATUS_BYTES = 8 * (_PATH_CELLS + _HEAD + 3 * MAX_CONCURRENCY + _MAX_STAMPS)
 WHOLE_BATCH = -1
 
 
@@ -61,6 +63,7 @@ class Activity(NamedTuple):
     read_at: float = math.inf
     touched: Touch = Touch.NOTHING
     has_taken: bool = False
+    writing: str = ""  # a file that it has opened for a sample, to write, and has not closed
 
     @property
     def since_tried(self) -> float:
@@ -76,13 +79,17 @@ class WorkerStatus:
     def __init__(self, memory: Any = None) -> None:
         if memory is None:
             memory = np.zeros(STATUS_BYTES, np.uint8)
-        cells: Any = memoryview(memory).cast("d")
+        self._path: Any = memoryview(memory)[: 8 * _PATH_CELLS]
+        cells: Any = memoryview(memory)[8 * _PATH_CELLS :].cast("d")
         rows = min(MAX_CONCURRENCY, len(cells) // 6)  # a limit on the size of files may leave less than STATUS_BYTES
         self.cells = cells
         # (task, place, start) of each sample that is loaded beside others; a start of 0 means idle.
         self.in_flight = cells[_HEAD : _HEAD + 3 * rows]
         # When each sample of a batch was begun, where they are loaded one by one.
         self.stamps = cells[_HEAD + 3 * rows :]
+
+    def note_writing(self, path: bytes) -> None:
+        self._path[:] = path[-len(self._path) :].ljust(len(self._path), b"\0")
 
     def enter(self, stage: Stage) -> None:
         self.cells[SINCE] = time.perf_counter()
@@ -119,4 +126,5 @@ class WorkerStatus:
             samples.append(self._latest(int(self.cells[THREAD_TASK]), thread_since, now))
         samples.sort(key=lambda held: -held.seconds)
         touched, has_taken = Touch(int(self.cells[TOUCHED])), bool(self.cells[TAKEN])
-        return Activity(stage, task, now - since, samples, self.cells[TRIED], now, touched, has_taken)
+        writing = os.fsdecode(bytes(self._path).rstrip(b"\0"))
+        return Activity(stage, task, now - since, samples, self.cells[TRIED], now, touched, has_taken, writing)

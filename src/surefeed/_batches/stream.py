@@ -1,23 +1,43 @@
-"""One pass over an IterableDataset, from its start or from a cursor."""
+"""One pass over an IterableDataset, from its start or from a cursor.
+
+A stream's own state is taken after each batch only while that is cheap. Beside that, a stateful stream has an anchor:
+a state that is taken now and then, with the generators of that moment. From there it can be replayed, and checked.
+"""
 
 import collections
 import inspect
+import pickle
 import time
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from surefeed._base import integrations
+from surefeed._base import integrations, worker_context
 from surefeed._base.errors import PACKAGE
+from surefeed._base.generator_states import generator_state, global_generators, set_generator_state
 from surefeed._batches import states
 from surefeed._batches.digests import ReplayCheck, column_of, columns_of, numbers
 from surefeed._batches.format_3 import SavedCheck
 from surefeed._batches.sample_runner import Raised
-from surefeed._batches.spec import Cursor, EpochConfig
+from surefeed._batches.spec import Anchor, Cursor, EpochConfig, State
+
+_ANCHOR_SHARE = 0.015  # of the time, which anchors may take
+_SHORTEST_ANCHOR_SECONDS = 0.001
 
 
 def is_awaitable(sample: Any) -> bool:
     return hasattr(type(sample), "__await__")
+
+
+class _LiveState:
+    """Lets the training process ask a stream that it reads itself for its state, at the moment that the user does."""
+
+    def __init__(self, dataset: Any, iterator: Any) -> None:
+        self._dataset, self._iterator = dataset, iterator if states.is_stateful(iterator) else None
+        self.samples: int | None = None  # None while the stream is being read, or once it was closed early
+
+    def __call__(self, samples: int) -> State:
+        return states.snapshot(self._dataset, self._iterator) if samples == self.samples else None
 
 
 class Stream:
@@ -27,25 +47,40 @@ class Stream:
         config: EpochConfig,
         wait_for: Callable[[Awaitable[Any]], Any],
         on_first_sample: Callable[[Any], None] | None = None,
+        find_held: Callable[[], Sequence[Any]] = tuple,
     ) -> None:
-        """`on_first_sample` gets the iterator."""
+        """`on_first_sample` gets the iterator. `find_held` returns the generators that the dataset holds."""
         self._dataset, self._wait_for, self._may_skip = dataset, wait_for, config.may_skip
         self._may_be_spent = config.may_be_spent and not (config.cursor and config.cursor.batches)
         self.batches = self.samples = 0
         self.ended = False
         cursor = config.cursor
         self.is_untouched = bool(cursor)  # it stands at a cursor, and has not been read since
+        self._find_held, self._config = find_held, config
+        anchor = cursor.anchor if cursor else None
         if cursor and states.is_exact(cursor.state):
             self._iterator = states.resume(dataset, cursor.state, self._start)
             self.move_to(cursor)
+            anchor = Anchor(cursor.batches, cursor.samples, cursor.state)
+        elif anchor and states.is_exact(anchor.state):
+            self._iterator = states.resume(dataset, anchor.state, self._start)
+            self.batches, self.samples = anchor.batches, anchor.samples
+            self._set_generators(anchor)
         else:
             for library in integrations.loaded() if config.may_be_spent else ():
                 library.forget_loaded_state(dataset)
             self._iterator = self._start(dataset)
         stateful = states.is_stateful(dataset) or states.is_stateful(self._iterator)
-        self._exact = stateful and not any(library.state_loses_rows(dataset) for library in integrations.loaded())
+        self.is_stateful = stateful and not any(library.state_loses_rows(dataset) for library in integrations.loaded())
 
-        self.check = ReplayCheck()
+        self.check = ReplayCheck(self.samples)
+        self._cheap, self._live = states.CheapStates(), _LiveState(dataset, self._iterator)
+        self._is_ours = hasattr(type(dataset), "__surefeed_shards__")
+        self._anchor = (anchor or Anchor()) if self.is_stateful else None
+        self._anchored_at, self._is_anchor_new = time.perf_counter(), True
+        self.is_replaying = False
+        # A stream that goes on from a state, or from an earlier epoch, can't be replayed with the epoch's own seeds.
+        self._needs_anchor = bool(cursor and cursor.state) or (config.is_persistent and config.epoch > 0 and not cursor)
         self.old_check = SavedCheck() if cursor and cursor.has_old_check else None  # until the replay has ended
         self._on_first_sample = on_first_sample
         reading = config.reading
@@ -88,7 +123,9 @@ class Stream:
         """
         items: list[Any] = []
         room = len(stamps)
-        self.is_untouched = False
+        if self._anchor and is_new_batch and not self._is_ours and not self.is_replaying:
+            self._renew_anchor()
+        self.is_untouched, self._live.samples = False, None
         advance = self._next if self._is_async else self._iterator.__next__
         while len(items) < count and not self.ended:
             stamps[len(items) % room] = time.perf_counter()
@@ -122,7 +159,34 @@ class Stream:
         self.samples += len(items)
         if items and is_new_batch:
             self.batches += 1
+        self._live.samples = self.samples
         return items
+
+    def _generators(self) -> list[Any]:
+        return [*global_generators().values(), *self._find_held()]
+
+    def _set_generators(self, anchor: Anchor) -> None:
+        for generator, state in zip(self._generators(), pickle.loads(anchor.generators) if anchor.generators else ()):
+            set_generator_state(generator, state)
+
+    def _renew_anchor(self) -> None:
+        """It comes before a batch, so that a replay from it always has samples to be checked by."""
+        began, cost = time.perf_counter(), max(self._cheap.seconds, _SHORTEST_ANCHOR_SECONDS)
+        if self.ended or not (self._needs_anchor or (began - self._anchored_at) * _ANCHOR_SHARE > cost):
+            return
+        if self.is_untouched and self._anchor and self._anchor.samples == self.samples:
+            state = self._anchor.state  # a generator reads a loaded state only at its first step
+        else:
+            state = self.state() if self.samples else None
+        if not self.samples and state is None:  # the first batch comes first, as it may reset the stream's state
+            return
+        self._needs_anchor, self._anchored_at = False, time.perf_counter()
+        if states.is_exact(state):
+            generators = pickle.dumps([*map(generator_state, self._generators())])
+            self._anchor, self._is_anchor_new = Anchor(self.batches, self.samples, state, generators), True
+            self.check = ReplayCheck(self.samples)
+        if not self._cheap.is_cheap:
+            self._cheap.seconds = time.perf_counter() - began
 
     def _was_handed_out(self, sample: Any) -> bool:
         """Say whether the loop got this sample before the stream was started again, and strike it off."""
@@ -145,7 +209,23 @@ class Stream:
                 break  # from here on, the frames are those of one sample
         return False
 
+    def state(self) -> State:
+        return states.snapshot(self._dataset, self._iterator)
+
     def cursor(self) -> Cursor:
-        state = states.snapshot(self._dataset, self._iterator) if self._exact else None
-        check = None if states.is_exact(state) else self.check.sums
-        return Cursor(self.batches, self.samples, self.ended, state, check)
+        if not self.is_stateful:
+            return Cursor(self.batches, self.samples, self.ended, None, self.check.sums)
+        is_in_worker = worker_context.current() is not None and self._config.num_workers > 0
+        if self._is_ours or (self.ended and self._config.is_persistent):
+            state = self.state()
+        else:
+            state = self._cheap.take(self._dataset, self._iterator)
+        anchor = self._anchor if self._is_anchor_new or not is_in_worker else None
+        self._is_anchor_new = self.is_replaying
+        ask = None if is_in_worker or state else self._live
+        return Cursor(self.batches, self.samples, self.ended, state, self.check.sums, False, anchor, self._is_ours, ask)
+
+    def close(self) -> None:
+        """A generator that is closed early may change the dataset on its way out."""
+        if not self.ended and inspect.isgenerator(self._iterator):
+            self._live.samples = None

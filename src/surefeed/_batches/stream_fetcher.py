@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from surefeed._base.errors import add_note
-from surefeed._batches import naming, states
+from surefeed._batches import generators, naming, states
 from surefeed._batches.fetcher import Fetcher, Samples
 from surefeed._batches.retries import Retrier
 from surefeed._batches.sample_runner import Raised
@@ -17,6 +17,7 @@ from surefeed._batches.spec import (
     BatchRequest,
     BatchResult,
     Cursor,
+    DatasetSpec,
     EpochConfig,
     JoinedTails,
     Key,
@@ -30,6 +31,10 @@ from surefeed._pickling.pickler import dumps
 
 class _RaisedLater(Raised):
     """An awaitable that a stream yielded has failed. The stream itself is unharmed."""
+
+
+def _held_by(spec: DatasetSpec) -> list[Any]:
+    return [thing for _, thing in spec.reached.objects if generators.is_held(thing)]
 
 
 def _discard(item: Any) -> None:
@@ -75,13 +80,17 @@ class StreamFetcher(Fetcher):
         self._serve_shards(config)
         self.seed(-1, None)
         on_first_sample = self.observer.after_first_sample if self.observer else None
-        self.stream = Stream(self.spec.dataset, config, self.wait_for, on_first_sample)
+        self.stream = Stream(
+            self.spec.dataset, config, self.wait_for, on_first_sample, functools.partial(_held_by, self.spec)
+        )
         if self.observer:
             self.observer.after_opening()
         if config.cursor and states.is_exact(config.cursor.state):
             self._loaded = config.cursor
         elif config.cursor:
+            self.stream.is_replaying = True
             self._replay(config.cursor)
+            self.stream.is_replaying = False
 
     def _serve_shards(self, config: EpochConfig) -> None:
         """Give each of the dataset's `ShardStream`s its plan. Only those can read again after a failure."""
@@ -124,9 +133,10 @@ class StreamFetcher(Fetcher):
         check, stream.old_check = stream.old_check or stream.check, None
         if cursor.check is not None and not cursor.ended and not check.agrees_with(cursor.check):
             raise OtherOrder(
-                "The stream gives other samples when it is read again from its start, so going on from sample "
+                "The stream gives other samples when it is read again, so going on from sample "
                 f"{cursor.samples} would repeat some and miss others. Give its shuffle a seed and the loader seed=, "
-                "or give it state_dict() and load_state_dict(). To start the epoch afresh, load {}."
+                "or a state_dict() that holds all of its position, buffers included. To start the epoch "
+                "afresh, load {}."
             )
         stream.move_to(cursor)
 
@@ -163,8 +173,12 @@ class StreamFetcher(Fetcher):
     def _identity(self, key: Key) -> bytes:
         return self._own_identity
 
-    def can_hand_over(self, result: BatchResult) -> bool:
-        return result.cursor is not None and states.is_exact(result.cursor.state)
+    def hand_over(self, result: BatchResult) -> bool:
+        """`max_worker_bytes` is how the user asks us to rely on the stream's own state."""
+        state = self.stream.state() if result.cursor and self.stream.is_stateful else None
+        if result.cursor and states.is_exact(state):
+            result.cursor = result.cursor._replace(state=state, is_trusted=True)
+        return states.is_exact(state)
 
     def failed(self, error: Exception) -> BatchResult:
         result = super().failed(error)
@@ -235,7 +249,8 @@ class StreamFetcher(Fetcher):
 
     def _drop_stream(self) -> None:
         """Its generator's `finally` runs now, and not at some later time."""
-        vars(self).pop("stream", None)
+        if stream := vars(self).pop("stream", None):
+            stream.close()
 
     def close(self) -> None:
         self._drop_stream()

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from surefeed._base import integrations
-from surefeed._batches.spec import Cursor, Reading, State
+from surefeed._batches.spec import Anchor, Cursor, Reading, State
 from surefeed._checkpoint.position import HandedOut, Position, Progress
 from surefeed._config import LoaderConfig
 from surefeed._introspection import reach
@@ -21,6 +21,9 @@ from surefeed._pickling.failures import Failure
 from surefeed._pickling.pickler import dumps
 
 FORMAT = 4
+_SUMMARY = (
+    "format kind length batch_size drop_last world_size seed sampler rank num_workers epoch started batches".split()
+)
 _MOST_DIGEST_BYTES = 1 << 17  # of the samples handed out, that a state holds
 _ASKS_FOR_RANK = frozenset(("get_rank", "global_rank", "process_index", "environ", "getenv"))
 _RANK = re.compile(r"(rank|shard_id|shard_index|process_index)$", re.IGNORECASE)
@@ -62,9 +65,16 @@ def _closed(state: Any) -> bytes | None:
 
 
 def _saved_cursor(cursor: Cursor) -> dict[str, Any]:
-    return cursor._asdict() | {
-        "state": _opened(cursor.state),
-        "check": None if cursor.check is None else list(cursor.check),
+    state = cursor.state or (cursor.ask(cursor.samples) if cursor.ask else None)
+    anchor = None if state else cursor.anchor
+    return {
+        "batches": cursor.batches,
+        "samples": cursor.samples,
+        "ended": cursor.ended,
+        "state": _opened(state),
+        "check": None if cursor.check is None or state else list(cursor.check),
+        "has_old_check": cursor.has_old_check,
+        "anchor": anchor and [*anchor[:2], _opened(anchor.state), pickle.loads(anchor.generators or pickle.dumps([]))],
     }
 
 
@@ -77,10 +87,31 @@ def _saved_origin(origin: Origin) -> dict[str, Any]:
 
 
 def _loaded_cursor(saved: dict[str, Any]) -> Cursor:
-    check = None if saved["check"] is None else tuple(saved["check"])
-    return Cursor(
-        saved["batches"], saved["samples"], saved["ended"], _closed(saved["state"]), check, saved["has_old_check"]
-    )
+    check, anchor = None if saved["check"] is None else tuple(saved["check"]), saved["anchor"]
+    anchor = anchor and Anchor(anchor[0], anchor[1], _closed(anchor[2]), pickle.dumps(anchor[3]) if anchor[3] else None)
+    place = saved["batches"], saved["samples"], saved["ended"]
+    return Cursor(*place, _closed(saved["state"]), check, saved["has_old_check"], anchor)
+
+
+def packed(state: dict[str, Any]) -> dict[str, Any]:
+    """Give every state the same keys when it is flattened, as `torch.distributed.checkpoint` needs.
+
+    That goes into dicts and lists, and takes a tuple whole. It may take each key from another rank, so with several
+    ranks the tuple holds all of the state.
+    """
+    summary = {name: state[name] for name in _SUMMARY}
+    details = {name: value for name, value in state.items() if name not in summary or state["world_size"] > 1}
+    return summary | {"details": (details,)}
+
+
+def unpacked(state: Any) -> Any:
+    """The reverse of `packed`, also for a list of states. Anything else is left for the validation to judge."""
+    if isinstance(state, list):
+        return [*map(unpacked, state)]
+    details = state.get("details") if isinstance(state, dict) else None
+    if not isinstance(details, (tuple, list)) or len(details) != 1 or not isinstance(details[0], dict):
+        return state
+    return {name: value for name, value in state.items() if name != "details"} | details[0]
 
 
 def _saved_digests(last: HandedOut | None) -> list[list[Any]]:
@@ -95,16 +126,24 @@ def save(
     rank_seeds: RankSeeds | None,
     draws: dict[str, list[int]],
     generator_keys: dict[str, str] | None,
+    *,
+    is_left: bool = False,
 ) -> dict[str, Any]:
-    between = progress is None or progress.finished
+    """`is_left`: the program has named another epoch than that of `progress`."""
+    between = progress is None or progress.finished or is_left
     if progress is None or between:
         cursors = progress.position.cursors if progress and (config.persistent or not config.num_workers) else ()
         reading = progress.position.reading.for_next_epoch() if progress else Reading()
         order = order_type(config)(config, next_epoch, rank_seeds)
-        progress = Progress(next_epoch, order, Position(cursors=cursors, reading=reading))
+        progress = Progress(next_epoch, order)
+        progress.begin_at(Position(cursors=cursors, reading=reading))
     origin = progress.order.origin or progress.order.capture(with_global=not between)
-    position = progress.last_trained_on()
-    streams = config.spec.shard_streams() if between else progress.shard_streams
+    position, start = progress.last_trained_on(), progress.start
+    sampler_state, exhausted = position.sampler_state, position.exhausted
+    keys: list[Any] = []
+    if sampler_state is None and progress.order.keeps_keys:
+        sampler_state, keys, exhausted = progress.order.state_before(position.batches)
+    streams = config.spec.shard_streams() if between else start.shard_streams
     return {
         "format": FORMAT,
         **shape(config),
@@ -119,23 +158,24 @@ def save(
         "rank_seeds": progress.order.rank_seeds and list(progress.order.rank_seeds),
         "sharding": resharding.describe(config),
         "earlier": [*map(list, progress.order.earlier)],
-        "base_seed": progress.base_seed,
-        "pipe_seed": progress.pipe_seed,
-        "dataset_epoch": progress.dataset_epoch,
+        "base_seed": start.base_seed,
+        "pipe_seed": start.pipe_seed,
+        "dataset_epoch": start.dataset_epoch,
         "order": {
             "origin": origin and _saved_origin(origin),
-            "state": _opened(position.sampler_state),
-            "exhausted": position.exhausted,
+            "state": _opened(sampler_state),
+            "keys": copy.deepcopy(keys) if keys else [],
+            "exhausted": exhausted,
             "check": None if position.key is END else check_of(position.key),
         },
         "draws": {name: list(checks) for name, checks in draws.items()},
         "generator_keys": generator_keys and dict(generator_keys),
         "reading": position.reading._asdict() | {"left_out": list(position.reading.left_out)},
         "handed_out": _saved_digests(position.handed_out),
-        "carried": copy.deepcopy(progress.carried) if progress.carried else {},
-        "shards": {path: each.saved(progress.shard_plans.get(path)) for path, each in streams.items()},
-        "stream_ranks": progress.stream_ranks,
-        "draws_by_rank": progress.draws_by_rank,
+        "carried": copy.deepcopy(start.carried) if start.carried else {},
+        "shards": {path: each.saved(start.shard_plans.get(path)) for path, each in streams.items()},
+        "stream_ranks": start.stream_ranks,
+        "draws_by_rank": start.draws_by_rank,
         "workers": [cursor and _saved_cursor(cursor) for cursor in position.cursors],
         "next_worker": position.next_worker,
     }
@@ -154,6 +194,13 @@ class Resume:
         self.batches: int = state["batches"]
         self.reading = Reading(**state["reading"])._replace(left_out=tuple(state["reading"]["left_out"]))
 
+    def at_start(self) -> "Resume":
+        """Return the same epoch, in the same order, with nothing handed out."""
+        order = self.state["order"] | {"state": None, "keys": [], "exhausted": False, "check": None}
+        nothing = {"batches": 0, "ahead": [], "next_worker": 0, "handed_out": [], "workers": [None]}
+        reading: dict[str, Any] = self.reading.for_next_epoch()._asdict() | {"left_out": []}
+        return Resume(self.state | nothing | {"order": order, "reading": reading})
+
     def had_no_workers(self, config: LoaderConfig) -> bool:
         """Whether it holds the one place of a training process that was loading in its workers' stead."""
         places = self.state["workers"]
@@ -164,6 +211,7 @@ class Resume:
         return SavedOrder(
             origin=origin and Origin(origin["epochs"], [*map(_closed, origin["states"])], origin["generators"]),
             state=_closed(saved["state"]),
+            keys=saved["keys"],
             exhausted=saved["exhausted"],
             check=saved["check"],
             same_rank=self.state["rank"] == config.rank,
@@ -184,7 +232,7 @@ class Resume:
             batches=self.batches,
             ahead=tuple(state["ahead"]),
             skipped=state["skipped"],
-            sampler_state=_closed(state["order"]["state"]),
+            sampler_state=None if state["order"]["keys"] else _closed(state["order"]["state"]),
             exhausted=state["order"]["exhausted"],
             cursors=cursors,
             next_worker=state["next_worker"],

@@ -4,22 +4,23 @@ Only the methods here change any of that. The latest epoch's `Progress` is writt
 """
 
 import copy
-import dataclasses
 from typing import Any
 
 from surefeed._base import integrations
+from surefeed._base.callers import frames_in
 from surefeed._base.errors import Notices, warn
 from surefeed._batches.spec import Reading
 from surefeed._checkpoint import other_ranks, validation
-from surefeed._checkpoint.format import Resume, save
+from surefeed._checkpoint.format import Resume, packed, save, unpacked
 from surefeed._checkpoint.position import Progress
 from surefeed._config import LoaderConfig
+from surefeed._introspection.objects import length_of
 from surefeed._order import sampler_draws
 from surefeed._order.by_kind import order_type
 from surefeed._order.draw_history import DrawHistory
 from surefeed._order.held_draws import HeldDraws
 from surefeed._order.sampler_draws import RankSeeds
-from surefeed._order.samplers import nested
+from surefeed._order.samplers import counts_its_passes, epoch_of, nested
 from surefeed._order.shuffle import Clock
 
 
@@ -39,7 +40,7 @@ class LoaderPosition:
         self.held_draws = HeldDraws()
         self.is_unasked = False  # a framework has loaded the state by itself
         self._gathering = other_ranks.Gathering()
-        self._is_same_on_all_ranks = False
+        self.is_same_on_all_ranks = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("_clock", "told_epoch", "resume", "_rank_seeds")}
@@ -55,7 +56,8 @@ class LoaderPosition:
 
     def set_epoch(self, config: LoaderConfig, epoch: int) -> None:
         """The program has said which epoch comes next. Its sampler and its dataset are told too."""
-        if self.resume and self.resume.started and self.resume.epoch != epoch:
+        self.told_epoch = epoch
+        if self.resume and self.resume.started and self.resume.epoch != epoch and not self.is_spent_and_left(config):
             warn(
                 f"set_epoch({epoch}) follows a state from within epoch {self.resume.epoch}, whose rest "
                 "the next iter() gives. Load {} first to start another epoch instead."
@@ -64,7 +66,6 @@ class LoaderPosition:
             if hasattr(type(thing), "set_epoch"):
                 thing.set_epoch(epoch)
         self._clock.set(epoch)
-        self.told_epoch = epoch
         if self.progress and self.progress.epoch != epoch:
             self._is_left = True
 
@@ -82,11 +83,42 @@ class LoaderPosition:
         """The epoch has started without an error, so a loaded state has been used up."""
         self.resume, self.keeps_workers = None, True
 
-    def resume_from_start(self) -> None:
-        """The loaded epoch is given from the sampler's start."""
-        assert self.resume
-        order = self.resume.state["order"] | {"check": None}
-        self.resume = Resume(self.resume.state | {"batches": 0, "ahead": [], "order": order})
+    def resume_from_start(self, resume: Resume | None = None) -> None:
+        """The loaded epoch is given whole, in its order, because the program skips what was seen by itself."""
+        resume = resume or self.resume
+        if resume and resume.started:
+            self.resume = resume.at_start()
+
+    def take_order_from(self, other: "LoaderPosition", places: list[int | None]) -> None:
+        """This loader gives the epoch that `other` has loaded. `places` has each nested sampler's place there."""
+        assert other.resume
+        state = copy.deepcopy(other.resume.state)
+        if origin := state["order"]["origin"]:
+            depths = {str(theirs): str(own) for own, theirs in enumerate(places)}
+            named = [(*name.partition("."), saved) for name, saved in origin["generators"].items()]
+            origin["generators"] = {depths.get(depth, depth) + dot + name: saved for depth, dot, name, saved in named}
+            for key in ("epochs", "states"):
+                origin[key] = [None if place is None else origin[key][place] for place in places]
+        self.resume, self.has_resumed, self.is_unasked = Resume(state), True, other.is_unasked
+        self.draws.load(state["draws"])
+
+    def is_spent_and_left(self, config: LoaderConfig) -> bool:
+        """Say whether the loaded epoch has no batch left, and the program has named a later one."""
+        resume = self.resume
+        if not resume or not resume.started:
+            return False
+        origin = resume.state["order"]["origin"]
+        saved = [resume.epoch, resume.dataset_epoch, *(origin["epochs"] if origin else ())]
+        things = (config.spec.dataset, *nested(config.index_sampler))
+        named = [self.told_epoch, *(None if counts_its_passes(thing) else epoch_of(thing) for thing in things)]
+        if not any(now is not None and then is not None and now > then for now, then in zip(named, saved)):
+            return False
+        if config.spec.kind == "map":
+            return resume.batches == length_of(config.index_sampler)
+        length, fewest = config.reported_length, (config.batch_size or 1) if config.spec.drop_last else 1
+        samples = sum(cursor.samples for cursor in resume.saved_cursors() if cursor)
+        has_ended = all(cursor and cursor.ended for cursor in resume.saved_cursors())
+        return has_ended or (length is not None and length - samples < fewest)
 
     def drop_resume(self) -> None:
         """Another loader gives the rest of the loaded epoch, so this one goes on with the next."""
@@ -105,7 +137,7 @@ class LoaderPosition:
 
     def leave_sharding_to_framework(self) -> None:
         """Every rank reads the whole stream, and a framework shares it out."""
-        self._is_same_on_all_ranks = True
+        self.is_same_on_all_ranks = True
 
     def note_seeds(self, config: LoaderConfig) -> None:
         """Call this as early as can be, before the program restores or advances its generators."""
@@ -117,36 +149,39 @@ class LoaderPosition:
         self.note_seeds(config)
         if config.options.seed is None or self._unnamed_seeds is None:
             return None
-        if self._is_same_on_all_ranks:
+        if self.is_same_on_all_ranks:
             return 0, 0, 0
         self._rank_seeds = self._rank_seeds or (sampler_draws.torch_seed(config.world_size), *self._unnamed_seeds)
         return self._rank_seeds
 
     def with_other_ranks(self, state: dict[str, Any], *, on_every_rank: bool) -> dict[str, Any]:
         """Return a state that also holds the other ranks', if each of them has a stream of its own."""
-        if state["kind"] != "stream" or state["world_size"] == 1 or self._is_same_on_all_ranks:
+        if state["kind"] != "stream" or state["world_size"] == 1 or self.is_same_on_all_ranks:
             return state
-        return self._gathering.gather(state, on_every_rank=on_every_rank)
+        return packed(self._gathering.gather(unpacked(state), on_every_rank=on_every_rank))
 
     # Checkpoints.
 
     def save(self, config: LoaderConfig) -> dict[str, Any]:
         state = self._own_state(config)
+        if config.world_size > 1 and any(frames_in("torch.distributed.checkpoint.state_dict_saver")):
+            return packed(self._gathering.gather(state, on_every_rank=True, is_collective=True))
         has_ranks = config.world_size > 1 and not order_type(config).is_shared
         if has_ranks and any(framework.saves_one_rank() for framework in integrations.loaded()):
-            return self.with_other_ranks(state, on_every_rank=False)
-        return state
+            return self.with_other_ranks(packed(state), on_every_rank=False)
+        return packed(state)
 
     def _own_state(self, config: LoaderConfig) -> dict[str, Any]:
-        if resume := self.resume:
-            return copy.deepcopy(resume.state) | ({} if resume.started else {"epoch": self.next_epoch})
-        progress = self.progress
-        if progress and self._is_left:
-            progress = dataclasses.replace(progress, finished=True)
-        return save(config, progress, self.next_epoch, self.rank_seeds(config), self.draws.checks, self.held_draws.keys)
+        resume, progress = self.resume, self.progress
+        if resume:  # once its epoch is being opened, the clock is already at the one after
+            epoch = resume.epoch if resume.started else progress.epoch if progress else self.next_epoch
+            return copy.deepcopy(resume.state) | {"epoch": epoch}
+        seeds, keys = self.rank_seeds(config), self.held_draws.keys
+        return save(config, progress, self.next_epoch, seeds, self.draws.checks, keys, is_left=self._is_left)
 
     def load(self, config: LoaderConfig, state: Any, notices: Notices) -> None:
         """A state that a framework has saved unasked must not stop the program, so it is followed as far as it fits."""
+        state = unpacked(state)
         is_unasked = any(framework.is_restoring() for framework in integrations.loaded())
         try:
             self._load(config, state)
@@ -168,7 +203,7 @@ class LoaderPosition:
 
     def _load(self, config: LoaderConfig, state: Any) -> None:
         is_empty = isinstance(state, dict) and not state
-        resume = None if is_empty else Resume(validation.fitted(config, state, self._is_same_on_all_ranks))
+        resume = None if is_empty else Resume(validation.fitted(config, state, self.is_same_on_all_ranks))
         for path, plans in config.spec.shard_streams().items():
             plans.set_epoch(resume.state["shards"].get(path, {}).get("epoch", 0) if resume else 0)
         if resume is None or not resume.started:

@@ -70,7 +70,7 @@ def adapted(config: LoaderConfig, state: dict[str, Any]) -> tuple[dict[str, Any]
         "sharding": now,
         "earlier": state["earlier"] + stretch,
         "batches": 0,
-        "order": order | {"state": None, "exhausted": False, "check": None},
+        "order": order | {"state": None, "keys": [], "exhausted": False, "check": None},
         "next_worker": 0,
     }, ""
 
@@ -80,23 +80,26 @@ class Gathering:
 
     def __init__(self) -> None:
         self._number: int | None = None  # which of the loaders that do so it is
-        self._saves = 0
+        self._saves = self._collective_saves = 0
         self._seen: dict[int, int] = {}  # for each rank, its count of saves when its state was last taken
 
-    def gather(self, state: dict[str, Any], *, on_every_rank: bool) -> dict[str, Any]:
+    def gather(self, state: dict[str, Any], *, on_every_rank: bool, is_collective: bool = False) -> dict[str, Any]:
         """Return rank 0's state with every rank's under "ranks", for a framework that writes only one.
 
         Each rank keeps its latest state in the process group's store. One that does not save costs a wait, and no
-        later save is the worse for it.
+        later save is the worse for it. `is_collective`: every rank saves, and any of them may be the one that writes.
         """
         (rank, world), store = torch_internals.rank_and_world(), torch_internals.default_store()
         self._number = next(_loaders) if self._number is None else self._number
         self._saves += 1
         keys = [f"surefeed/state/{self._number}/{each}" for each in range(world)]
-        store.set(keys[rank], dumps((self._saves, state)))
+        if is_collective:  # a rank may be a save ahead of one that still reads, but never two
+            self._collective_saves += 1
+            keys = [f"{key}/{self._collective_saves % 2}" for key in keys]
+        store.set(keys[rank], dumps((self._collective_saves if is_collective else self._saves, state)))
         if rank and not on_every_rank:
             return state
-        seconds = _SECONDS_IF_OPTIONAL if on_every_rank else _GATHER_SECONDS
+        seconds = _SECONDS_IF_OPTIONAL if on_every_rank and not is_collective else _GATHER_SECONDS
         ranks: list[dict[str, Any]] = []
         deadline = time.monotonic() + seconds
         while len(ranks) < world:
@@ -104,7 +107,8 @@ class Gathering:
             stored: Any = pickle.loads(store.get(keys[other])) if store.check([keys[other]]) else (0, {})
             saves, theirs = stored
             is_same_step = all(theirs.get(name) == state[name] for name in ("epoch", "started", "batches"))
-            if is_same_step or (not on_every_rank and saves > self._seen.get(other, 0)):
+            is_new = not on_every_rank and saves > self._seen.get(other, 0)
+            if saves == self._collective_saves if is_collective else is_same_step or is_new:
                 self._seen[other] = saves
                 ranks.append(theirs)
             elif time.monotonic() > deadline:

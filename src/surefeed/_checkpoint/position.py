@@ -1,7 +1,6 @@
 """How far an epoch has been handed out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from surefeed._batches.spec import Cursor, Key, Reading, ShardPlans, State
@@ -53,6 +52,19 @@ class Position(NamedTuple):
         return [name for name, count in self.skipped_samples.copy().items() if count <= self.skipped]
 
 
+class Start(NamedTuple):
+    """What was settled when an epoch began, and is needed to go on within it."""
+
+    base_seed: int = 0
+    pipe_seed: int | None = None
+    dataset_epoch: int | None = None
+    shard_streams: dict[str, ShardPlans] = {}  # by their paths in the dataset
+    shard_plans: dict[str, dict[str, Any]] = {}
+    stream_ranks: dict[str, str] | None = None
+    draws_by_rank: bool = False  # as in formats 1 and 2, a stream's draws follow from the rank and not from its seeds
+    carried: dict[str, Any] = {}  # from a state of format 3
+
+
 class Drawn(Protocol):
     """A batch, with the sampler as it was once its key had been drawn."""
 
@@ -63,41 +75,38 @@ class Drawn(Protocol):
     exhausted: bool
 
 
-@dataclass
 class Progress:
-    """What a checkpoint needs of an epoch. Only that epoch writes it, and it outlives the epoch's workers."""
+    """Where one epoch is. Only that epoch writes it, and it outlives the epoch's workers.
 
-    epoch: int
-    order: Order
-    position: Position
-    base_seed: int = 0
-    pipe_seed: int | None = None
-    dataset_epoch: int | None = None
-    carried: dict[str, Any] = field(default_factory=dict)  # from a state of format 3, for as long as its epoch lasts
-    shard_streams: dict[str, ShardPlans] = field(default_factory=dict)  # by their paths in the dataset
-    shard_plans: dict[str, dict[str, Any]] = field(default_factory=dict)
-    stream_ranks: dict[str, str] | None = None
-    draws_by_rank: bool = False  # as in formats 1 and 2, a stream's draws follow from the rank and not from its seeds
-    finished: bool = False
-    previous: Position | None = None
-    holds_one_back: Callable[[], bool] | None = None  # whether the caller has a batch that its loop has not seen
+    Its attributes follow each step. `position` is what a checkpoint sees, and is replaced whole by `publish`.
+    """
+
+    def __init__(self, epoch: int, order: Order, start: Start = Start()) -> None:  # noqa: B008
+        self.epoch, self.order, self.start = epoch, order, start
+        self.finished = False
+        self.holds_one_back: Callable[[], bool] | None = (
+            None  # whether the caller has a batch that its loop has not seen
+        )
+        self._previous: Position | None = None
+        self.begin_at(Position())
+
+    def begin_at(self, position: Position) -> None:
+        self.batches, self.skipped, self.cursors = position.batches, position.skipped, position.cursors
+        self.skipped_samples = dict(position.skipped_samples)
+        self.reading, self.handed_out = position.reading, position.handed_out
+        self.not_yet_drawn = set(position.ahead)  # handed out before the resume
+        self._only_counts = not self.order.is_shared
+        self._last = position.key, position.sampler_state, position.exhausted
+        self._ahead: dict[int, tuple[Key, State, bool]] = {}
+        self.next_worker = position.next_worker
+        self.position = position
 
     def last_trained_on(self) -> Position:
-        return self.previous if self.previous and self.holds_one_back and self.holds_one_back() else self.position
+        return self._previous if self._previous and self.holds_one_back and self.holds_one_back() else self.position
 
-
-class PositionTracker:
-    """The account of what an epoch has handed out, from which each `Position` is made."""
-
-    def __init__(self, start: Position, order: Order) -> None:
-        self.batches, self.skipped, self.cursors = start.batches, start.skipped, start.cursors
-        self.skipped_samples = dict(start.skipped_samples)
-        self.reading, self.handed_out = start.reading, start.handed_out
-        self.not_yet_drawn = set(start.ahead)  # handed out before the resume
-        self._only_counts = not order.is_shared
-        self._last = start.key, start.sampler_state, start.exhausted
-        self._ahead: dict[int, tuple[Key, State, bool]] = {}
-        self.next_worker = start.next_worker
+    def finish(self) -> None:
+        self.publish()
+        self.finished = True
 
     def note_cursor(self, worker: int, cursor: Cursor) -> None:
         self.cursors = (*self.cursors[:worker], cursor, *self.cursors[worker + 1 :])
@@ -146,7 +155,7 @@ class PositionTracker:
             self._last = self._ahead.pop(self.batches)
             self.batches += 1
 
-    def position(self) -> Position:
+    def publish(self) -> None:
         ahead = (*self._ahead, *self.not_yet_drawn) if self._ahead or self.not_yet_drawn else ()
         key, state, exhausted = self._last
         fields = (
@@ -162,4 +171,5 @@ class PositionTracker:
             self.reading,
             self.handed_out,
         )
-        return tuple.__new__(Position, fields)  # once a batch: the constructor takes three times as long
+        # This happens once a batch, and the constructor takes three times as long.
+        self._previous, self.position = self.position, tuple.__new__(Position, fields)

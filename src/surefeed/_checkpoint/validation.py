@@ -27,7 +27,13 @@ _FIELDS: dict[str, Any] = {
 }
 
 
-_ORDER_FIELDS = {"origin": (dict, _NONE), "state": (list, _NONE), "exhausted": bool, "check": (int, _NONE)}
+_ORDER_FIELDS = {
+    "origin": (dict, _NONE),
+    "state": (list, _NONE),
+    "keys": list,
+    "exhausted": bool,
+    "check": (int, _NONE),
+}
 
 
 _ORIGIN_FIELDS = {"epochs": list, "states": list, "generators": dict}
@@ -40,6 +46,7 @@ _WORKER_FIELDS = {
     "state": (list, _NONE),
     "check": (list, _NONE),
     "has_old_check": bool,
+    "anchor": (list, _NONE),
 }
 _READING_FIELDS = {"kind": str, "field": int, "left_out": list, "batches_before": int, "clean_epochs": int}
 _PLAN_FIELDS = {"epoch": int, "rank": int, "replicas": int, "rest": (list, _NONE), "shards": str, "settings": list}
@@ -97,6 +104,8 @@ def _check_whole(state: dict[str, Any]) -> None:
             _check_list("order.origin.states", own and [None] * len(own), object, 2)
     for worker in filter(lambda each: each is not None, state["workers"]):
         _check_fields(worker, _WORKER_FIELDS, "workers.")
+        if (anchor := worker["anchor"]) and (len(anchor) != 4 or [*map(type, anchor[:2])] != [int, int]):
+            raise _damaged("workers.anchor")
         _check_list("workers.state", worker["state"] and [None] * len(worker["state"]), object, 2)
     if state["started"] and not state["workers"]:
         raise _damaged("workers", "is empty")

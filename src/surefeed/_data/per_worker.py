@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
+from surefeed._base.collector import collector_paused
+
 H = TypeVar("H")
 
 
@@ -37,7 +39,8 @@ class PerWorker(Generic[H]):
         """This thread's real handle. With arguments, the result of the handle's own `get`."""
         handles, key = self._surefeed_handles, (os.getpid(), threading.get_ident())
         if key not in handles:
-            living = sys._current_frames()
+            with collector_paused():
+                living = sys._current_frames()
             for ended in [each for each in list(handles) if each[0] == key[0] and each[1] not in living]:
                 handles.pop(ended, None)
             handles[key] = self._surefeed_open()

@@ -47,6 +47,7 @@ from surefeed._shipping.steps import CannotShip
 from surefeed._transport.messages import Advice, Answer, Outdated, SeededByInit, Unpacked
 
 _MAX_REPORTED = 4
+_KEPT_KEYS = 3  # before the oldest pending batch: those in the hands of the loop and of a framework
 _LONG_REPLAY_SECONDS = 5.0
 _AHEAD_OF_THREADS = 2  # batches, where `concurrency` loads in the training process
 _log = logging.getLogger("surefeed")
@@ -167,6 +168,8 @@ class Dispatcher:
             self._position += 1
             batch = schedule.add(position, key)
             batch.sampler_state, batch.exhausted = order.state, order.exhausted
+            if order.keeps_keys:
+                order.forget_keys_before(next(iter(schedule.pending.values())).position - _KEPT_KEYS)
             if failure or (self._handed_out_early and position in self._handed_out_early):
                 result = BatchResult()  # with no error it has no sample either, and only moves the position
                 result.number, result.error, self._is_drawing = batch.number, failure, not failure
@@ -293,6 +296,12 @@ class Dispatcher:
 
     def tries_other_start(self, batch: PendingBatch) -> bool:
         """The batch's worker could not replay its stream. Say whether a new worker tries that in another way."""
+        if self._workers.is_successor(batch.worker):
+            raise WorkerDiedError(
+                f"Worker {batch.worker} had to be replaced, and its stream gives other samples when it is read again "
+                "from its own state, so going on would repeat some and miss others. Have state_dict() hold all of its "
+                "position, buffers included, and count each sample before it is yielded."
+            )
         if not self._workers.try_other_start(batch.worker):
             return False
         for own in [own for own in self._schedule.pending.values() if own.worker == batch.worker and own.result]:
@@ -398,7 +407,9 @@ class Dispatcher:
         fault = fault._replace(samples=owed)
         lock = self._workers.ladder.held_lock() if fault.kind in ("died", "overdue") else None
         situation = self._situation(fault.worker, owed, now)
-        situation = situation._replace(loses_shared=bool(lock or fault.report.activity.has_taken))
+        activity = fault.report.activity
+        is_cut_short = fault.kind in ("died", "overdue") and bool(activity.writing)
+        situation = situation._replace(loses_shared=bool(lock or is_cut_short or activity.has_taken))
         decision, history = faults.decide(fault, self._history, situation)
         if decision.rung == Rung.FRESH and not self._workers.ladder.can_ship():
             decision, history = faults.decide(fault, self._history, situation._replace(can_ship=False))

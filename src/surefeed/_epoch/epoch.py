@@ -24,7 +24,7 @@ from surefeed._batches import planned
 from surefeed._batches.spec import BatchResult, Reading
 from surefeed._batches.stream_fetcher import OtherOrder
 from surefeed._checkpoint.format import Resume
-from surefeed._checkpoint.position import Position, PositionTracker
+from surefeed._checkpoint.position import Position
 from surefeed._config import LoaderConfig
 from surefeed._epoch import advice
 from surefeed._epoch.changes import ChangesWithinEpoch
@@ -42,6 +42,10 @@ from surefeed._introspection.objects import length_of
 from surefeed._order import samplers
 from surefeed._pickling import failures
 
+OTHER_ORDER = (
+    "The loader gives other samples than when the framework saved its checkpoint, so nothing is skipped in this epoch. "
+    "That is right if your code skips what was seen by itself. Else give the sampler or the stream a seed."
+)
 _COUNTING_SECONDS = 1.0
 _EXIT_SECONDS = 10.0  # for another thread to leave its wait and stop its workers
 _with_workers: "weakref.WeakSet[Epoch]" = weakref.WeakSet()
@@ -53,6 +57,7 @@ class Epoch:
         self._began = perf_counter()
         self.config, self._state, self._counters = config, state, state.counters
         self._counters.begin_epoch()
+        self.unasked = state.position.resume if state.position.is_unasked else None  # a framework has loaded it
         self._pid, self._lock = os.getpid(), threading.Lock()
         self._keeps_workers = config.persistent
         self._over: str | None = None  # why no batch can follow; "" at the natural end
@@ -132,6 +137,7 @@ class Epoch:
             # The program never asked for this state, and its sampler may well skip what was seen by itself.
             if not self._state.position.is_unasked:
                 raise
+            self._state.notices.warn_once("other order", OTHER_ORDER)
             self._order.start_over()
             self._state.position.resume_from_start()
 
@@ -162,23 +168,25 @@ class Epoch:
         """The number of workers is known, so the position can be."""
         config, position, progress = self.config, self._state.position, self.progress
         if position.resume:
-            progress.position = position.resume.position(config, dispatcher.width)
+            start = position.resume.position(config, dispatcher.width)
         else:
-            progress.position = Position(cursors=(None,) * dispatcher.width, reading=position.next_reading())
-        is_watched = config.spec.kind == "stream" and dispatcher.has_workers and "dataset" not in progress.shard_streams
-        if not is_watched:
-            progress.position = progress.position._replace(reading=Reading("unwatched"))
+            start = Position(cursors=(None,) * dispatcher.width, reading=position.next_reading())
+        is_own_stream = "dataset" in progress.start.shard_streams
+        is_watched = config.spec.kind == "stream" and dispatcher.has_workers and not is_own_stream
+        progress.begin_at(start if is_watched else start._replace(reading=Reading("unwatched")))
         position.begin_epoch(progress)
-        self._tracker = PositionTracker(progress.position, self._order)
-        self._skips = SkipBudget(config.options.max_skipped_samples, self._tracker, self._counters)
+        self._skips = SkipBudget(config.options.max_skipped_samples, self.progress, self._counters)
         self._changes = ChangesWithinEpoch(config.spec, self._state.notices) if dispatcher.has_workers else None
         self._is_training = torch.is_grad_enabled()
         dispatcher.begin(progress.position, self._skips, generators)
         state = self._state
-        self._readers = Readers(dispatcher, self._tracker, state.epoch_starts, state.notices) if is_watched else None
+        self._readers = None
+        if is_watched:
+            ranks = self.config.world_size if position.is_same_on_all_ranks else 1
+            self._readers = Readers(dispatcher, self.progress, state.epoch_starts, state.notices, ranks)
         position.draws.note_draws()
 
-    def note_read_ahead(self, holds_one_back: Callable[[], bool]) -> None:
+    def note_read_ahead(self, holds_one_back: Callable[[], bool] | None) -> None:
         """The caller takes a batch ahead of its loop. The function says whether it holds one at the moment."""
         self.progress.holds_one_back = holds_one_back
 
@@ -197,12 +205,12 @@ class Epoch:
                     self._counters.add_left(1 + self._count_rest(dispatcher) if taken else 0)
                 elif taken:
                     pending, result, batch = taken
-                    now, progress = perf_counter(), self.progress
+                    now = perf_counter()
                     self._counters.add_batch(pending.worker, result, self._counted_until, asked, now)
                     if self._opening_seconds is not None:
                         self._note_start(self._opening_seconds, now - asked, result)
                     self._counted_until = now
-                    progress.previous, progress.position = progress.position, self._tracker.position()
+                    self.progress.publish()
                     return batch
             except BaseException as error:  # passed on
                 if dispatcher.is_closing:
@@ -222,11 +230,11 @@ class Epoch:
 
     def _take(self, dispatcher: Dispatcher, asked: float) -> tuple[PendingBatch, BatchResult, Any] | None:
         """Return the next batch, after its pending batch and its result, or None at the end."""
-        tracker, listens_first = self._tracker, self._delivery is not None
+        progress, listens_first = self.progress, self._delivery is not None
         while batch := dispatcher.next_batch(asked, listens_first=listens_first) or self._join(dispatcher, asked):
             result, error = batch.result, None
             assert result
-            if self._is_first or len(tracker.cursors) != dispatcher.width:
+            if self._is_first or len(progress.cursors) != dispatcher.width:
                 self._note_workers(dispatcher)
             if not result.is_plain or batch.skips or not result.count:
                 if result.has_other_order and dispatcher.tries_other_start(batch):
@@ -237,9 +245,9 @@ class Epoch:
                 if error is None and self._is_put_off(dispatcher, batch, result):
                     continue
                 if result.cursor:
-                    tracker.note_cursor(batch.worker, result.cursor)
+                    progress.note_cursor(batch.worker, result.cursor)
             if not result.end:
-                tracker.close(batch)
+                progress.close(batch)
             dispatcher.release(batch, ends_stream=result.end)
             if error is not None:
                 result.error, self._is_between_steps = None, True
@@ -259,9 +267,9 @@ class Epoch:
         """Their number may change within the epoch."""
         self._is_first = False
         self._state.position.draws.note_draws()
-        if len(self._tracker.cursors) != dispatcher.width:
+        if len(self.progress.cursors) != dispatcher.width:
             self._readers = None if self._readers and not dispatcher.has_workers else self._readers
-            self._tracker.set_width(dispatcher.width)
+            self.progress.set_width(dispatcher.width)
 
     def _look_into(self, batch: PendingBatch, result: BatchResult) -> BaseException | None:
         """Take note of all that came with a batch. Returns the error to raise in its place."""
@@ -275,7 +283,7 @@ class Epoch:
     def _is_put_off(self, dispatcher: Dispatcher, batch: PendingBatch, result: BatchResult) -> bool:
         """Say whether other samples have to join this batch's, or take their place, and see to that."""
         if result.tail and result.cursor and self._tails:
-            if not self._tails.holds_back(batch.worker, result.tail, result.cursor, self._tracker.cursors):
+            if not self._tails.holds_back(batch.worker, result.tail, result.cursor, self.progress.cursors):
                 return False
             dispatcher.release(batch, ends_stream=True)
             return True
@@ -287,9 +295,9 @@ class Epoch:
 
     def _join(self, dispatcher: Dispatcher, asked: float) -> PendingBatch | None:
         """Every worker's stream has ended. Return the first batch that is made of what they had left."""
-        tracker = self._tracker
-        of_workers = sum(cursor.batches for cursor in tracker.cursors if cursor and cursor.samples)
-        handed_out = max(0, tracker.batches - tracker.reading.batches_before - of_workers)
+        progress = self.progress
+        of_workers = sum(cursor.batches for cursor in progress.cursors if cursor and cursor.samples)
+        handed_out = max(0, progress.batches - progress.reading.batches_before - of_workers)
         keys = self._tails.joined()[handed_out:] if self._tails and (self._tails.length or not of_workers) else []
         if keys:
             dispatcher.add_last(keys)
@@ -314,7 +322,7 @@ class Epoch:
         return delivered
 
     def _check_length(self, reported: int) -> None:
-        if (given := self._tracker.batches) > reported:
+        if (given := self.progress.batches) > reported:
             warn(  # it begins as torch's does, as programs filter it by its text
                 f"Length of IterableDataset {self.config.spec.dataset} was reported to be {reported}(when accessing "
                 f"len(dataloader)), but {given} samples have been fetched. Its __len__ may be out of date, or may "
@@ -324,14 +332,14 @@ class Epoch:
 
     def _count_rest(self, dispatcher: Dispatcher) -> int:
         """Count the batches that this rank will not hand out. A stream is read on a little, if that is harmless."""
-        config, tracker = self.config, self._tracker
+        config, progress = self.config, self.progress
         if self._order.is_shared and not self._order.earlier and (length := length_of(config.index_sampler)):
-            return max(0, length - tracker.batches)
+            return max(0, length - progress.batches)
         lives_on = config.persistent or not config.num_workers
-        if lives_on and any(cursor and cursor.state for cursor in tracker.cursors):
+        if lives_on and any(cursor and cursor.state for cursor in progress.cursors):
             return 0
         count, deadline = 0, perf_counter() + _COUNTING_SECONDS
-        tracker.forget_cursors()
+        progress.forget_cursors()
         while (batch := dispatcher.next_within(deadline - perf_counter())) and batch.result:
             if batch.result.count:
                 count += 1
@@ -350,11 +358,11 @@ class Epoch:
 
     def _finish(self, dispatcher: Dispatcher) -> NoReturn:
         for worker, cursor in self._tails.cursors.items() if self._tails else ():
-            self._tracker.note_cursor(worker, cursor)
+            self.progress.note_cursor(worker, cursor)
         self._note_whole_pass()
         if self._readers:
             self._readers.finish()
-        self.progress.position, self.progress.finished = self._tracker.position(), True
+        self.progress.finish()
         self._state.changes.note_epoch(perf_counter() - self._began)
         if self._keeps_workers and dispatcher.rest():
             self._over = ""

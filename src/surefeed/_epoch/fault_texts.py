@@ -73,6 +73,8 @@ def lost_shared(fault: Fault, name: reports.Namer, lock: str | None) -> WorkerDi
         what = f"worker {fault.worker} had to be ended ({fault.kind}) while {reports.doing(fault.report, name)}."
     if lock:
         loss = f"It may have held {lock}, a lock that nobody can release now, so any other worker would wait for ever."
+    elif path := fault.report.activity.writing:
+        loss = f"It was writing {path}, which is cut short now, and which another worker might read. Delete that file."
     else:
         loss = "What it had taken from a queue that processes share is lost with it, and can't be loaded again."
     return WorkerDiedError(f"{what}\n{loss} Find the cause with num_workers=0.")

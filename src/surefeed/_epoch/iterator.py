@@ -1,5 +1,6 @@
 """What `iter(loader)` returns."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +10,13 @@ import torch
 from surefeed._base import integrations, system, torch_internals
 from surefeed._base.errors import FallbackWarning
 from surefeed._base.options import Options
+from surefeed._batches.stream_fetcher import OtherOrder
+from surefeed._checkpoint.format import Resume
 from surefeed._config import LoaderConfig
-from surefeed._epoch.epoch import Epoch
+from surefeed._epoch.epoch import OTHER_ORDER, Epoch
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._executors.protocol import StartMethod
+from surefeed._order import samplers
 
 
 def start_iterator(loader: Any, read: Callable[[Any], LoaderConfig], state: LoaderState) -> Any:
@@ -31,7 +35,42 @@ def start_iterator(loader: Any, read: Callable[[Any], LoaderConfig], state: Load
             state.start.learn(StartMethod("none" if needs_engine else "torch", "this is Windows"))
             if not needs_engine:
                 return torch_internals.stock_iterator(loader)
-    return LoaderIterator(Epoch(config, state), read, state)
+    return LoaderIterator(_new_epoch(config, state), read, state)
+
+
+def _new_epoch(config: LoaderConfig, state: LoaderState, earlier: Epoch | None = None) -> Epoch:
+    position = state.position
+    if position.is_spent_and_left(config):
+        earlier = _pass_over_spent_epoch(config, state, earlier)
+    resume = position.resume if position.is_unasked else None
+    try:
+        return Epoch(config, state, earlier)
+    except OtherOrder:  # passed on, unless the program never asked for the state
+        if resume is None:
+            raise
+        return _started_over(config, state, resume)
+
+
+def _pass_over_spent_epoch(config: LoaderConfig, state: LoaderState, earlier: Epoch | None) -> Epoch:
+    """Go through the loaded epoch's empty rest, so that samplers and generators stand as they did after it."""
+    things, told = [config.spec.dataset, *samplers.nested(config.index_sampler)], state.position.told_epoch
+    named = [(thing, samplers.epoch_of(thing)) for thing in things]
+    spent = Epoch(config, state, earlier)
+    with contextlib.suppress(StopIteration):
+        spent.next()
+    for thing, epoch in named:
+        if epoch is not None and samplers.epoch_of(thing) != epoch:
+            thing.set_epoch(epoch)
+    if told is not None:
+        state.position.set_epoch(config, told)
+    return spent
+
+
+def _started_over(config: LoaderConfig, state: LoaderState, resume: Resume) -> Epoch:
+    """A stream whose replay differs may well skip what was seen by itself."""
+    state.notices.warn_once("other order", OTHER_ORDER)
+    state.position.resume_from_start(resume)
+    return Epoch(config, state)
 
 
 class LoaderIterator:
@@ -48,6 +87,8 @@ class LoaderIterator:
         try:
             if self._is_new:
                 self._follow_framework()
+                if self._epoch.unasked:
+                    return self._first()
             if self._is_profiled():
                 with torch.autograd.profiler.record_function("enumerate(DataLoader)#surefeed.__next__"):
                     return self._epoch.next()
@@ -55,6 +96,17 @@ class LoaderIterator:
         except BaseException:  # passed on
             del self  # a traceback that someone keeps must not keep the workers
             raise
+
+    def _first(self) -> Any:
+        try:
+            return self._epoch.next()
+        except OtherOrder:  # the state was loaded by a framework, and not by the program
+            spent = self._epoch
+        spent.close()
+        assert spent.unasked
+        self._epoch = _started_over(spent.config, self._state, spent.unasked)
+        self._epoch.note_read_ahead(spent.progress.holds_one_back)
+        return self._epoch.next()
 
     def _follow_framework(self) -> None:
         """A framework may call `iter()` before it knows which epoch comes."""
@@ -80,7 +132,7 @@ class LoaderIterator:
         config.check()
         if not self._state.position.keeps_workers:
             self._epoch.close()
-        epoch = Epoch(config, self._state, self._epoch)
+        epoch = _new_epoch(config, self._state, self._epoch)
         if loader._iterator is self:  # whoever still holds this iterator can go on with it
             loader._iterator = LoaderIterator(epoch, self._read, self._state)
         else:

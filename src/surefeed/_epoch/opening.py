@@ -1,6 +1,6 @@
 """Open an epoch: its number, its order and its seeds, in the sequence in which torch draws them."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -11,7 +11,7 @@ from surefeed._batches.spec import EpochConfig
 from surefeed._checkpoint import older
 from surefeed._checkpoint.format import Resume, stream_ranks
 from surefeed._checkpoint.loader_position import LoaderPosition
-from surefeed._checkpoint.position import Position, Progress
+from surefeed._checkpoint.position import Progress, Start
 from surefeed._config import LoaderConfig
 from surefeed._order import samplers
 from surefeed._order.by_kind import order_type
@@ -22,12 +22,7 @@ _USUAL_BATCH_SIZE = 8
 _CYCLE = 1 << 20
 
 
-class Opening(NamedTuple):
-    progress: Progress  # at position 0, until the number of workers is known
-    config: EpochConfig
-
-
-def open_epoch(config: LoaderConfig, position: LoaderPosition, kept_seed: int | None) -> Opening:
+def open_epoch(config: LoaderConfig, position: LoaderPosition, kept_seed: int | None) -> tuple[Progress, EpochConfig]:
     """`kept_seed` is the seed of persistent workers that go on from the epoch before."""
     resume, dataset, options = position.resume, config.spec.dataset, config.options
     within = resume if resume and resume.started else None
@@ -46,7 +41,8 @@ def open_epoch(config: LoaderConfig, position: LoaderPosition, kept_seed: int | 
     order = order_type(config)(config, number, position.rank_seeds(config), position.has_resumed)
     if resume and not within:
         order.follow(resume.order(config))
-    is_replay = bool(within and not all(map(order.can_take_over, within.saved_cursors())))
+    cursors = [cursor for cursor in within.saved_cursors() if cursor] if within else []
+    is_replay = not order.is_shared and any(cursor.state is None and not cursor.ended for cursor in cursors)
     if options.seed is None:
         position.draws.begin_epoch(config.generator, may_move=not is_replay)
     pipe_seed, base_seed = _draw_seeds(config, order, number, within, kept_seed)
@@ -74,10 +70,7 @@ def open_epoch(config: LoaderConfig, position: LoaderPosition, kept_seed: int | 
         may_be_spent=position.has_resumed,
         fresh_seed=_seed_for_rest_of_stream(config, within) if within and not is_replay else None,
     )
-    progress = Progress(
-        number,
-        order,
-        Position(),
+    start = Start(
         base_seed=base_seed,
         pipe_seed=pipe_seed,
         dataset_epoch=own,
@@ -87,7 +80,7 @@ def open_epoch(config: LoaderConfig, position: LoaderPosition, kept_seed: int | 
         draws_by_rank=draws_by_rank,
         carried=older.put_carried(config, resume.state) if resume else {},
     )
-    return Opening(progress, epoch_config)
+    return Progress(number, order, start), epoch_config
 
 
 def _dataset_epoch(dataset: Any, told: int | None, within: Resume | None) -> tuple[int | None, int | None]:

@@ -152,8 +152,10 @@ class _Field:
 
 
 class Overlap:
-    def __init__(self, width: int) -> None:
-        self._width = width
+    def __init__(self, width: int, ranks: int = 1) -> None:
+        """`ranks`: a framework shares each worker's samples out among so many, so the workers meet less often."""
+        self._width, self._ranks = width, ranks
+        self._looks_first = ranks > 1  # no rank could leave out what another has handed out before the proof
         self._fields: list[_Field] = []
         self._conducts: dict[int, Conduct] = {}
         self._ended: set[int] = set()
@@ -232,7 +234,7 @@ class Overlap:
 
     def verdict(self, *, is_final: bool = False) -> Verdict:
         """`is_final`: no more batches can be waited for. What is not proven by then never holds up a batch again."""
-        is_done = is_final or self.has_ended
+        is_done, self._looks_first = is_final or self.has_ended, self._looks_first and not is_final
         is_uninformed = any(count and worker not in self._conducts for worker, count in enumerate(self.samples))
         if is_uninformed and not is_done and any(map(self.shared, range(len(self._fields)))):  # as after a resume
             return Verdict("wait", is_short=True)
@@ -273,6 +275,8 @@ class Overlap:
 
     def _out_of_step(self, number: int, field: _Field, is_done: bool) -> Verdict:
         tally, has_asked = field.tally, self._any("has_asked")
+        if self._looks_first and tally and not (is_done or has_asked or number or self._has_ending("never")):
+            return Verdict("wait")
         if not tally or not tally.shared or tally.is_chance or self._has_ending("never"):
             return _GO_ON
         if (number or has_asked) and not self.draws_apart:
@@ -284,8 +288,9 @@ class Overlap:
             return _GO_ON
         elif self.is_everywhere(number):
             return Verdict("one", number)
-        elif is_done and not has_asked and tally.has_many_meetings and not self._has_ending("unknown"):
+        elif is_done and not has_asked and not self._has_ending("unknown"):
             # Workers that have ended with few samples in common have each picked some for themselves.
-            is_pick = self.has_ended and 2 * tally.from_several <= tally.samples
-            return _GO_ON if is_pick else Verdict("one", number)
+            is_pick = self.has_ended and 2 * self._ranks * tally.from_several <= tally.samples
+            is_sure = tally.has_many_meetings or (self.has_ended and self._ranks > 1)
+            return Verdict("one", number) if is_sure and not is_pick else _GO_ON
         return _GO_ON if is_done else Verdict("wait")

@@ -9,7 +9,7 @@ from time import perf_counter
 from surefeed._base.errors import Notices
 from surefeed._batches import digests
 from surefeed._batches.spec import BatchResult, Cursor, Reading, ReadingKind
-from surefeed._checkpoint.position import HandedOut, PositionTracker
+from surefeed._checkpoint.position import HandedOut, Progress
 from surefeed._epoch.advice import EpochStarts
 from surefeed._epoch.dispatch import Dispatcher
 from surefeed._epoch.overlap import Overlap, Verdict
@@ -34,16 +34,19 @@ def _bytes_of(result: BatchResult) -> int:
 class Readers:
     """Serves one epoch of a stream that has workers."""
 
-    def __init__(self, dispatcher: Dispatcher, tracker: PositionTracker, starts: EpochStarts, notices: Notices) -> None:
-        self._dispatcher, self._tracker, self._starts, self._notices = dispatcher, tracker, starts, notices
+    def __init__(
+        self, dispatcher: Dispatcher, progress: Progress, starts: EpochStarts, notices: Notices, ranks: int
+    ) -> None:
+        self._dispatcher, self._progress, self._starts, self._notices = dispatcher, progress, starts, notices
         self._width = dispatcher.width
-        self._overlap = Overlap(self._width) if self._width > 1 and tracker.reading.kind == "watched" else None
+        is_watched = self._width > 1 and progress.reading.kind == "watched"
+        self._overlap = Overlap(self._width, ranks) if is_watched else None
         self._counted: set[int] = set()  # the batches that were read ahead
         self._bytes = 0
         self._size = 1  # of a batch
         self._is_sparse = False
-        self._is_whole = tracker.handed_out is not None or not tracker.batches  # every sample handed out is known
-        for earlier in HandedOut.listed(tracker.handed_out) if self._overlap else ():
+        self._is_whole = progress.handed_out is not None or not progress.batches  # every sample handed out is known
+        for earlier in HandedOut.listed(progress.handed_out) if self._overlap else ():
             self._overlap.add(earlier.worker, earlier.digests)  # type: ignore[union-attr]
 
     def admits(self, batch: PendingBatch, result: BatchResult) -> bool:
@@ -52,7 +55,7 @@ class Readers:
             self._starts.note(result)
         if self._overlap and not self._watch(self._overlap, batch, result):
             return False
-        if self._tracker.reading.kind == "copies":
+        if self._progress.reading.kind == "copies":
             return self._is_first_copy(batch, result)
         if not self._overlap and result.digests:
             self._dispatcher.digest_every(0)
@@ -72,7 +75,7 @@ class Readers:
         if result.digests and result.cursor:
             self._bytes += sum(map(len, result.digests)) + _BATCH_OVERHEAD_BYTES // 4
             if result.count and self._is_whole:
-                self._tracker.note_digests(batch.worker, result.cursor.batches, result.digests)
+                self._progress.note_digests(batch.worker, result.cursor.batches, result.digests)
             self._save_effort(overlap)
         return True
 
@@ -97,7 +100,7 @@ class Readers:
             if size > (_SHORT_AHEAD_BYTES if verdict.is_short else _AHEAD_BYTES) or max(overlap.samples) > most_samples:
                 break
         if not verdict.is_short:
-            self._tracker.set_reading(Reading("unwatched"))  # no later epoch waits in vain again
+            self._progress.set_reading(Reading("unwatched"))  # no later epoch waits in vain again
         return overlap.verdict(is_final=True)
 
     def _save_effort(self, overlap: Overlap) -> None:
@@ -106,20 +109,20 @@ class Readers:
             if self._bytes > 2 * _MOST_BYTES:
                 self._stop_watching(overlap)
             return
-        reading = self._tracker.reading
+        reading = self._progress.reading
         is_known = reading.clean_epochs >= (_CLEAN_EPOCHS if overlap.may_shuffle_then_shard else 1)
         if self._bytes >= _MOST_BYTES:
-            self._tracker.set_reading(reading._replace(clean_epochs=_CLEAN_EPOCHS))
+            self._progress.set_reading(reading._replace(clean_epochs=_CLEAN_EPOCHS))
         if is_known:
             self._stop_watching(overlap)
         elif self._bytes >= _MOST_BYTES or not overlap.may_overlap_late:
             self._is_sparse, self._is_whole = True, False
-            self._tracker.keep_digests_after(None)
+            self._progress.keep_digests_after(None)
             self._dispatcher.digest_every(_THEN_EVERY)
 
     def _stop_watching(self, overlap: Overlap) -> None:
         self._overlap = None
-        self._tracker.keep_digests_after(None)
+        self._progress.keep_digests_after(None)
         self._dispatcher.digest_every(0)
         if overlap.is_mostly_repeated:
             self._warn("Most of this stream's samples come from several workers")
@@ -131,28 +134,28 @@ class Readers:
 
     def _cure(self, overlap: Overlap, verdict: Verdict) -> bool:
         """Returns whether the waiting batch is still of use."""
-        tracker, self._overlap = self._tracker, None
+        progress, self._overlap = self._progress, None
         if not self._is_whole:
             self._stop_watching(overlap)
             self._warn("Some of this stream's samples come from several workers")
             return True
-        handed_out = HandedOut.listed(tracker.handed_out)
+        handed_out = HandedOut.listed(progress.handed_out)
         if verdict.action == "copies":
             if len({each.batch for each in handed_out}) < len(handed_out):
                 self._warn("This stream's first samples have come from several workers")
-            tracker.set_reading(Reading("copies", verdict.field))
+            progress.set_reading(Reading("copies", verdict.field))
             self._dispatcher.note_copies()
             return True
         columns = [(each.worker, digests.column_of(each.digests, verdict.field).hex()) for each in handed_out]
         by_worker = tuple("".join(text for at, text in columns if at == worker) for worker in range(self._width))
         kind = "one" if verdict.action == "one" else self._experiment(overlap, verdict.field)
-        tracker.keep_digests_after(None)
+        progress.keep_digests_after(None)
         if kind != "unwatched":
-            self._restart(Reading(kind, verdict.field, ("".join(by_worker),), tracker.batches))
+            self._restart(Reading(kind, verdict.field, ("".join(by_worker),), progress.batches))
         elif overlap.has_own_draws or self._dispatcher.has_kept_workers:  # a replay might give other samples
-            self._restart(Reading(kind, verdict.field, by_worker, tracker.batches))
+            self._restart(Reading(kind, verdict.field, by_worker, progress.batches))
         else:
-            self._restart(Reading(kind), tracker.cursors)
+            self._restart(Reading(kind), progress.cursors)
         if kind == "unwatched" and overlap.is_mostly_repeated:
             self._warn("Most of this stream's samples come from several workers")
         return False
@@ -185,41 +188,41 @@ class Readers:
         return True
 
     def _restart(self, reading: Reading, cursors: tuple[Cursor | None, ...] | None = None) -> None:
-        self._tracker.set_reading(reading)
-        first_worker = self._tracker.next_worker if reading.kind == "unwatched" else 0
+        self._progress.set_reading(reading)
+        first_worker = self._progress.next_worker if reading.kind == "unwatched" else 0
         if cursors is None:
-            self._tracker.forget_cursors()
-        self._dispatcher.restart(reading, self._tracker.cursors, first_worker)
+            self._progress.forget_cursors()
+        self._dispatcher.restart(reading, self._progress.cursors, first_worker)
 
     def _is_first_copy(self, batch: PendingBatch, result: BatchResult) -> bool:
-        tracker, field, cursor = self._tracker, self._tracker.reading.field, result.cursor
+        progress, field, cursor = self._progress, self._progress.reading.field, result.cursor
         if not result.digests or not cursor or result.end:
             return True
-        first = next((each for each in HandedOut.listed(tracker.handed_out) if each.batch == cursor.batches), None)
+        first = next((each for each in HandedOut.listed(progress.handed_out) if each.batch == cursor.batches), None)
         if first is None:
-            tracker.note_digests(batch.worker, cursor.batches, result.digests)
+            progress.note_digests(batch.worker, cursor.batches, result.digests)
             return True
         own, theirs = digests.column_of(result.digests, field), digests.column_of(first.digests, field)
         if own != theirs:
-            tracker.set_reading(Reading())
-            tracker.keep_digests_after(None)
+            progress.set_reading(Reading())
+            progress.keep_digests_after(None)
             if own[:8] == theirs[:8]:
                 self._warn("Where this stream's workers part, some samples come from several of them")
             return True
-        tracker.note_cursor(batch.worker, cursor)
-        tracker.pass_over(batch)
-        tracker.keep_digests_after(min(each.batches if each else 0 for each in tracker.cursors))
+        progress.note_cursor(batch.worker, cursor)
+        progress.pass_over(batch)
+        progress.keep_digests_after(min(each.batches if each else 0 for each in progress.cursors))
         self._dispatcher.release(batch)
         return False
 
     def finish(self) -> None:
         """Every worker's stream has ended. What this epoch has proved holds for the later ones."""
-        tracker, overlap = self._tracker, self._overlap
-        if tracker.reading.kind == "copies" and len({each and each.samples for each in tracker.cursors}) == 1:
-            tracker.set_reading(Reading("one"))
+        progress, overlap = self._progress, self._overlap
+        if progress.reading.kind == "copies" and len({each and each.samples for each in progress.cursors}) == 1:
+            progress.set_reading(Reading("one"))
         elif overlap and overlap.is_mostly_repeated:
             if not self._is_sparse and overlap.is_everywhere(0):
-                tracker.set_reading(Reading("one"))
+                progress.set_reading(Reading("one"))
             self._stop_watching(overlap)
-        elif overlap and tracker.reading.kind == "watched":
-            tracker.set_reading(Reading(clean_epochs=tracker.reading.clean_epochs + 1))
+        elif overlap and progress.reading.kind == "watched":
+            progress.set_reading(Reading(clean_epochs=progress.reading.clean_epochs + 1))

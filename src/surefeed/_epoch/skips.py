@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from surefeed._base.errors import add_note, warn
 from surefeed._batches.spec import BatchResult, Key, Located
-from surefeed._checkpoint.position import PositionTracker
+from surefeed._checkpoint.position import Progress
 from surefeed._config import LoaderConfig
 from surefeed._epoch.counters import Counters
 from surefeed._epoch.schedule import PendingBatch
@@ -17,19 +17,19 @@ _LAST_RESORTS = 16
 class SkipBudget:
     """An epoch's `max_skipped_samples`."""
 
-    def __init__(self, limit: int, tracker: PositionTracker, counters: Counters) -> None:
-        self._limit, self._tracker, self._counters = limit, tracker, counters
+    def __init__(self, limit: int, progress: Progress, counters: Counters) -> None:
+        self._limit, self._progress, self._counters = limit, progress, counters
 
     @property
     def has_room(self) -> bool:
-        return self._tracker.skipped < self._limit
+        return self._progress.skipped < self._limit
 
     def allows(self, sample: Located) -> bool:
-        return self.has_room or sample.identity in self._tracker.skipped_samples
+        return self.has_room or sample.identity in self._progress.skipped_samples
 
     def spend(self, batch: PendingBatch, result: BatchResult) -> BaseException | None:
         """Warn of each of a batch's bad samples, once an epoch. Returns the error to raise, if one is too many."""
-        skips, tracker = sorted(batch.skips + result.skips, key=lambda skip: skip.place), self._tracker
+        skips, progress = sorted(batch.skips + result.skips, key=lambda skip: skip.place), self._progress
         for skip in skips:
             if not self.allows(skip.sample):
                 error = failures.revive(skip.error, batch.worker)
@@ -37,11 +37,11 @@ class SkipBudget:
                     error, f"max_skipped_samples={self._limit} is used up in this epoch. Raise it, or mend the data."
                 )
                 return error
-            if skip.sample.identity not in tracker.skipped_samples:
+            if skip.sample.identity not in progress.skipped_samples:
                 cause = skip.error.summary if isinstance(skip.error, Failure) else summarize(skip.error)
-                tracker.note_skipped(skip.sample.identity)
+                progress.note_skipped(skip.sample.identity)
                 self._counters.add_skipped(skip.sample, cause)
-                warn(f"Skipped sample {skip.sample} ({tracker.skipped} of at most {self._limit}). {cause}")
+                warn(f"Skipped sample {skip.sample} ({progress.skipped} of at most {self._limit}). {cause}")
         return None
 
 

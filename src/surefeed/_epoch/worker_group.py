@@ -54,6 +54,7 @@ class _Place:
         self.seconds = 0.0  # that its batches of this epoch took, and so what a replay would
         self.is_starting = not has_history
         self.old_start = 0
+        self.is_successor = False  # it replays what a worker before it has given
         self.config: EpochConfig | None = None  # what its process was last told
 
 
@@ -168,6 +169,8 @@ class WorkerGroup:
         place = self._places[worker]
         place.has_produced = True
         if result.cursor:
+            if result.cursor.anchor is None and place.cursor and place.cursor.anchor:
+                result.cursor = result.cursor._replace(anchor=place.cursor.anchor)
             place.cursor = result.cursor
             place.seconds += result.fetch_seconds
 
@@ -182,6 +185,9 @@ class WorkerGroup:
         generators, self._stopped = self._stopped if self.are_kept else {}, {}
         self.executor = self.ladder.open(self.ladder.rung, self.width, one_key)
         self.begin(cursors, reading, generators)
+
+    def is_successor(self, worker: int) -> bool:
+        return self._places[worker].is_successor
 
     def try_other_start(self, worker: int) -> bool:
         """A replay from a state of format 3 has given other samples. Returns False if no other start is left to try."""
@@ -200,6 +206,12 @@ class WorkerGroup:
         """A successor goes on with its predecessor's draws if it can. It never repeats them."""
         place = self._places[worker]
         place.is_starting = self.are_processes
+        cursor = place.cursor
+        if place.has_produced and cursor and cursor.anchor and not cursor.is_trusted and not cursor.ended:
+            # Nobody has asked us to rely on the stream's own state. So it is replayed, and checked by its samples.
+            place.cursor, place.is_successor = cursor._replace(state=None), True
+            self._tell_epoch(worker, None if cursor.anchor.state else generators)
+            return
         if self._config.options.seed is not None or not (place.has_produced or place.has_history):
             first = place.config
             self._tell_epoch(worker, first and first.generators, first and first.fresh_seed)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from surefeed._base import integrations
+from surefeed._base.collector import collector_paused
 from surefeed._batches.spec import DatasetSpec
 from surefeed._executors import scratch
 from surefeed._introspection import origins, reach
@@ -105,7 +106,8 @@ def _is_own_frame(frame: types.FrameType) -> bool:
 def _used_by(frame: types.FrameType) -> Iterator[Any]:
     """Yield a frame's variables, the globals that its code names, and the attributes of those that it names."""
     facts = facts_of(frame.f_code)
-    values = [*dict(frame.f_locals).values(), *map(frame.f_globals.get, facts.globals)]
+    with collector_paused():
+        values = [*dict(frame.f_locals).values(), *map(frame.f_globals.get, facts.globals)]
     yield from values
     for attributes in map(attributes_of, values):
         yield from (attributes[name] for name in facts.names if name in attributes)

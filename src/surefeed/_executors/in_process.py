@@ -4,11 +4,11 @@ import collections
 import contextlib
 import os
 import queue
-import sys
 import threading
 import traceback
 
 from surefeed._base import torch_internals
+from surefeed._batches import seeds
 from surefeed._batches.concurrent_fetch import ConcurrentFetcher
 from surefeed._batches.kinds import concurrent_for, fetcher_for
 from surefeed._batches.spec import BatchRequest, BatchResult, DatasetSpec, EpochConfig
@@ -16,6 +16,7 @@ from surefeed._batches.status import Stage, WorkerStatus
 from surefeed._executors.handle import Report
 from surefeed._executors.protocol import Event, Fault, Leftovers, Usage
 from surefeed._transport.messages import Answer, DigestEvery
+from surefeed._worker.lost_threads import frames_of_other_threads
 
 
 class InProcessExecutor:
@@ -42,7 +43,8 @@ class InProcessExecutor:
         torch_internals.shard_pipe(fetcher.spec.dataset, config.world_size, config.rank)
         config = config._replace(dataset_epoch=None)  # this copy has been told already
         fetcher.configure(config)
-        with fetcher.keeping_generators():
+        anchor = config.cursor.anchor if config.cursor and not config.cursor.state else None
+        with seeds.preserved() if anchor and anchor.generators else fetcher.keeping_generators():
             fetcher.begin(config)
         self._concurrent = concurrent_for(fetcher, lambda: done.put(None), in_worker=False)
 
@@ -94,10 +96,10 @@ class InProcessExecutor:
         return [result]
 
     def report(self, worker: int) -> tuple[str, Report]:
-        frames, stacks = sys._current_frames(), []
-        for thread in threading.enumerate():
-            if thread.name.startswith("surefeed-") and thread.ident in frames:
-                stack = traceback.extract_stack(frames[thread.ident])
+        stacks = []
+        for thread, frames in frames_of_other_threads():
+            if thread.name.startswith("surefeed-"):
+                stack = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in reversed(frames))
                 if stack[-1].name not in ("_serve", "_take_all"):
                     stacks.append("".join(traceback.format_list(stack[-6:])).rstrip())
         activity = self._fetcher.status.read()

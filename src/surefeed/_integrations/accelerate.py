@@ -6,17 +6,19 @@ there on its own hooks for stateful loaders serve: `save_state` and `load_state`
 """
 
 import functools
+import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from surefeed._base import torch_internals
 from surefeed._base.callers import frames_in
 from surefeed._base.integrations import Integration, is_instance
 from surefeed._introspection import reach
-from surefeed._loader import DataLoader, hand_on
+from surefeed._loader import DataLoader, hand_on, read
+from surefeed._order.samplers import nested
 
 _MODULE = "accelerate.data_loader"
 
@@ -27,22 +29,55 @@ class _Prepared(DataLoader[Any]):
     adapter: "weakref.ref[Any] | None" = None
     whole: "weakref.ref[Any] | None" = None  # the adapter whose epoch this one finishes, after `skip_first_batches`
     _states_asked = 0
+    _passes_skipped = 0  # whole passes of a stream that `skip_first_batches` has gone through, unseen by the script
 
     def serve(self, adapter: Any, source: Any, *, chose_prefetch: bool, is_shared_out: bool) -> None:
         """`source` is the loader whose arguments this one was built from, if that is one of ours."""
         self.adapter, self.whole = weakref.ref(adapter), getattr(source, "adapter", None)
-        self._chose_prefetch = chose_prefetch
+        self._chose_prefetch, position = chose_prefetch, self._loader_state.position
         if is_shared_out and torch_internals.kind_of(self) == "stream":
-            self._loader_state.position.leave_sharding_to_framework()
+            position.leave_sharding_to_framework()
+        theirs = source._loader_state.position if source is not None else None
+        if theirs and theirs.resume and theirs.resume.started:
+            if read(source).options.seed is None:  # only the state knows the epoch's order
+                theirs.resume_from_start()
+                samplers = [*map(id, nested(torch_internals.index_sampler(source)))]
+                own = map(id, nested(torch_internals.index_sampler(self)))
+                position.take_order_from(theirs, [samplers.index(key) if key in samplers else None for key in own])
+            theirs.drop_resume()
 
     def __iter__(self) -> Any:
         adapter = self.adapter() if self.adapter else None
-        if adapter is not None:
-            self._loader_state.position.follow_count(adapter.iteration)
-            if self.whole and (whole := self.whole()) is not None:
-                whole.iteration = adapter.iteration + 1
         self._states_asked = 0
+        if adapter is None:
+            return super().__iter__()
+        self._loader_state.position.follow_count(adapter.iteration)
+        if self._passes_skipped:
+            self.set_epoch(adapter.iteration + self._passes_skipped)
+        whole = self.whole() if self.whole else None
+        if whole is not None:
+            whole.iteration = adapter.iteration + 1
+        if whole is not None and adapter.skip_batches and read(self).options.seed is not None:
+            return self._through_later_passes(adapter, whole.base_dataloader)
         return super().__iter__()
+
+    def _through_later_passes(self, adapter: Any, whole: "_Prepared") -> Iterator[Any]:
+        """The `Trainer` asks to skip every step that it has taken on a stream with no length, in whichever pass."""
+        turns = adapter.state.num_processes if _dispatches(adapter) and not adapter.split_batches else 1
+        steps_left = adapter.skip_batches
+        for passes in itertools.count(1):
+            count = 0
+            for count, batch in enumerate(super().__iter__(), 1):  # noqa: B007
+                yield batch
+            steps = count // turns if adapter._drop_last else -(-count // turns)
+            if not count or steps > steps_left or (steps == steps_left and passes == 1):
+                return
+            steps_left -= steps
+            if count % turns:  # the next pass must begin a step, so this one's last is filled, and skipped too
+                yield from [batch] * (-count % turns)
+                adapter.skip_batches += bool(adapter._drop_last)
+            whole._passes_skipped = passes
+            self.set_epoch(adapter.iteration + passes)
 
     def is_first_of(self, turns: int) -> bool:
         """Count one question for the state. Say whether it is the first of a round of this many."""
@@ -96,6 +131,10 @@ def _state_dict(stock: Any, adapter: Any) -> Any:
 
 def _load_state_dict(stock: Any, adapter: Any, state_dict: dict[str, Any]) -> None:
     stock(adapter, state_dict)
+    position, config = adapter.base_dataloader._loader_state.position, read(adapter.base_dataloader)
+    # `seed` is how a script asks for its position. Any other skips by itself, and gets only the epoch's order.
+    if position.is_unasked and (config.options.seed is None or (config.auto and config.has_drawn_seed)):
+        position.resume_from_start()
     adapter.dl_state_dict = adapter.base_dataloader.state_dict()
     adapter.iteration = adapter.dl_state_dict["epoch"]
 
@@ -140,9 +179,16 @@ class Support(Integration):
                 thing.__surefeed_shards__().leave_to_framework()
         source = vars(self._read).pop("loader", type(None))()
         is_source = source is not None and source.collate_fn == given.get("collate_fn")
-        if is_source and any(source.dataset is each for each in (dataset, getattr(dataset, "dataset", None))):
+        # `prepare()` wraps a stream, or makes a new one of some of a Hugging Face stream's shards.
+        is_of_shards = is_instance(dataset, "datasets", "IterableDataset") and type(
+            getattr(source, "dataset", None)
+        ) is type(dataset)
+        if is_source and (
+            is_of_shards or any(source.dataset is each for each in (dataset, getattr(dataset, "dataset", None)))
+        ):
             arguments = hand_on(source)
         elif self._installed and self._installed.options.seed is not None and given.get("generator") is None:
+            source = None
             arguments = self._installed.arguments(
                 dataset, given.get("batch_size") or getattr(batch_sampler, "batch_size", None)
             )

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from surefeed._base import torch_internals
 from surefeed._base.integrations import Handle, Integration
 from surefeed._shipping.packer import Packer
 
@@ -21,11 +22,14 @@ class Support(Integration):
     def follow_epoch(self, dataset: Any, epoch: int) -> None:
         """`set_epoch` writes to a tensor, whose count of writes shows whether the program has called it."""
         for stream in _streams(dataset):
-            writes = getattr(stream._epoch, "_version", None)
-            is_untold = writes is not None and (writes, stream.epoch) == vars(stream).get("_followed", (0, 0))
-            if is_untold and _has_buffer(stream._ex_iterable):
-                stream.set_epoch(epoch)
-                stream._followed = stream._epoch._version, epoch
+            is_tensor = isinstance(stream._epoch, torch.Tensor)
+            if not is_tensor or not _has_buffer(stream._ex_iterable):
+                continue
+            writes = torch_internals.writes_to(stream._epoch) or 0
+            if (writes, stream.epoch) == vars(stream).get("_followed", (0, 0)):
+                with torch.inference_mode(stream._epoch.is_inference()):
+                    stream.set_epoch(epoch)
+                stream._followed = torch_internals.writes_to(stream._epoch) or 0, epoch
 
     def state_loses_rows(self, dataset: Any) -> bool:
         """Its state leaves out the rows that wait in a shuffle buffer."""

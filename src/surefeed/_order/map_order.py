@@ -27,7 +27,7 @@ from surefeed._base.generator_states import (
     set_generator_state,
 )
 from surefeed._batches import naming, seeds, states
-from surefeed._batches.spec import Cursor, Key, name_index
+from surefeed._batches.spec import Cursor, Key, State, name_index
 from surefeed._batches.status import WHOLE_BATCH
 from surefeed._batches.stream_fetcher import OtherOrder
 from surefeed._config import LoaderConfig
@@ -57,6 +57,9 @@ class MapOrder(Order):
         self._stateful = False
         self._has_moved_on = False  # starting the sampler has changed more in it than its generators
         self._draws: SamplerDraws | None = None
+        self._cheap = states.CheapStates()
+        self._recent: dict[int, Key] = {}  # by position, while `keeps_keys`
+        self._drawn: int | None = 0  # keys that the sampler has given; None while it gives one
 
     def _may_draw(self) -> bool:
         """From the global generators."""
@@ -185,7 +188,7 @@ class MapOrder(Order):
             shuffle.clock = Clock()
             shuffle.clock.set(self._epoch << 32)
         self.origin = self.origin or self.capture()
-        start, sampler = skip * (self._batch_size or 1), self._sampler
+        start, sampler, self._drawn = skip * (self._batch_size or 1), self._sampler, skip
         self._start_draws()
         if self.earlier:
             epoch = self.origin.epochs[self._batch_size is not None] or 0
@@ -215,6 +218,10 @@ class MapOrder(Order):
                 with self._drawing():
                     self._iterator, self._stateful = states.resume(self._sampler, saved.state, iter), True
                 self.state, self.exhausted = saved.state, saved.exhausted
+                self._drawn = batches + len(saved.keys)
+                if saved.keys:
+                    self._peeked, self._recent = saved.keys[::-1], dict(enumerate(saved.keys, batches))
+                    self.state, self.keeps_keys = None, True
                 return
             self._open(max(batches - 1, 0), keeps_skipped=not is_stock(self._config.index_sampler))
             last = self.draw() if batches else None
@@ -262,6 +269,7 @@ class MapOrder(Order):
             return END
         if self._iterator is None:
             self._open()
+        position, self._drawn = self._drawn or 0, None
         if self._draws is None:
             key = self._next_key()
         else:
@@ -274,9 +282,24 @@ class MapOrder(Order):
                 self._may_be_spent, self._iterator, self.exhausted, self.origin = False, None, False, None
                 return self.draw()
             self._may_be_spent = False
-            self.state = states.snapshot(self._sampler, self._iterator)
+            self.state = None if self.keeps_keys else self._cheap.take(self._sampler, self._iterator)
+            self.keeps_keys = self.keeps_keys or not self._cheap.is_cheap
+            if self.keeps_keys and key is not END:
+                self._recent[position] = key
         self.exhausted = self.exhausted or key is END
+        self._drawn = position + (key is not END)
         return key
+
+    def forget_keys_before(self, position: int) -> None:
+        for old in list(itertools.takewhile(position.__gt__, self._recent)):
+            del self._recent[old]
+
+    def state_before(self, position: int) -> tuple[State, list[Key], bool]:
+        recent, drawn = self._recent.copy(), self._drawn
+        if drawn is None or not all(at in recent for at in range(position, drawn)):  # the order is then drawn again
+            return None, [], False
+        keys = [recent[at] for at in range(position, drawn)]
+        return states.snapshot(self._sampler, self._iterator), keys, self.exhausted
 
 
 def _plain_values(sampler: Any) -> dict[str, Any]:

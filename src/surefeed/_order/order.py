@@ -27,6 +27,7 @@ class SavedOrder(NamedTuple):
     check: int | None  # of that batch's key
     same_rank: bool  # it was saved by the rank that loads it
     is_seeded: bool  # `seed` has reached the sampler, which it did not in format 1
+    keys: list[Key]  # that the sampler had given beyond that batch, when its state was taken
     earlier: tuple[Stretch, ...]  # parts of the epoch that ran on other ranks
 
 
@@ -37,6 +38,7 @@ class Order(abc.ABC):
     earlier: tuple[Stretch, ...] = ()
     state: State = None  # the sampler's own, after the last draw
     exhausted = False
+    keeps_keys = False  # the sampler's state is costly, so `state_before` must be asked instead
     is_shared: ClassVar[bool]  # there is one order for all workers, so a batch has a position in it
 
     def __init__(
@@ -66,6 +68,13 @@ class Order(abc.ABC):
     @abc.abstractmethod
     def draw(self) -> Key:
         """The next key, or END."""
+
+    def forget_keys_before(self, position: int) -> None:
+        return
+
+    def state_before(self, position: int) -> tuple[State, list[Key], bool]:
+        """Return the sampler's state now, its keys from this position on, and whether it has ended."""
+        return None, [], False
 
     def peek(self) -> Key:
         """Return what `draw` will give next."""

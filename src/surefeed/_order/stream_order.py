@@ -47,4 +47,4 @@ class StreamOrder(Order):
         return f"{what} of stream {worker}"
 
     def can_take_over(self, cursor: Cursor | None) -> bool:
-        return cursor is None or states.is_exact(cursor.state) or cursor.ended
+        return cursor is None or states.is_exact(cursor.state) or cursor.anchor is not None or cursor.ended

@@ -28,8 +28,14 @@ class WirePickler(cloudpickle.Pickler):
         copyreg.dispatch_table,  # type: ignore[attr-defined]
     )
 
-    def __init__(self, buffer_callback: Callable[[Any], bool] | None = None, *, lend: bool = False) -> None:
-        self._file = io.BytesIO()
+    def __init__(
+        self,
+        buffer_callback: Callable[[Any], bool] | None = None,
+        *,
+        lend: bool = False,
+        file: io.BytesIO | None = None,
+    ) -> None:
+        self._file = io.BytesIO() if file is None else file
         self._lend = lend
         self.lent: dict[str, Any] = {}  # by token
         self.tensors: list[torch.Tensor] = []  # those of the latest dump

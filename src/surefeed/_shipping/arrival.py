@@ -12,10 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from surefeed._base import integrations, worker_context
+from surefeed._base.collector import collector_paused
 from surefeed._base.memory import Mapping
 from surefeed._batches.spec import DatasetSpec
 from surefeed._shipping.descriptors import Received, received
-from surefeed._shipping.payload import TAIL, Manifest, collector_paused
+from surefeed._shipping.payload import TAIL, Manifest
 from surefeed._shipping.process import settings, snapshots
 from surefeed._shipping.process.describe import describe
 

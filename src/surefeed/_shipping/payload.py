@@ -7,19 +7,19 @@ The file holds the dump, then the large buffers, which workers map copy-on-write
 import contextlib
 import errno
 import functools
-import gc
 import io
 import os
 import pickle
 import struct
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from surefeed._base import memory, system
+from surefeed._base.collector import collector_paused
 from surefeed._base.integrations import Setting
 from surefeed._batches.spec import DatasetSpec
 from surefeed._introspection import origins, reach
@@ -71,18 +71,6 @@ class Importer(Protocol):
 
     def load(self, modules: set[str]) -> None:
         """Import these in a clean process, and add what is new there to the baseline."""
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """A million new objects would set off collection after collection."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class Payload:

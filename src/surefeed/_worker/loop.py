@@ -32,6 +32,7 @@ from surefeed._worker.patching import Patching
 from surefeed._worker.seeding import Seeding
 from surefeed._worker.sender import ForkChecks, Sender
 from surefeed._worker.stream_reader import StreamReader
+from surefeed._worker.written_files import WrittenFiles
 
 _UNCHECKED = ForkChecks()
 _REST_SECONDS = 2.0  # between epochs, after which free slabs are given back
@@ -89,6 +90,7 @@ class _Loop:
             self._reader = self._fetcher.observer = StreamReader(spec)
         self._sender = Sender(link, self._fetcher, record, checks)
         self._patching: Patching | None = None
+        self._written: WrittenFiles | None = None
         self._concurrent: ConcurrentFetcher | None = None
         self._init_error: Exception | None = None
         self._begin_error: Exception | None = None
@@ -198,6 +200,7 @@ class _Loop:
         if not self._begun:
             self._begun = True
             self._initialize(config)
+            self._written = WrittenFiles(self._status) if config.options.max_restarts else None
         self._begin_error = self._init_error
         if config.generators:
             generator_log.restore(config.generators, at_start=True)
@@ -237,8 +240,9 @@ class _Loop:
         except Exception as error:  # it stands in for each of this epoch's batches
             errors.add_note(error, "Raised at the start of the epoch, before any sample.")
             self._begin_error = error
-        with reader.own_generators() if reader else contextlib.nullcontext():
-            self._seeding.go_on(config)
+        if not (is_replay and config.cursor and config.cursor.anchor and config.cursor.anchor.state):
+            with reader.own_generators() if reader else contextlib.nullcontext():
+                self._seeding.go_on(config)
         if (config.generators or config.fresh_seed is not None) and not is_replay:
             self._sender.log_generators()  # should this worker die at once, its successor goes on from the same states
 
@@ -258,6 +262,8 @@ class _Loop:
             os.read(self._woken.fd, 1 << 16)
             self._send_finished()
         self._sender.send(request, self._fetcher.make(request))
+        if self._written and not self._reader:  # a stream may fill one cache file through the whole epoch
+            self._written.forget_all()
 
     def _close_concurrent(self) -> None:
         if self._concurrent is not None:

@@ -6,10 +6,10 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from surefeed._base import system
+from surefeed._base.collector import collector_paused
 from surefeed._introspection import origins
 from surefeed._pickling.failures import summarize
 
@@ -26,11 +26,13 @@ _SAYS_IT_WAS_FORKED = re.compile(
 _NAMES_CUDA = re.compile(r"\b(cuda|cublas|cudnn|cufft|curand|cusolver|cusparse|nvjpeg|nvrtc)(?![/\\])", re.I)
 
 
-def frames_of_other_threads() -> Iterator[tuple[threading.Thread, list[types.FrameType]]]:
-    frames = sys._current_frames()
-    for thread in threading.enumerate():
-        if thread is not threading.current_thread() and thread.ident in frames:
-            yield thread, [frame for frame, _ in traceback.walk_stack(frames[thread.ident])]
+def frames_of_other_threads() -> list[tuple[threading.Thread, list[types.FrameType]]]:
+    """Return each other thread with its frames, innermost first."""
+    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
+    with collector_paused():
+        tops = sys._current_frames()
+        running = [(thread, tops[thread.ident]) for thread in others if thread.ident in tops]
+        return [(thread, [frame for frame, _ in traceback.walk_stack(top)]) for thread, top in running]
 
 
 def _package(frame: types.FrameType) -> str:

@@ -69,8 +69,6 @@ class Sender:
             self._report_errors(request, result, extras)
         if result.end:
             extras["end"] = True
-        if result.cursor:
-            extras["cursor"] = result.cursor
         if result.tail:
             extras["tail"] = result.tail
         if result.retries:
@@ -89,10 +87,11 @@ class Sender:
             extras["has_other_order"] = True
         if self._memory and (size := self._memory.measure(began)):
             extras["private_bytes"], limit = size, self._memory.limit
-            self.is_done = extras["is_last"] = (
-                limit is not None and size > limit and self._fetcher.can_hand_over(result)
-            )
-        if self._logs_generators and self._fetcher.can_hand_over(result):  # else a successor replays from the start
+            self.is_done = extras["is_last"] = limit is not None and size > limit and self._fetcher.hand_over(result)
+        if result.cursor:
+            extras["cursor"] = result.cursor
+        is_replayed = result.cursor is not None and result.cursor.check is not None and not result.cursor.is_trusted
+        if self._logs_generators and not is_replayed:  # else a successor replays from the start, or from an anchor
             self._generators.after_batch(began, surely=self.is_done)
         self._link.slabs.end_batch()
         fields = request.number, payload, places, result.count, result.started, result.fetch_seconds

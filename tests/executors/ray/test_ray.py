@@ -181,19 +181,20 @@ def test_a_node_that_is_lost_while_an_actor_starts_is_one_restart(ray_nodes, tmp
             num_cpus=0, resources={"early": 1}, node_ip_address="127.0.0.1", object_store_memory=1 << 27
         )
 
-    def lose(node):
-        while not (tmp_path / "starting").exists():
-            time.sleep(0.05)
-        ray_nodes.remove_node(node, allow_graceful=False)
-        add_node()
+    def read():
+        rows.extend(flat(DataLoader(range(3), num_workers=1, max_restarts=1, cluster=where)))
 
     hook = f"import os, time\nif not os.path.exists(path := {str(tmp_path / 'starting')!r}):\n"
     (tmp_path / "sitecustomize.py").write_text(hook + "    open(path, 'w'), time.sleep(20)\n")
     environment = {"env_vars": {"PYTHONPATH": str(tmp_path)}}
-    (thread := threading.Thread(target=lose, args=(add_node(),), daemon=True)).start()
-    where = RayCluster(num_cpus=0, resources={"early": 1}, runtime_env=environment)
+    where, rows, node = RayCluster(num_cpus=0, resources={"early": 1}, runtime_env=environment), [], add_node()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", LoaderWarning)
-        assert flat(DataLoader(range(3), num_workers=1, max_restarts=1, cluster=where)) == [0, 1, 2]
-    thread.join(30)
+        (thread := threading.Thread(target=read, daemon=True)).start()  # only the main thread can add a node
+        while thread.is_alive() and not (tmp_path / "starting").exists():
+            time.sleep(0.05)
+        ray_nodes.remove_node(node, allow_graceful=False)
+        add_node()
+        thread.join(120)
+    assert rows == [0, 1, 2]
     assert not thread.is_alive()
