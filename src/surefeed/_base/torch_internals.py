@@ -23,7 +23,7 @@ def stock_collate() -> Callable[[Any], Any]:
 
 
 def stock_collate_of(kind: str) -> Callable[..., Any]:
-    """`kind` is "tensor", "numpy_array", "int" or "float"."""
+    """`kind` is "tensor", "numpy_array", "numpy_scalar", "int", "float" or "str"."""
     return getattr(_utils("collate"), f"collate_{kind}_fn")
 
 
@@ -257,6 +257,13 @@ def has_global_hooks() -> bool:
     """Say whether a hook runs at the call of every `nn.Module`."""
     hooks = torch.nn.modules.module
     return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Say whether a call of the module does more than its `forward`."""
+    is_compiled = getattr(module, "_compiled_call_impl", None) is not None
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or is_compiled or has_global_hooks())
 
 
 def writes_to(tensor: torch.Tensor) -> int | None:

@@ -16,6 +16,10 @@ LARGE_BYTES = 32 * 1024
 _WORTH_A_LOOK_BYTES = 8 * 1024  # to check a smaller sample takes longer than to copy it once more
 
 
+_NUMPY_SCALARS = frozenset((np.int64, np.int32, np.uint8, np.float32, np.float64, np.bool_))
+_STOCK_ROWS = 7  # in torch's collate table
+
+
 class Collated(Sequence[Any]):
     """Samples that already stand in a batch, which default collation hands on as it is."""
 
@@ -115,6 +119,11 @@ def stack_tensors(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torc
         return stack_tensors(list(samples))
 
 
+def _resizable(array: np.ndarray) -> torch.Tensor:
+    """A tensor in NumPy's memory can't grow in place. A worker's batch is copied anyway."""
+    return torch.from_numpy(array) if worker_context.current() else torch.from_numpy(array).clone()
+
+
 def _stack_arrays(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
     first = samples[0]
     dtype, shape = first.dtype, first.shape
@@ -132,7 +141,7 @@ def _stack_arrays(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torc
         type(sample) is np.ndarray and sample.dtype is dtype and sample.shape == shape for sample in samples
     ):
         if is_small:
-            return torch.from_numpy(np.array(samples, dtype, order="C"))
+            return _resizable(np.array(samples, dtype, order="C"))
         batch = empty_batch(len(samples), first)
         np.concatenate(samples, out=batch.numpy().reshape(-1, *shape[1:]))
         return batch
@@ -202,6 +211,11 @@ def _collate_by_table(samples: Sequence[Any]) -> Any:
     return torch_internals.collate_with(samples, collate_fn_map=table)
 
 
+def _has_stock_scalars() -> bool:
+    table = torch_internals.collate_table()
+    return len(table) <= _STOCK_ROWS and torch_internals.stock_collate_of("numpy_scalar") in table.values()
+
+
 def _collate(samples: Sequence[Any]) -> Any:
     first = samples[0]
     kind = type(first)
@@ -219,9 +233,13 @@ def _collate(samples: Sequence[Any]) -> Any:
         return _stack_arrays(samples)
     if (kind is int or kind is float) and len(set(map(type, samples))) == 1:
         try:
-            return torch.from_numpy(np.array(samples, np.int64 if kind is int else np.float64))
+            return _resizable(np.fromiter(samples, np.int64 if kind is int else np.float64, len(samples)))
         except OverflowError:
             pass
+    if kind in _NUMPY_SCALARS and len(set(map(type, samples))) == 1 and _has_stock_scalars():
+        return _resizable(np.fromiter(samples, kind, len(samples)))
+    if kind is str and torch_internals.collate_table().get(str) is torch_internals.stock_collate_of("str"):
+        return samples
     return _join_placed(samples) if kind is Placed else _collate_by_table(samples)
 
 

@@ -17,6 +17,7 @@ from surefeed._batches.retries import Retrier, may_pass
 from surefeed._batches.sample_runner import Raised
 from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Key, Located, name_index
 from surefeed._batches.status import SINCE
+from surefeed._fastpath import entry
 from surefeed._introspection.objects import length_of
 
 
@@ -137,16 +138,20 @@ class MapFetcher(Fetcher):
         finally:
             self.note_state(result)
             if self._planned:
+                self._planned.note_batch_done()
                 result.plan = self._planned.news()
 
     def _fill_by_plan(self, indices: Key, result: BatchResult) -> bool:
         assert self._planned
-        result.batch = self._planned.make(indices)
-        if result.batch is None:
+        made = self._planned.make(indices)
+        if made is None:
             return False
-        result.count, result.fetch_seconds = len(indices), perf_counter() - result.started
         if self._planned.reads_files:
             self.note_slow(result, self._durations(result, len(indices)), indices)
+        if type(made) is entry.Samples:
+            self.collate(result, made.values, indices)
+        else:
+            result.batch, result.count, result.fetch_seconds = made, len(indices), perf_counter() - result.started
         return True
 
     def _read_each(self, indices: list[Key], omit: tuple[int, ...]) -> tuple[list[Any], bool]:

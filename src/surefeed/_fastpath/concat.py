@@ -1,81 +1,96 @@
 """A `ConcatDataset`: each part gets a plan of its own, and their columns are merged."""
 
 import operator
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from surefeed._fastpath import outputs
-from surefeed._fastpath.plan import Builder, Node, Run, Tools, Unfit
+from surefeed._fastpath import columns, gather, graph
+from surefeed._fastpath.draws import draw_words
+from surefeed._fastpath.graph import Batched, Node, Unfit
+from surefeed._fastpath.recorder import nodes_in, rebuilt
+from surefeed._fastpath.run import Run, Schedule, Tools
 from surefeed._fastpath.symbols import GaveUp, proxy_of
-from surefeed._fastpath.values import Value, form_of
+from surefeed._fastpath.values import Value
+
+if TYPE_CHECKING:
+    from surefeed._fastpath.tracer import Trace
 
 _MOST_PARTS = 16
 
 
-def _form(value: Value) -> Any:
-    strides = value.example.stride() if value.is_tensor and value.example.ndim > 2 else None
-    return (
-        type(value.example),
-        value.is_stacked and form_of(value.example),
-        strides,
-        getattr(value.example, "is_cuda", 0),
-    )
+def _layout(part: Any) -> Any:
+    """Return what must be the same in the samples of all parts."""
+    if (fields := graph.fields_of(part)) is not None:
+        return [(key, _layout(each)) for key, each in fields.items()]
+    if (items := graph.items_of(part)) is not None:
+        return part.kind, [*map(_layout, items)]
+    if type(part) is not Node:
+        return type(part), part
+    has_strides = part.form and len(part.form[1]) > 2
+    return part.kind, part.form, has_strides and columns.strides_of(part.example), getattr(part.example, "is_cuda", 0)
 
 
-def sample_of(trace: Builder, dataset: Any, index: Any, new_trace: Callable[..., Any]) -> Any:
-    guards = trace.guards
+def _merged(pieces: list[Any], order: np.ndarray, example: Any) -> Any:
+    """Return the column that has the pieces' samples, each at its place."""
+    if all(isinstance(piece, columns.ARRAYS) for piece in pieces):
+        join: Any = torch.cat if isinstance(pieces[0], torch.Tensor) else np.concatenate
+        return join(pieces)[order]
+    items = [each for piece in pieces for each in (piece if type(piece) is list else columns.unstacked(piece, example))]
+    return [items[place] for place in order]
+
+
+def sample_of(trace: "Trace", dataset: Any, index: Any) -> Any:
+    guards, facts = trace.guards, trace.facts
     parts = guards.same(getattr, dataset, "datasets")
     ends = np.array(guards.equal(lambda: list(dataset.cumulative_sizes)))
-    if not isinstance(index, Value) or index.is_tensor or guards.equal(len, parts) > _MOST_PARTS:
+    if (
+        not isinstance(index, Value)
+        or type(index.example) not in (int, np.int64)
+        or guards.equal(len, parts) > _MOST_PARTS
+    ):
         raise GaveUp(f"a ConcatDataset has more than {_MOST_PARTS} parts, or an unusual index")
-    index, starts = index.positions(), np.array([0, *ends[:-1]])
-    plans = [new_trace(guards, takes_pictures=trace.takes_pictures) for _ in parts]
-    samples = [
-        outputs.opened(plan.sample_of(guards.same(operator.getitem, parts, place), type(index.example)(0)))
-        for place, plan in enumerate(plans)
-    ]
-    if len({(repr(outputs.mapped(s, _form)), plan.words, plan.draws_in_turn) for s, plan in zip(samples, plans)}) > 1:
+    starts, key_type = np.array([0, *ends[:-1]]), type(index.example)
+    traces = [type(trace)(guards, key_type(0), takes_pictures=trace.takes_pictures) for _ in parts]
+    samples = []
+    for place, own in enumerate(traces):
+        try:
+            part = own.stand_in(guards.same(operator.getitem, parts, place))
+            samples.append(own.output_of(own.item(part, own.value(own.nodes[0]))))
+        finally:
+            own.close()
+    draws = [(own.facts.words, any(node.draws and not node.rule for node in own.nodes)) for own in traces]
+    if any(_layout(sample) != _layout(samples[0]) for sample in samples) or len(set(draws)) > 1:
         raise GaveUp("the parts of a ConcatDataset differ in their samples or their draws")
-    first_word, words, in_turn = trace.words, plans[0].words, any(p.draws_in_turn or p.reads_files for p in plans)
-    trace.take_on(plans)
-    numbers = [[value.number for value in outputs.values_in(sample)] for sample in samples]
+    leaves = [list(nodes_in(sample)) for sample in samples]
+    schedules = [Schedule(own.nodes, used) for own, used in zip(traces, leaves)]
+    for name in ("reads_files", "maps_files", "is_on_gpu", "has_pictures"):
+        setattr(facts, name, any(getattr(each.facts, name) for each in (trace, *traces)))
+    facts.fewest_samples = max(facts.fewest_samples, sum(own.facts.fewest_samples for own in traces))
+    words, is_in_order = draws[0][0], any(schedule.in_order for schedule in schedules)
 
-    for plan, used in zip(plans, numbers):
-        plan.mark_outputs(used)
-
-    def compute(run: Run, indices: np.ndarray) -> list[Any]:
+    def compute(run: Run, indices: np.ndarray) -> tuple[Any, ...]:
         if indices.min() < 0 or indices.max() >= ends[-1]:
             raise Unfit("an index is negative or out of range")
-        owners = np.searchsorted(ends, indices, "right")
-        order = np.arange(run.count) if in_turn else np.argsort(owners, kind="stable")
-        merged: list[Any] = []
+        owners, drawn = np.searchsorted(ends, indices, "right"), draw_words(run.count, words)
+        order = np.arange(run.count) if is_in_order else np.argsort(owners, kind="stable")
+        pieces = []
         for places in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
             part = owners[places[0]]
             tools = Tools(note_sample=lambda place, places=places: run.tools.note_sample(places[place]))  # type: ignore[misc]
-            own_words = run.words[places, first_word : first_word + words] if words else None
-            own = indices[places] - starts[part]
-            columns = plans[part].columns(Run(own.tolist(), tools, own_words), own)
-            merged = merged or [_empty_like(columns[number], run.count) for number in numbers[part]]
-            for whole, number in zip(merged, numbers[part]):
-                whole[places] = columns[number]
-        return [whole.tolist() if getattr(whole, "dtype", None) == np.dtype(object) else whole for whole in merged]
+            keys = indices[places] - starts[part]
+            own = Run(schedules[part], keys.tolist() if key_type is int else list(keys), tools, words and drawn[places])
+            pieces.append([own.items(node) if node.is_constant else own.column(node) for node in leaves[part]])
+            run.batched += own.batched
+            run.looped += own.looped
+        back = gather.within(np.argsort(order), run.count)
+        return tuple(_merged(list(each), back, node.example) for each, node in zip(zip(*pieces), leaves[0]))
 
-    together = Value(trace, trace.add(Node(compute, (index.number,))), None)
-    places = iter(range(len(numbers[0])))
-
-    def merged_value(value: Value) -> Any:
-        place = next(places)
-        return proxy_of(together.then(lambda _, merged: merged[place], value.example))
-
-    return outputs.mapped(samples[0], merged_value)
-
-
-def _empty_like(column: Any, count: int) -> Any:
-    if isinstance(column, torch.Tensor):
-        return column.new_empty((count, *column.shape[1:]))
-    if isinstance(column, np.ndarray):
-        return np.empty((count, *column.shape[1:]), column.dtype)
-    return np.empty(count, object)
+    together = trace.by_rule("", Batched(compute, (index.node,)), (), draws=draws[0] != (0, False))
+    merged = []
+    for place, leaf in enumerate(leaves[0]):
+        rule = Batched(lambda _, every, place=place: every[place], (together,), takes_any=True)
+        merged.append(trace.by_rule("", rule, leaf.example))
+    values = iter(merged)
+    return rebuilt(samples[0], lambda _: proxy_of(trace.value(next(values))))

@@ -1,7 +1,9 @@
 """The global generators that transforms draw from: take a batch's draws at once, or take draws back."""
 
 import contextlib
+import pickle
 import random
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,18 +12,24 @@ import torch
 
 
 class Generators(NamedTuple):
-    """The states of torch's generator and of `random`'s. No known transform draws from NumPy's."""
+    """The states of the three global generators."""
 
     of_torch: bytes
     of_random: Any
+    of_numpy: Any
 
     @classmethod
     def now(cls) -> "Generators":
-        return cls(torch.default_generator.get_state().numpy().tobytes(), random.getstate())
+        of_numpy = (
+            pickle.dumps(np.random.get_state(legacy=False)) if "timm" in sys.modules else None
+        )  # only it draws there
+        return cls(torch.default_generator.get_state().numpy().tobytes(), random.getstate(), of_numpy)
 
     def restore(self) -> None:
         torch.default_generator.set_state(torch.frombuffer(bytearray(self.of_torch), dtype=torch.uint8))
         random.setstate(self.of_random)
+        if self.of_numpy:
+            np.random.set_state(pickle.loads(self.of_numpy))
 
 
 @contextlib.contextmanager

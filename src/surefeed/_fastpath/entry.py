@@ -1,137 +1,167 @@
 """The one way into the fast path: make a plan, check it against the dataset's own code, and run it."""
 
 import contextlib
+import linecache
 import logging
-import operator
 import os
+import time
 import traceback
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from surefeed._base import torch_internals, worker_context
-from surefeed._fastpath import gather, outputs, tables, tracer
+from surefeed._fastpath import collation, columns, tables, tracer
+from surefeed._fastpath.collation import Collate
 from surefeed._fastpath.draws import Generators, draw_words, undrawn
 from surefeed._fastpath.fused import Fusion
+from surefeed._fastpath.graph import Node, Unfit, Whole
 from surefeed._fastpath.guards import Guards
-from surefeed._fastpath.plan import Run, Tools, Unfit
+from surefeed._fastpath.race import Race
+from surefeed._fastpath.run import Run, Schedule, Tools
 from surefeed._fastpath.symbols import GaveUp
-from surefeed._fastpath.tables import Deferred
-from surefeed._fastpath.values import Value
 
 _CHECKED_SAMPLES = 4
-_LARGEST_ROW_BYTES = 64 * 1024  # for a larger one the copy is all that costs, and a plan might copy it twice
 _MOST_PLANS = 8  # in an epoch, for a dataset that keeps changing
 _SPARE_MISSES = 3
 _MISS_WEIGHT = 4  # so many batches that a plan makes win back one that it could not
 _log = logging.getLogger("surefeed")
 
-Collate = Callable[[list[Any]], Any]
+
+class Samples(NamedTuple):
+    """What a plan gives in place of a batch, for the `collate_fn` to work on."""
+
+    values: list[Any]
+
+
+class _Program(NamedTuple):
+    schedule: Schedule
+    output: Node
 
 
 class Plan:
     """Raises GaveUp. It is made only for a dataset whose code has proved to have no effect."""
 
-    def __init__(self, dataset: Any, indices: list[Any], guards: Guards, collate: Collate, rows_only: bool) -> None:
-        self.trace = trace = tracer.Trace(guards, takes_pictures=not rows_only)
-        self._index_type = type(indices[0])
+    def __init__(
+        self, dataset: Any, indices: list[Any], guards: Guards, default: Collate, collate_fn: Any, *, rows_only: bool
+    ) -> None:
+        """`collate_fn` is None for the `default` collation."""
         guards.same(torch.get_default_dtype)
-        if guards.same(torch_internals.has_modes) or self._index_type not in (int, np.int64):
+        if guards.same(torch_internals.has_modes) or type(indices[0]) not in (int, np.int64):
             raise GaveUp("a torch mode such as a default device is active, or the indices are no integers")
-        self._sample = outputs.opened(trace.sample_of(dataset, indices[0]))
-        values = list(outputs.values_in(self._sample))
-        self._refuse_rare_cases(values)
-        trace.mark_outputs([value.number for value in values])
-        self.row_bytes = sum(getattr(value.example, "nbytes", 8) for value in values)
-        self.draws = bool(trace.drawing_nodes)
-        self._model = self._checked_model(dataset, indices[:_CHECKED_SAMPLES], collate)
-        self.is_contiguous = all(getattr(value.example, "ndim", 0) < 3 for value in values)  # in a worker or not
+        self._collated: _Program | None = None
+        self._samples: _Program | None = None
+        self._count = len(indices)  # the only size for which a traced `collate_fn` holds
+        trace = tracer.Trace(guards, indices[0], takes_pictures=not rows_only)
+        try:
+            self._trace(trace, dataset, default, collate_fn)
+        finally:
+            trace.close()
+        self.facts, self.draws = trace.facts, any(node.draws for node in trace.nodes)
+        self._check(dataset, indices, collate_fn or default)
+        for node in trace.nodes:
+            if node.is_large:
+                node.example = None
 
-    def _refuse_rare_cases(self, values: list[Value]) -> None:
-        trace = self.trace
-        if not trace.parts:
-            raise GaveUp("it reads no rows")
-        if trace.unread_files or (trace.draws_in_turn and trace.drawing_nodes > 1):
-            raise GaveUp("it opens a picture that it does not transform, or draws for several in turn")
-        largest = max((getattr(value.example, "nbytes", 0) for value in values), default=0)
-        if largest > _LARGEST_ROW_BYTES and not trace.has_pictures and not trace.is_on_gpu:
-            raise GaveUp("its rows are so large that a plan would gain nothing")
+    def _trace(self, trace: tracer.Trace, dataset: Any, default: Collate, collate_fn: Any) -> None:
+        sample = trace.output_of(trace.sample_of(dataset, trace.value(trace.nodes[0])))
+        if type(sample) is not Node or sample.is_constant:
+            raise GaveUp("its samples do not depend on the index")
+        if collate_fn is None:
+            batch = collation.by_default(trace, sample, default)
+            self._collated = _Program(Schedule(trace.nodes, [batch]), batch)
+            leaves = [node for node in trace.nodes if node.function is default]
+            for leaf in leaves:
+                if leaf.rule:
+                    self._collated.schedule.mark_final(leaf.rule.inputs[0])
+            examples = [leaf.arguments[0].node.example for leaf in leaves]
+            self.row_bytes = sum(getattr(example, "nbytes", 8) for example in examples)
+            self.is_contiguous = all(getattr(example, "ndim", 0) < 3 for example in examples)  # in a worker or not
+            return
+        samples = trace.for_batch(list, Whole(sample))
+        self._samples = _Program(Schedule(trace.nodes, [samples]), samples)
+        trace.nodes.pop()
+        if any(node.is_large or node.draws or (node.is_in_order and trace.facts.reads_files) for node in trace.nodes):
+            return  # the collation is a small part of such a batch's time
+        trace.default_collate = default
+        try:
+            batch = collation.traced(trace, sample, collate_fn, self._count)
+            self._collated = None if trace.refusal else _Program(Schedule(trace.nodes, [batch]), batch)
+        except (GaveUp, Exception) as error:  # the real function then gets the samples
+            _log.debug("The collate_fn is not planned: %s", _reason(error))
 
-    def _checked_model(self, dataset: Any, indices: list[Any], collate: Collate) -> Any:
-        """Return a small batch of the dataset's own, whose containers and strides the plan's batches take on."""
-        if self.trace.reads_files:  # each step then runs for real, and files are too slow to be read twice
-            return collate([outputs.mapped(self._sample, lambda value: value.example)] * 2)
-        indices = (indices * 2)[:_CHECKED_SAMPLES]
+    def _check(self, dataset: Any, indices: list[Any], collate: Collate) -> None:
+        """Compare a few samples with the dataset's own, which catches a library's new version."""
+        indices = indices[:1] if self.facts.reads_files else (indices * 2)[:_CHECKED_SAMPLES]
         with undrawn() if self.draws else contextlib.nullcontext():
-            self._model = collate([dataset[index] for index in indices])
-            theirs = _contents(self._model), self.draws and Generators.now()
-        with undrawn() if self.draws else contextlib.nullcontext():
-            ours = _contents(self.make(indices, Tools())), self.draws and Generators.now()
-        if ours != theirs:
-            raise GaveUp("its plan gives other values than its own code, as after a change in a library")
-        return self._model
+            began, read = time.thread_time(), getattr(dataset, "__getitems__", None)
+            samples = read(indices) if read else [dataset[index] for index in indices]
+            self.ordinary_seconds = (time.thread_time() - began) / len(indices)
+            after = self.draws and Generators.now()
+        for program in filter(None, (self._samples, self._collated)):
+            keys, theirs = indices, samples
+            if program is self._collated:
+                times = self._count if self._samples else len(indices)
+                keys, theirs = (keys * times)[:times], collate((samples * times)[:times])
+            with undrawn() if self.draws else contextlib.nullcontext():
+                run = self._run(program, keys, Tools())
+                ours = _contents(run.constant(program.output)), self.draws and Generators.now()
+            if ours != (_contents(theirs), after):
+                raise GaveUp("its plan gives other values than its own code, as after a change in a library")
+        self.batched, self.looped = (
+            [*dict.fromkeys(filter(None, (n.name for n in each)))] for each in (run.batched, run.looped)
+        )
+        self.looped += [] if self._collated else ["collate_fn"]
+
+    def _run(self, program: _Program, indices: list[Any], tools: Tools) -> Run:
+        return Run(program.schedule, indices, tools, draw_words(len(indices), self.facts.words))
 
     def make(self, indices: list[Any], tools: Tools) -> Any:
-        count = len(indices)
-        if operator.countOf(map(type, indices), self._index_type) != count:
-            raise Unfit("an index has another type")
-        run = Run(indices, tools, draw_words(count, self.trace.words))
-        as_array = np.fromiter(indices, np.int64, count) if self.trace.nodes[0].is_needed else None
-        columns = self.trace.columns(run, as_array)
-        return _assemble(self._sample, self._model, columns, count, set())
-
-
-def _assemble(sample: Any, model: Any, columns: list[Any], count: int, taken: set[int]) -> Any:
-    """Return the batch as default collation would. No two of its tensors share memory."""
-    if type(sample) is dict:
-        return {key: _assemble(part, model[key], columns, count, taken) for key, part in sample.items()}
-    if type(sample) in (tuple, list):
-        return [_assemble(part, like, columns, count, taken) for part, like in zip(sample, model, strict=True)]
-    if type(model) in (tuple, list):  # of texts
-        return type(model)(columns[sample.number] if type(sample) is Value else [sample] * count)
-    if type(sample) is not Value:
-        return torch.full((count,), sample, dtype=model.dtype)
-    column, strides = columns[sample.number], model.stride()
-    if type(column) is Deferred:
-        column.strides = strides
-        return column
-    tensor = column if type(column) is torch.Tensor else gather.as_tensor(column)
-    if tensor.requires_grad:
-        raise Unfit("a tensor requires a gradient")
-    if tensor.stride() != strides or tensor.data_ptr() in taken:
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
-    if tensor.stride() != strides:
-        tensor = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
-    taken.add(tensor.data_ptr())
-    return tensor
+        if self._samples and not (self._collated and len(indices) == self._count):
+            return Samples(self._run(self._samples, indices, tools).constant(self._samples.output))
+        assert self._collated
+        return self._run(self._collated, indices, tools).constant(self._collated.output)
 
 
 def _contents(batch: Any) -> Any:
-    if isinstance(batch, torch.Tensor):
-        bits = tables.bits_of(batch.cpu()).tobytes()
+    """Return something that is equal for two batches if no code can tell them apart."""
+    if isinstance(batch, torch.Tensor) and columns.is_dense(batch):
+        bits = tables.bits_of(torch.Tensor.as_subclass(batch, torch.Tensor).cpu()).tobytes()
         return type(batch), batch.dtype, batch.device, batch.shape, batch.stride(), bits
-    if isinstance(batch, dict):
+    if isinstance(batch, (np.ndarray, np.generic)) and batch.dtype != object:
+        return type(batch), batch.dtype, batch.shape, batch.strides, batch.tobytes()
+    if isinstance(batch, Mapping):
         return type(batch), [(key, _contents(part)) for key, part in batch.items()]
-    return (type(batch), [*map(_contents, batch)]) if isinstance(batch, (list, tuple)) else (type(batch), batch)
+    if isinstance(batch, (list, tuple)):
+        return type(batch), batch if set(map(type, batch)) == {int} else [*map(_contents, batch)]
+    # Any other object is the result of the real call.
+    return type(batch), repr(batch) if type(batch) in (int, float, bool, str, bytes) else None
 
 
-def _place_of(error: BaseException) -> str:
-    """Return the line of the dataset's code at which the trace has ended."""
+def _reason(error: BaseException) -> str:
+    """Say at which of the dataset's lines the trace has ended, and why."""
     frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if tracer.MARK in frame.f_globals]
-    return f"at {os.path.basename(frames[-1][0].f_code.co_filename)}:{frames[-1][1]}, " if frames else ""
+    if not frames:
+        return str(error) if isinstance(error, (GaveUp, Unfit)) else f"its first samples raise {type(error).__name__}"
+    name, line = frames[-1][0].f_code.co_filename, frames[-1][1]
+    text = linecache.getline(name, line).strip()[:80]
+    reason = str(error) if isinstance(error, GaveUp) else f"it does what no plan covers{text and ': '}{text}"
+    return f"at {os.path.basename(name)}:{line}, {reason}"
 
 
 class FastPath:
     """Serves one copy of a dataset, in one process."""
 
-    def __init__(self, dataset: Any, collate: Collate) -> None:
-        self._dataset, self._collate = dataset, collate
+    def __init__(self, dataset: Any, default: Collate, collate_fn: Any = None) -> None:
+        self._dataset, self._default, self._collate_fn = dataset, default, collate_fn
         self.plan: Plan | None = None
         self._guards: Guards | None = None
         self._plans = self._misses = 0
         self._refusal = ""
+        self._race = Race(None)
+        self._timed: tuple[float, int, bool] | None = None  # the batch in hand: its start, its size, who makes it
         self.fusion = Fusion()
 
     def begin_epoch(self) -> None:
@@ -143,12 +173,13 @@ class FastPath:
     def summary(self, untried: str) -> str:
         """Say what makes the batches. `untried` is the reason to give if no plan has been attempted."""
         if self.plan:
-            return f"a plan makes whole batches: {', '.join(self.plan.trace.parts)}"
+            parts = {"Batched": self.plan.batched, "For each sample": self.plan.looped}
+            return "a plan makes whole batches" + "".join(f". {k}: {', '.join(v)}" for k, v in parts.items() if v)
         fused = f". One table stands for {', '.join(names)}" if (names := self.fusion.names()) else ""
         return f"the dataset's own code runs, because {self._refusal or untried}{fused}"
 
     def _drop(self, reason: str) -> None:
-        self.plan, self._refusal = None, reason
+        self.plan, self._refusal, self._guards = None, reason, Guards()  # nothing of the dataset is kept alive
         _log.debug("No plan: %s", reason)
 
     def prepare(self, indices: list[Any], *, rows_only: bool = False) -> Plan | None:
@@ -161,33 +192,45 @@ class FastPath:
             return None
         token = worker_context.is_checking.set(True)
         try:
-            self.plan = Plan(self._dataset, indices, self._guards, self._collate, rows_only)
-            _log.debug("Planned: %s", ", ".join(self.plan.trace.parts))
-        except GaveUp as refusal:
-            self._drop(f"{_place_of(refusal)}{refusal}")
-        except Exception as error:  # the dataset's own code is about to meet it, and raises it in the usual way
-            self._drop(f"its first samples meet {type(error).__name__}: {error}"[:160])
+            plan = Plan(self._dataset, indices, self._guards, self._default, self._collate_fn, rows_only=rows_only)
+            # One picture's time says nothing about the next one's, and its plan only leaves work out.
+            self.plan, self._race = plan, Race(None if plan.facts.has_pictures else plan.ordinary_seconds)
+            _log.debug("%s", self.summary(""))
+        except (GaveUp, Exception) as error:  # the dataset's own code is about to meet any fault of its own
+            self._drop(_reason(error))
+            _log.debug("The trace ended here:", exc_info=True)
         finally:
             worker_context.is_checking.reset(token)
-        if self.plan is None:
-            self._guards = Guards()  # so that nothing of the dataset is kept alive
         return self.plan
 
     def make(self, indices: list[Any], tools: Tools) -> Any:
-        """Return the batch, or None if the dataset's own code must make it. In that case nothing has been drawn."""
+        """Return the batch or its `Samples`; or None, with nothing drawn, if the dataset's own code must make it."""
         plan = self.prepare(indices)
-        if plan is None or len(indices) < plan.trace.fewest_samples:
+        if plan is None or len(indices) < plan.facts.fewest_samples:
             return None
+        if self._race.is_open:
+            self._timed = time.thread_time(), len(indices), not self._race.wants_ordinary
+            if self._race.wants_ordinary:
+                return None
         before = Generators.now() if plan.draws else None
         try:
             batch = plan.make(indices, tools)
         except Exception as error:  # the dataset's own code now meets the same sample, and raises or skips it
             if before:
                 before.restore()
-            self._misses += _MISS_WEIGHT
+            self._misses, self._timed = self._misses + _MISS_WEIGHT, None
             if self._misses > _MISS_WEIGHT * _SPARE_MISSES:
-                self._drop(f"in many batches {error}"[:160])
+                cause = error if isinstance(error, Unfit) else f"a sample raises {type(error).__name__}"
+                self._drop(f"in many batches {cause}")
             return None
         if self._misses:
             self._misses -= 1
         return batch
+
+    def note_batch_done(self) -> None:
+        """The batch has been collated, whoever has made it."""
+        if self._timed:
+            (began, count, was_planned), self._timed = self._timed, None
+            self._race.note((time.thread_time() - began) / count, was_planned=was_planned)
+            if self._race.is_lost:
+                self._drop("its plan was slower")

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from surefeed._base import integrations, torch_internals
-from surefeed._fastpath import pictures, tables
+from surefeed._fastpath import pictures
 from surefeed._fastpath.guards import Guards
 from surefeed._fastpath.symbols import GaveUp
 
@@ -38,8 +38,7 @@ class _Run:
             return
         with contextlib.suppress(GaveUp, Exception):  # the steps themselves will then raise for the real picture
             self._table, probe = pictures.table_of(steps, picture)
-            self._kind, self._is_planar = type(probe), probe.stride() == (256, 16, 1)
-            if probe.element_size() > 1 and (self._is_planar or probe.stride() == (1, 16 * len(probe), len(probe))):
+            if probe.element_size() > 1 and self._table.has_layout:
                 self.steps = [step.transform for step in steps]
 
     def apply(self, transforms: Any, picture: Any) -> torch.Tensor | None:
@@ -48,25 +47,20 @@ class _Run:
             self._fuse(transforms, picture)
         if not self.steps or transforms[: len(self.steps)] != self.steps or not self._guards.hold():
             return None
-        (width, height), channels = picture.size, len(picture.mode)
-        strides = (height * width, width, 1) if self._is_planar else (1, width * channels, channels)
-        out = torch.empty_strided((channels, height, width), strides, dtype=self._table.values.dtype)
-        self._table.look_up_one(tables.planes_of(picture), tables.bits_of(out))
-        return out if self._kind is torch.Tensor else out.as_subclass(self._kind)
+        return self._table.apply(picture)
 
 
 class Fusion:
     def __init__(self) -> None:
-        self._runs: dict[tuple[int, str], _Run] = {}
-        self._starts: dict[type, bool] = {}
+        self._runs = _Runs()
         self._methods: list[tuple[type, str, Any, Any]] = []
         for kind, name in (each for library in integrations.loaded() for each in library.sequences()):
             if Guards().is_unpatched(kind):
-                self._methods.append((kind, name, vars(kind)[name], self._replacement(vars(kind)[name])))
+                self._methods.append((kind, name, vars(kind)[name], self._runs.replacement(vars(kind)[name])))
 
     def names(self) -> list[str]:
         """Return the classes of the steps that have been fused."""
-        return list(dict.fromkeys(type(step).__name__ for run in self._runs.values() for step in run.steps))
+        return list(dict.fromkeys(type(step).__name__ for run in self._runs.found.values() for step in run.steps))
 
     @property
     def is_possible(self) -> bool:
@@ -85,13 +79,19 @@ class Fusion:
                 if vars(kind)[name] is ours:
                     setattr(kind, name, theirs)
 
+
+class _Runs:
+    def __init__(self) -> None:
+        self.found: dict[tuple[int, str], _Run] = {}
+        self._starts: dict[type, bool] = {}
+
     def _may_start_run(self, transform: Any) -> bool:
         if type(transform) not in self._starts:
             steps = (library.step_for(transform) for library in integrations.loaded())
             self._starts[type(transform)] = any(step and step.kind == "by value" for step in steps)
         return self._starts[type(transform)]
 
-    def _replacement(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def replacement(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def call(sequence: Any, *inputs: Any, **keywords: Any) -> Any:
             transforms = sequence.transforms
@@ -112,6 +112,6 @@ class Fusion:
         if not self._may_start_run(transform) or not pictures.is_picture(picture) or min(picture.size) < 2:
             return None
         key = id(transform), picture.mode
-        if key not in self._runs and len(self._runs) < _MOST_RUNS:
-            self._runs[key] = _Run(transform)
-        return self._runs.get(key) if type(picture).__module__.startswith("PIL.") else None
+        if key not in self.found and len(self.found) < _MOST_RUNS:
+            self.found[key] = _Run(transform)
+        return self.found.get(key) if type(picture).__module__.startswith("PIL.") else None

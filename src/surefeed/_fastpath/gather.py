@@ -1,63 +1,57 @@
-"""Take the rows or windows of a batch out of an array, a tensor or a list."""
+"""The rule for indexing: rows and windows of the dataset's arrays, and parts of a sample's own."""
 
-import itertools
 import operator
 from typing import Any
 
 import numpy as np
 import torch
 
-from surefeed._fastpath.plan import Run, Unfit
+from surefeed._fastpath import graph
+from surefeed._fastpath.columns import ARRAYS
+from surefeed._fastpath.graph import Batched, Node, Unbatched, is_computed
+from surefeed._fastpath.run import Run
 from surefeed._pickling import tensors
 
-NUMBERS: dict[type, np.dtype[Any]] = {int: np.dtype("i8"), float: np.dtype("f8"), bool: np.dtype("?")}
+_WORTH_SKIPPING_BYTES = 1024  # of a row, of which only a small part is used
 
 
 def _largest(indices: np.ndarray) -> int:
     """A negative index counts as huge. `argmax` takes a third of the time of `max` on a short array."""
-    unsigned = indices.view(np.uint64)
+    unsigned = indices.view(np.uint64).ravel()
     return int(unsigned[unsigned.argmax()])
 
 
-def _within(indices: np.ndarray, size: int) -> np.ndarray:
+def within(indices: Any, size: int) -> np.ndarray:
     """Return the indices with none negative. They are checked here, as a GPU would only assert."""
-    indices = indices.astype(np.int64, copy=False)
-    if _largest(indices) < size:
-        return indices
-    if indices.min() < -size or indices.max() >= size:
-        raise Unfit("an index is out of range")
-    return indices % size
+    found = np.ascontiguousarray(indices, np.int64)
+    if _largest(found) < size:
+        return found
+    if found.min() < -size or found.max() >= size:
+        raise Unbatched
+    return found % size
 
 
-def rows(run: Run, source: Any, indices: np.ndarray) -> Any:
+def rows(run: Run, source: Any, indices: Any) -> Any:
     """Return `source[index]` for each index. The result is always a copy."""
-    indices = _within(indices, len(source))
+    indices = within(indices, len(source))
+    shape = (*indices.shape[1:], *source.shape[1:])
     if isinstance(source, torch.Tensor):
-        if source.requires_grad:
-            raise Unfit("a tensor requires a gradient")
-        if not source.is_cpu:
-            return source.index_select(0, torch.from_numpy(indices).to(source.device, non_blocking=True))
-        out = run.memory(source.shape[1:], source.dtype)
-        return torch.index_select(source, 0, torch.from_numpy(indices), out=out)
+        if not source.is_cpu or indices.ndim > 1:
+            return source[torch.from_numpy(indices).to(source.device, non_blocking=True)]
+        return torch.index_select(source, 0, torch.from_numpy(indices), out=run.memory(shape, source.dtype))
     source = np.asarray(source)
     if not (source.flags.c_contiguous and source.flags.aligned):  # `take` would first copy all of it
         return source[indices]
     dtype = tensors.TORCH_TYPES.get(source.dtype)
-    out = None if dtype is None else run.memory(source.shape[1:], dtype)
+    out = None if dtype is None else run.memory(shape, dtype)
     return source.take(indices, 0, None if out is None else out.numpy(), "wrap")
 
 
-def of_size(starts: np.ndarray, stops: np.ndarray, size: int) -> np.ndarray:
-    if (stops - starts != size).any():
-        raise Unfit("a window has another length")
-    return starts
-
-
-def windows(run: Run, source: Any, starts: np.ndarray, size: int) -> Any:
+def _windows(run: Run, source: Any, starts: Any, size: int) -> Any:
     """Return `source[start : start + size]` for each start. All must lie within the source."""
-    starts = starts.astype(np.int64, copy=False)
+    starts = np.ascontiguousarray(starts, np.int64)
     if _largest(starts) > len(source) - size:
-        raise Unfit("a window is cut short")
+        raise Unbatched
     shape = (len(source) - size + 1, size, *source.shape[1:])
     if isinstance(source, torch.Tensor):
         return rows(run, source.as_strided(shape, (source.stride(0), *source.stride())), starts)
@@ -67,55 +61,84 @@ def windows(run: Run, source: Any, starts: np.ndarray, size: int) -> Any:
     return np.lib.stride_tricks.as_strided(source, shape, strides, writeable=False)[starts]
 
 
-def as_tensor(column: np.ndarray) -> torch.Tensor:
-    """A column in a tensor's memory gets that tensor's storage, by which torch's allocator knows pinned memory."""
-    tensor = torch.from_numpy(column if column.flags.c_contiguous else np.ascontiguousarray(column))
-    owner: Any = column
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    is_whole = isinstance(owner, torch.Tensor) and owner.data_ptr() == tensor.data_ptr() and owner.is_contiguous()
-    return (
-        owner.view(tensor.shape)
-        if is_whole and (owner.dtype, owner.nbytes) == (tensor.dtype, tensor.nbytes)
-        else tensor
-    )
+def is_position(key: Any, *, may_have_axes: bool = False) -> bool:
+    """Say whether this is a node whose integers differ from sample to sample, and can serve as an index."""
+    if type(key) is not Node or key.is_constant or not key.form or (key.form[1] and not may_have_axes):
+        return False
+    if isinstance(key.example, torch.Tensor):
+        return key.form[0] in (torch.int64, torch.int32) and key.example.is_cpu
+    return bool(key.form[0].kind in "iu" and key.form[0] != np.uint64)
 
 
-def items(source: Any, keys: list[Any]) -> Any:
-    return operator.itemgetter(*keys)(source) if len(keys) > 1 else [source[keys[0]]]
+def _is_basic(key: Any) -> bool:
+    if type(key) is slice:
+        return all(part is None or type(part) is int for part in (key.start, key.stop, key.step))
+    return key is None or key is Ellipsis or type(key) is int
 
 
-def stacks(example: Any) -> bool:
-    """Say whether values like this one are kept as one array, and not as a list."""
-    if isinstance(example, (np.ndarray, np.generic)):
-        return example.dtype.kind in "biuf" or (isinstance(example, np.ndarray) and example.dtype.hasobject)
-    return type(example) in NUMBERS or isinstance(example, torch.Tensor)
+def _keys_of(node: Node) -> tuple[Any, ...]:
+    key = node.arguments[1]
+    return key if type(key) is tuple else graph.items_of(key) or (key,)
 
 
-def column_of(objects: Any, example: Any) -> Any:
-    """Return the column for one object of each sample. All must be of the example's kind."""
-    kind = type(example)
-    if operator.countOf(map(type, objects), kind) != len(objects):
-        raise Unfit(f"a value is no {kind.__name__}")
-    if not stacks(example):
-        return objects
-    if kind in NUMBERS or isinstance(example, np.generic):
-        return np.fromiter(objects, NUMBERS.get(kind) or example.dtype, len(objects))
-    if kind is not torch.Tensor:
-        if len({(each.dtype, each.shape) for each in objects}) > 1:
-            raise Unfit("the arrays differ in shape or dtype")
-        return np.array(objects)
-    if len({(each.dtype, each.stride(), each.requires_grad, each.layout) for each in objects}) > 1:
-        raise Unfit("the tensors differ in layout or dtype")
-    return torch.stack(objects)
+def indexing(node: Node) -> Batched | None:
+    source, keys = node.arguments[0], _keys_of(node)
+    if type(source) is not Node or not source.form or not node.form:
+        return None
+    if (
+        str(node.form[0]) != str(source.form[0])
+        or (source.form[0] == np.dtype(object) and not node.form[1])
+        or type(source.example) not in (*ARRAYS, np.memmap)
+    ):
+        return None
+    if source.is_constant:
+        return _gathered(node, source, keys)
+    if not all(map(_is_basic, keys)):
+        is_list_of_places = len(keys) == 1 and type(keys[0]) is list and {type(key) for key in keys[0]} == {int}
+        if not is_list_of_places:
+            return None
+    elif source.function is operator.getitem and source.example.nbytes > max(
+        _WORTH_SKIPPING_BYTES, 2 * node.example.nbytes
+    ):
+        whole, first = source.arguments[0], _keys_of(source)
+        if type(whole) is Node and whole.is_constant and whole.form and len(first) == 1 and is_position(first[0]):
+            return _gathered(node, whole, (*first, *keys))
+    key = (slice(None), *keys)
+    return Batched(lambda _, column: column[key], (source,))
 
 
-def numbers_in(lists: Any, kind: type, shape: tuple[int, ...]) -> np.ndarray:
-    """Return nested lists of Python's numbers, one for each sample, as an array."""
-    count = len(lists)
-    for size in shape:
-        if not set(map(type, lists)) <= {list, tuple} or set(map(len, lists)) != {size}:
-            raise Unfit("a list has another length")
-        lists = list(itertools.chain.from_iterable(lists))
-    column: np.ndarray = column_of(lists, kind())
-    return column.reshape(count, *shape)
+def _gathered(node: Node, source: Node, keys: tuple[Any, ...]) -> Batched | None:
+    """Index one of the dataset's arrays at one place by a value, or by a slice between two values."""
+    places = [place for place, key in enumerate(keys) if not _is_basic(key)]
+    if len(places) != 1 or not is_computed(keys[places[0]]) or 0 in node.form[1]:
+        return None
+    (place,) = places
+    if any(key is None or key is Ellipsis for key in keys[:place]):
+        return None
+    wanted, axis = keys[place], sum(type(key) is slice for key in keys[:place])
+    rest = (*keys[:place], slice(None), *keys[place + 1 :])
+    move: Any = torch.movedim if isinstance(source.example, torch.Tensor) else np.moveaxis
+
+    def part(array: Any) -> Any:
+        return array if len(keys) == 1 else move(array[rest], axis, 0) if axis else array[rest]
+
+    # NumPy takes a tensor of one element for an integer.
+    may_have_axes = len(keys) == 1 and isinstance(wanted.example, type(source.example))
+    if is_position(wanted, may_have_axes=may_have_axes):
+        return Batched(lambda run, array, indices: rows(run, part(array), indices), (source, wanted))
+    if wanted.function is not slice or wanted.arguments[2] is not None:
+        return None
+    start, stop = wanted.arguments[:2]
+    if not is_position(start) or not is_position(stop) or int(stop.example) <= int(start.example):
+        return None
+    size = int(stop.example) - int(start.example)
+    is_same_size = stop.function is operator.add and stop.arguments[0] is start and type(stop.arguments[1]) is int
+    is_same_size = is_same_size and type(stop.example) is int
+
+    def compute(run: Run, array: Any, starts: Any, stops: Any = None) -> Any:
+        if stops is not None and (np.asarray(stops, np.int64) - np.asarray(starts, np.int64) != size).any():
+            raise Unbatched
+        found = _windows(run, part(array), starts, size)
+        return move(found, 1, axis + 1) if axis else found
+
+    return Batched(compute, (source, start) if is_same_size else (source, start, stop))

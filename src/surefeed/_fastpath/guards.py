@@ -21,6 +21,10 @@ _MOST_NUMBERS = 64  # in a tensor that a transform holds
 _TRUSTED = ("torch", "torchvision", "PIL", "numpy", "typing_extensions")
 
 
+_OF_TRANSFORMS = ("torchvision.transforms.", "timm.data.")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+
 class NotPlain(Exception):
     """An object holds more than plain settings."""
 
@@ -43,6 +47,9 @@ class Guards:
         self._equal.append((read, arguments, value := read(*arguments)))
         return value
 
+    def unchanged(self, thing: Any, copy: Any) -> None:
+        self._equal.append((operator.eq, (thing, copy), True))
+
     def hold(self) -> bool:
         try:
             for bound, value in self._same.values():
@@ -55,7 +62,7 @@ class Guards:
             return False
         return True
 
-    def has_plain_settings(self, thing: Any, but: str) -> bool:
+    def has_plain_settings(self, thing: Any, but: str = "") -> bool:
         """Say whether the object's attributes but one are plain data, and so no hook or patch. They are guarded."""
         try:
             copy = {name: value if name == but else self._copy_of(value) for name, value in vars(thing).items()}
@@ -72,6 +79,16 @@ class Guards:
             return type(value)(map(self._copy_of, value))
         if type(value) is torch.Tensor and value.is_cpu and value.numel() <= _MOST_NUMBERS and not value.requires_grad:
             self.equal(value.tolist)
+        elif type(value) is types.FunctionType:
+            if not value.__code__.co_filename.startswith(_folders("timm")) or value.__closure__:
+                raise NotPlain
+        elif type(value).__module__.startswith(_OF_TRANSFORMS) and not isinstance(value, enum.Enum):
+            if (
+                type(value).__name__ == "Lambda"
+                or not self.is_unpatched(type(value))
+                or not self.has_plain_settings(value)
+            ):
+                raise NotPlain
         elif not is_atom(value) and not isinstance(value, (enum.Enum, torch.dtype)):
             raise NotPlain
         return value
@@ -81,17 +98,35 @@ class Guards:
         namespace = dict(vars(owner))
         if id(owner) not in self._namespaces:
             self._namespaces.add(id(owner))
-            self._equal.append((operator.eq, (vars(owner), namespace), True))
+            self.unchanged(vars(owner), namespace)
         home = owner.__name__ if isinstance(owner, types.ModuleType) else owner.__module__
         folders = _folders(home.partition(".")[0])
         return all(_is_stock(name, value, folders) for name, value in namespace.items() if _is_code(value))
 
 
-@functools.cache
 def _folders(package: str) -> tuple[str, ...]:
-    modules = [sys.modules.get(name) for name in (package, *_TRUSTED)]
+    return _folders_of(*filter(sys.modules.__contains__, (package, *_TRUSTED)))
+
+
+@functools.cache
+def _folders_of(*packages: str) -> tuple[str, ...]:
+    modules = [sys.modules[name] for name in packages]
     paths = [path for module in modules if (path := getattr(module, "__file__", None))]
     return tuple(os.path.dirname(path) + os.sep if path.endswith("__init__.py") else path for path in paths)
+
+
+def _is_pythons(path: str) -> bool:
+    return path.startswith("<") or (path.startswith(_STANDARD_LIBRARY) and "-packages" not in path)
+
+
+def is_stock_function(function: Any, module: str) -> bool:
+    """Say whether a function that stands in a library's module is compiled, or was written in that library."""
+    package = module.partition(".")[0]
+    if type(function) is not types.FunctionType:
+        home = type(function).__module__ if not isinstance(function, type) else function.__module__
+        return home.partition(".")[0] in ("builtins", "_io", package, *_TRUSTED)
+    path = function.__code__.co_filename
+    return path.startswith(_folders(package)) or (_is_pythons(path) and not origins.is_own_function(function))
 
 
 def _is_code(value: Any) -> bool:
@@ -106,7 +141,7 @@ def _is_stock(name: str, value: Any, folders: tuple[str, ...]) -> bool:
             sibling = function.__globals__.get(function.__name__)
             if function.__name__ != name and sibling is function and function.__globals__.get(name) is function:
                 return name.startswith("_") or function.__name__.startswith("_") or name in _ALIASES
-        elif origins.is_own_function(function) or "site-packages" in function.__code__.co_filename:
+        elif origins.is_own_function(function) or not _is_pythons(function.__code__.co_filename):
             return False
     if functions or isinstance(value, type):
         return not (isinstance(value, type) and origins.is_own_class(value))

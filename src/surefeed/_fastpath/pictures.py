@@ -5,23 +5,30 @@ known step, and the reading of a file, runs for real, sample by sample. Both way
 """
 
 import contextlib
+import itertools
 import sys
 import threading
+import types
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from surefeed._base import integrations, torch_internals
-from surefeed._fastpath import functions, tables
+from surefeed._fastpath import columns, tables
 from surefeed._fastpath.draws import undrawn
+from surefeed._fastpath.graph import Batched, Node, Unfit
 from surefeed._fastpath.guards import Guards
 from surefeed._fastpath.moves import Move
-from surefeed._fastpath.plan import Builder, Run, Unfit
-from surefeed._fastpath.symbols import GaveUp, Method, Symbol, symbol_of
+from surefeed._fastpath.run import Run
+from surefeed._fastpath.symbols import GaveUp, proxy_of, symbol_of
+from surefeed._fastpath.table import Entry
 from surefeed._fastpath.tables import Deferred, Table
 from surefeed._fastpath.values import Value
+
+if TYPE_CHECKING:
+    from surefeed._fastpath.tracer import Trace
 
 MODES = ("L", "RGB")
 
@@ -31,11 +38,14 @@ class Step(NamedTuple):
 
     transform: Any
     # "sequence" holds other steps. "by value" maps each element by itself, or changes the type of the picture.
-    kind: Literal["sequence", "by value", "by picture"]
+    # "unknown" is a step of a sequence that is traced like any other call.
+    kind: Literal["sequence", "by value", "by picture", "unknown"]
     draws: bool = False
     # For a picture of this height and width: the same for a whole batch, or None if its settings allow none.
     moves: Callable[[int, int], list[Move] | None] | None = None
     namespaces: Sequence[Any] = ()  # the modules whose functions it calls
+    writes: bool = False  # to a tensor that it is given
+    inner: Any = None  # the function that an unknown step calls, if it is only a wrapper
 
 
 def step_of(guards: Guards, transform: Any) -> Step | None:
@@ -43,97 +53,23 @@ def step_of(guards: Guards, transform: Any) -> Step | None:
     step: Step | None = next(filter(None, (each.step_for(transform) for each in integrations.loaded())), None)
     if step is None:
         return None
-    classes = [kind for kind in type(transform).__mro__ if kind is not object and kind is not torch.nn.Module]
+    if step.inner is not None:
+        return step if guards.is_unpatched(type(transform)) and guards.has_plain_settings(transform, "lambd") else None
+    classes = [kind for kind in type(transform).__mro__ if kind not in (object, torch.nn.Module)]
+    classes = [] if type(transform) is types.FunctionType else classes
     is_stock = all(map(guards.is_unpatched, (*classes, *step.namespaces)))
     if not is_stock or guards.same(torch_internals.has_global_hooks):
         return None
-    return step if guards.has_plain_settings(transform, but="transforms") else None
+    return step if guards.has_plain_settings(transform, "transforms" if step.kind == "sequence" else "") else None
 
 
-def steps_of(trace: Builder, transform: Any) -> list[Step] | None:
-    """Return the steps of a known transform, or None. Raises GaveUp for a sequence with an unknown one."""
+def steps_of(trace: "Trace", transform: Any) -> list[Step] | None:
+    """Return the steps of a known transform, or None."""
     step = step_of(trace.guards, transform)
     if step is None or step.kind != "sequence":
         return step and [step]
-    steps: list[Step] = []
-    for inner in trace.guards.equal(lambda: list(transform.transforms)):
-        if (found := steps_of(trace, inner)) is None:
-            raise GaveUp(f"it calls the transform {getattr(inner, '__name__', type(inner).__name__)}")
-        steps += found
-    return steps
-
-
-class Picture(Symbol):
-    """A Pillow picture that `load` makes of a value: of a file's path, or of an array of bytes."""
-
-    def __init__(self, source: Value, load: Callable[[Any], Any], example: Any) -> None:
-        super().__init__(source.trace)
-        self.source, self.load, self.example = source, load, example
-        self._is_used = False
-
-    @property
-    def title(self) -> str:
-        return "a picture"
-
-    def attribute(self, name: str) -> Any:
-        return Method(self.trace, self._convert) if name == "convert" else super().attribute(name)
-
-    def pixels(self) -> Value:
-        """Return what NumPy makes of the picture, which is the array that it was made of."""
-        return self.source if self.source.is_stacked else self.give_up("makes an array of")
-
-    def use_file(self) -> None:
-        if self._is_used:  # a plan would decode the file for each use
-            self.give_up("makes two views of")
-        self._is_used = True
-        self.trace.unread_files -= 1
-
-    def _convert(self, mode: str) -> "Picture":
-        if mode not in MODES or (self.source.is_stacked and mode != self.example.mode):
-            self.give_up("changes the mode of")
-        if not self.source.is_stacked:
-            self.use_file()
-        load = self.load
-        return _counted(Picture(self.source, lambda given: load(given).convert(mode), self.example.convert(mode)))
-
-
-def _counted(picture: Picture) -> Picture:
-    """A file that no step reads might still raise, so such a sample gets no plan."""
-    if not picture.source.is_stacked:
-        picture.trace.unread_files += 1
-    return picture
-
-
-class Reader(Symbol):
-    """A library's function that makes a picture of a path."""
-
-    def __init__(self, trace: Builder, load: Callable[[Any], Any]) -> None:
-        super().__init__(trace)
-        self._load = load
-
-    def call(self, *arguments: Any, **keywords: Any) -> Any:
-        path = symbol_of(arguments[0])
-        if len(arguments) > 1 or keywords or not isinstance(path, Value) or type(path.example) not in functions.PATHS:
-            raise GaveUp("it opens a picture from something that is no path")
-        if not self.trace.takes_pictures:
-            raise GaveUp("it reads files")
-        self.trace.reads_files = True
-        self.trace.parts["picture files"] = None
-        example = self._load(path.example)
-        example.load()
-        return _counted(Picture(path, self._load, example))
-
-
-def from_array(convert: Callable[[Any], Any], given: Any) -> Picture:
-    """Plan `Image.fromarray`."""
-    value = symbol_of(given)
-    if not isinstance(value, Value) or not value.is_stacked or not isinstance(value.example, np.ndarray):
-        raise GaveUp("it makes a picture of something that is no array")
-    example = convert(value.example)
-    shape = (example.height, example.width, 3) if example.mode == "RGB" else (example.height, example.width)
-    if value.example.dtype != np.uint8 or example.mode not in MODES or value.example.shape != shape:
-        value.give_up(f"makes a picture of mode {example.mode} of")
-    return Picture(value, convert, example)
+    inner = trace.guards.equal(lambda: list(transform.transforms))
+    return [each for part in inner for each in steps_of(trace, part) or [Step(part, "unknown")]]
 
 
 def is_picture(thing: Any) -> bool:
@@ -193,52 +129,155 @@ def _moves(steps: list[Step], examples: list[Any]) -> list[Move] | None:
     return found
 
 
-def transformed(steps: list[Step], *arguments: Any, **keywords: Any) -> Value:
-    given = symbol_of(arguments[0]) if len(arguments) == 1 and not keywords else None
-    if not isinstance(given, Picture) and not (isinstance(given, Value) and given.is_stacked):
+def transformed(trace: "Trace", steps: list[Step], *arguments: Any, **keywords: Any) -> Any:
+    """Record a call of these steps. Each run of known ones becomes one node."""
+    if len(arguments) != 1 or keywords:
+        raise GaveUp("it gives a transform more than a picture")
+    given = arguments[0]
+    for is_unknown, group in itertools.groupby(steps, lambda step: step.kind == "unknown"):
+        if not is_unknown:
+            given = proxy_of(_chain(trace, list(group), symbol_of(given)))
+            continue
+        for step in group:
+            inner = step.transform if step.inner is None else trace.guards.same(getattr, step.transform, "lambd")
+            given = trace.stand_in(inner)(given)
+    return given
+
+
+class Chain:
+    """Known steps, for one picture at a time. Those at the end that work by value are one table, if they can be."""
+
+    def __init__(self, steps: list[Step]) -> None:
+        self.steps = steps
+        self.split = max((place + 1 for place, step in enumerate(steps) if step.kind != "by value"), default=0)
+        self.examples: list[Any] | None = []  # before and after each step, for the first picture
+        self.table: Table | None = None
+
+    def __call__(self, picture: Any) -> Any:
+        if self.examples is not None:
+            self.examples.append(picture)
+            for step in self.steps:
+                self.examples.append(step.transform(self.examples[-1]))
+            return self.examples[-1]
+        picture = self.head(picture)
+        if (
+            self.table
+            and self.table.has_layout
+            and is_picture(picture)
+            and picture.mode == self._mode
+            and min(picture.size) > 1
+        ):
+            return self.table.apply(picture)
+        for step in self.steps[self.split :]:
+            picture = step.transform(picture)
+        return picture
+
+    def head(self, picture: Any) -> Any:
+        for step in self.steps[: self.split]:
+            picture = step.transform(picture)
+        return picture
+
+    def settle(self, middle: Any) -> None:
+        """`middle` is the first picture as the last steps get it."""
+        self.examples, self._mode = None, getattr(middle, "mode", None)
+        self._is_pillow, planes = is_picture(middle), _planes(middle)
+        if planes is not None and self.split < len(self.steps):
+            self._shape = planes.shape
+            with contextlib.suppress(GaveUp):  # the steps then run as they are
+                self.table, _ = table_of(self.steps[self.split :], middle)
+
+    def sink(self, run: Run) -> tuple[Any, Callable[..., None]]:
+        table = self.table
+        assert table
+        out = _room(run, table, self._shape)
+        places = out.pixels.numpy() if type(out) is Deferred else tables.bits_of(out)
+
+        def fill(place: int, picture: Any) -> None:
+            picture = self.head(picture)
+            planes = tables.planes_of(picture) if is_picture(picture) else _planes(picture)
+            if (
+                planes is None
+                or (len(planes), *planes[0].shape) != self._shape
+                or self._is_pillow != is_picture(picture)
+            ):
+                raise Unfit("a picture has another size or mode")
+            if type(out) is Deferred:
+                for plane, room in zip(planes, places[place]):
+                    room[:] = plane
+            else:
+                table.look_up_one(planes, places[place])
+
+        return out, fill
+
+
+def _refuse_writes(steps: list[Step], given: Any) -> None:
+    """A step may work in place only on a tensor that an earlier one has surely made."""
+    is_own = not isinstance(given, columns.ARRAYS)
+    for step in steps:
+        if step.writes and not is_own:
+            raise GaveUp(f"its {type(step.transform).__name__} works in place")
+        is_own = is_own or (type(step.transform).__name__ in ("ToTensor", "ToPILImage") and "uint8" in str(given.dtype))
+
+
+def _pixels_behind(node: Node) -> Node | None:
+    """Return the node of the array of bytes that a picture is, or was made of."""
+    if is_picture(node.example) and node.name == "convert" and node.arguments[1:] == (node.example.mode,):
+        return _pixels_behind(node.arguments[0]) if node.arguments[0].example.mode == node.example.mode else None
+    if is_picture(node.example):
+        array = node.arguments[0] if node.name.endswith("fromarray") and node.unary() else None
+        return array if array and array.form and np.array_equal(array.example, node.example) else None
+    return node if type(node.example) in columns.ARRAYS else None
+
+
+def _chain(trace: "Trace", steps: list[Step], given: Any) -> Value:
+    draws = any(step.draws for step in steps)
+    if not isinstance(given, Value) or not (isinstance(given.example, columns.ARRAYS) or given.node.is_large):
         raise GaveUp("it gives a transform something that is no single picture")
-    trace, draws = given.trace, any(step.draws for step in steps)
-    if not trace.takes_pictures:
+    if not trace.takes_pictures or trace.batch_size:
         raise GaveUp("it transforms pictures")
     if draws and trace.guards.same(threading.current_thread) is not threading.main_thread():
         raise GaveUp("its transforms draw, and the loop runs beside the main thread")
-    if isinstance(given, Picture) and not given.source.is_stacked:
-        given.use_file()
-    if isinstance(given, Value):
-        probe_like(given.example)  # so that no step that works in place is given the dataset's own floats
     if draws and any(hasattr(trace.guards.same(getattr, torch, name), "__dict__") for name in ("rand", "randint")):
         raise GaveUp("torch's random functions have been patched")
-    examples = [given.example]
+    _refuse_writes(steps, given.example)
+    chain = Chain(steps)
+    name = ", ".join(
+        dict.fromkeys(getattr(step.transform, "__name__", type(step.transform).__name__) for step in steps)
+    )
     with undrawn() if draws else contextlib.nullcontext():
-        for step in steps:
-            examples.append(step.transform(examples[-1]))
-    trace.parts |= dict.fromkeys(type(step.transform).__name__ for step in steps)
-    if draws:
-        trace.drawing_nodes += 1
-    source = given.source if isinstance(given, Picture) else given
-    moves = _moves(steps, examples) if source.is_stacked else None
-    if moves is not None:
-        table, _ = table_of([step for step in steps if step.kind == "by value"], examples[0])
-        compute = _whole_batch(trace, moves, table)
-    else:
-        trace.draws_in_turn |= draws
-        compute = _sample_by_sample(given, steps, examples)
-    trace.has_pictures = True
-    return source.then(compute, examples[-1])
+        node: Node = trace.node(name, chain, Entry(draws=draws), [given.node], {})
+    examples = chain.examples or []
+    chain.settle(examples[chain.split])
+    if not isinstance(given.example, columns.ARRAYS) and isinstance(node.example, torch.Tensor):
+        node.is_new, node.roots = True, frozenset([node.number])
+    source = None if node.is_in_order else _pixels_behind(given.node)
+    is_batched = source and not source.is_constant and not source.is_large and _planes(source.example) is not None
+    if is_batched and (not draws or torch.get_default_dtype() is torch.float32):  # `torch.rand` draws in that dtype
+        with contextlib.suppress(GaveUp):  # the steps then run for each sample
+            if (moves := _moves(steps, examples)) is not None and isinstance(node.example, torch.Tensor):
+                table, _ = table_of([step for step in steps if step.kind == "by value"], examples[0])
+                node.rule = Batched(_whole_batch(trace, moves, table), (source,))  # type: ignore[arg-type]
+                node.unstacks, node.is_large, node.is_static = draws, False, True
+    node.is_in_order |= draws and not node.rule
+    if chain.table and not node.is_constant:
+        node.sink = chain.sink
+        trace.facts.has_pictures |= node.rule is not None or is_picture(examples[chain.split])
+    return Value(trace, node)
 
 
 def _room(run: Run, table: Table, shape: Sequence[int]) -> Any:
     """Return the column, still empty."""
-    defers = run.tools.defers_table and run.node.is_output and table.values.element_size() > 1
+    node = run.node
+    defers = run.tools.defers_table and node.is_output and node.defers and table.values.element_size() > 1
     dtype = torch.uint8 if defers else table.values.dtype
     memory = run.memory(shape, dtype)
     memory = torch.empty((run.count, *shape), dtype=dtype) if memory is None else memory
     return Deferred(memory, table) if defers else memory
 
 
-def _whole_batch(trace: Builder, moves: list[Move], table: Table) -> Callable[..., Any]:
-    first_word = trace.words
-    trace.words += sum(move.words for move in moves)
+def _whole_batch(trace: "Trace", moves: list[Move], table: Table) -> Callable[..., Any]:
+    first_word = trace.facts.words
+    trace.facts.words += sum(move.words for move in moves)
 
     def compute(run: Run, column: Any) -> Any:
         if isinstance(column, torch.Tensor):
@@ -254,42 +293,6 @@ def _whole_batch(trace: Builder, moves: list[Move], table: Table) -> Callable[..
             out.pixels.numpy()[:] = pixels
         else:
             table.look_up(pixels, tables.bits_of(out))
-        return out
-
-    return compute
-
-
-def _sample_by_sample(given: Picture | Value, steps: list[Step], examples: list[Any]) -> Callable[..., Any]:
-    split = max((place + 1 for place, step in enumerate(steps) if step.kind != "by value"), default=0)
-    middle, head = examples[split], [step.transform for step in steps[:split]]
-    table, _ = table_of(steps[split:], middle)
-    shape, is_pillow = _planes(middle).shape, is_picture(middle)
-    load, decoded = None, {}
-    if isinstance(given, Picture):
-        load = given.load
-        if not given.source.is_stacked:  # the example's file has been decoded, and its sample is the next one
-            decoded = {given.source.example: given.example}
-    elif not isinstance(given.example, np.ndarray) and type(given.example) is not torch.Tensor:
-        given.give_up("transforms a subclass of Tensor,")
-
-    def compute(run: Run, column: Any) -> Any:
-        out = _room(run, table, shape)
-        places = out.pixels.numpy() if type(out) is Deferred else tables.bits_of(out)
-        for place, picture in enumerate(column):
-            run.tools.note_sample(place)
-            if load:
-                picture = decoded.pop(picture) if decoded and picture in decoded else load(picture)
-            for transform in head:
-                picture = transform(picture)
-            planes = tables.planes_of(picture) if is_pillow and is_picture(picture) else _planes(picture)
-            if planes is None or (len(planes), *planes[0].shape) != shape or is_pillow != is_picture(picture):
-                raise Unfit("a picture has another size or mode")
-            if type(out) is Deferred:
-                for plane, room in zip(planes, places[place]):
-                    room[:] = plane
-            else:
-                table.look_up_one(planes, places[place])
-        decoded.clear()
         return out
 
     return compute

@@ -6,19 +6,20 @@ its own local containers, and proxies. A proxy passes each use to its `Symbol`, 
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from surefeed._fastpath.plan import Builder
+if TYPE_CHECKING:
+    from surefeed._fastpath.tracer import Trace
 
 
 class GaveUp(BaseException):
-    """The code does something that no plan covers. It is no `Exception`, so that few handlers catch it."""
+    """The code does something that no plan covers. It is no `Exception`, so that no library's handler catches it."""
 
 
 class Symbol:
     """Each method is one way to use an object. By default all of them give up."""
 
-    def __init__(self, trace: Builder) -> None:
+    def __init__(self, trace: "Trace") -> None:
         self.trace = trace
 
     @property
@@ -27,6 +28,10 @@ class Symbol:
 
     def give_up(self, action: str) -> NoReturn:
         raise GaveUp(f"it {action} {self.title}")
+
+    def as_argument(self) -> Any:
+        """Return the node or the literal that stands for it in a recorded call."""
+        self.give_up("passes on")
 
     def attribute(self, name: str) -> Any:
         self.give_up(f"uses .{name} of")
@@ -37,10 +42,14 @@ class Symbol:
     def item(self, key: Any) -> Any:
         self.give_up("indexes")
 
-    def operate(self, operation: Callable[..., Any], *operands: Any, in_place: bool = False) -> Any:
-        self.give_up(f"applies {operation.__name__} to")
+    def set_item(self, key: Any, item: Any) -> None:
+        self.give_up("writes to")
 
-    def length(self) -> int:
+    def operate(self, operation: Callable[..., Any], *operands: Any) -> Any:
+        return self.trace.call(operation, *operands)
+
+    def length(self) -> Any:
+        """Return a number, or a value that stands for one."""
         self.give_up("takes the length of")
 
     def iterate(self) -> Iterator[Any]:
@@ -60,7 +69,7 @@ class Symbol:
 class Method(Symbol):
     """A function of ours, which gets the arguments as the traced code gave them."""
 
-    def __init__(self, trace: Builder, function: Callable[..., Any]) -> None:
+    def __init__(self, trace: "Trace", function: Callable[..., Any]) -> None:
         super().__init__(trace)
         self._function = function
 
@@ -89,19 +98,20 @@ def _passing_on(use: Callable[..., Any]) -> Callable[..., Any]:
     def method(proxy: Proxy, /, *arguments: Any, **keywords: Any) -> Any:
         symbol = symbol_of(proxy)
         try:
+            symbol.trace.count_use()
             return proxy_of(use(symbol, *arguments, **keywords))
-        except (Exception, GaveUp) as error:  # it is remembered, as the traced code may catch anything
-            reason = str(error) if isinstance(error, GaveUp) else f"it meets {type(error).__name__}: {error}"[:120]
+        except (Exception, GaveUp) as error:  # it is remembered, as compiled code on the way may clear it
+            reason = str(error) if isinstance(error, GaveUp) else f"it makes an unusual use of {symbol.title}"
             symbol.trace.refusal = symbol.trace.refusal or reason
             raise GaveUp(reason).with_traceback(error.__traceback__) from None
 
     return method
 
 
-def _operator(operation: Callable[..., Any], *, reflected: bool = False, in_place: bool = False) -> Callable[..., Any]:
+def _operator(operation: Callable[..., Any], *, is_reflected: bool = False) -> Callable[..., Any]:
     def use(symbol: Symbol, *others: Any) -> Any:
         operands = [symbol, *map(symbol_of, others)]
-        return symbol.operate(operation, *(operands[::-1] if reflected else operands), in_place=in_place)
+        return symbol.operate(operation, *(operands[::-1] if is_reflected else operands))
 
     return use
 
@@ -110,26 +120,29 @@ def _refusing(action: str) -> Callable[..., Any]:
     return lambda symbol, *_: symbol.give_up(action)
 
 
+OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
 _USES: dict[str, Any] = {
     "getattribute": lambda symbol, name: symbol.attribute(name),
     "call": lambda symbol, /, *arguments, **keywords: symbol.call(*arguments, **keywords),
     "getitem": lambda symbol, key: symbol.item(key),
-    "len": lambda symbol: symbol.length(),
+    "setitem": lambda symbol, key, item: symbol.set_item(key, item),
     "iter": lambda symbol: iter([proxy_of(item) for item in symbol.iterate()]),
     "contains": lambda symbol, key: symbol.contains(key),
     "bool": lambda symbol: symbol.truth(),
-    **dict.fromkeys("setattr delattr setitem delitem".split(), _refusing("writes to")),
+    "enter": lambda symbol: symbol.attribute("__enter__").call(),
+    "exit": lambda symbol, *details: symbol.attribute("__exit__").call(*details),
+    **dict.fromkeys("setattr delattr delitem".split(), _refusing("writes to")),
     **dict.fromkeys("str repr format bytes fspath".split(), _refusing("makes text of")),
     **dict.fromkeys(
-        "hash index int float complex round trunc floor ceil reversed next enter exit await aiter pos abs invert "
-        "instancecheck subclasscheck".split(),
-        _refusing("computes with"),
+        "hash index int float complex round trunc floor ceil reversed next await aiter instancecheck "
+        "subclasscheck".split(),
+        _refusing("needs a plain number or key in place of"),
     ),
-    **{name: _operator(getattr(operator, name)) for name in "neg lt le gt ge eq ne".split()},
+    **{name: _operator(getattr(operator, name)) for name in "neg pos abs invert lt le gt ge eq ne".split()},
 }
-for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():
+for _name in OPERATORS:
     _operation = getattr(operator, f"__{_name}__")
-    _USES[_name], _USES[f"r{_name}"] = _operator(_operation), _operator(_operation, reflected=True)
-    _USES[f"i{_name}"] = _operator(_operation, in_place=True)
+    _USES[_name], _USES[f"r{_name}"] = _operator(_operation), _operator(_operation, is_reflected=True)
+    _USES[f"i{_name}"] = _operator(getattr(operator, f"i{_name}"))
 for _name, _use in _USES.items():
     setattr(Proxy, f"__{_name}__", _passing_on(_use))

@@ -20,6 +20,7 @@ def every_byte(channels: int) -> np.ndarray:
 
 def planes_of(picture: Any) -> list[np.ndarray]:
     """Return the channels of a Pillow picture of mode L or RGB."""
+    picture.load()  # a TIFF may be turned as it is decoded
     shape = picture.height, picture.width
     return [np.frombuffer(picture.tobytes("raw", band), np.uint8).reshape(shape) for band in picture.mode]
 
@@ -34,18 +35,37 @@ class Table:
         """`values` is what the transforms have made of `every_byte`."""
         self.values = torch.Tensor.as_subclass(values, torch.Tensor).reshape(len(values), 256).contiguous()
         self._bits = bits_of(self.values)
+        self._kind, self._is_planar = type(values), values.stride() == (256, 16, 1)
+        # Whether `apply` can give a tensor with the transforms' own strides.
+        self.has_layout = self._is_planar or values.stride() == (1, 16 * len(values), len(values))
+        self._changes = self.values.dtype != torch.uint8 or bool((self._bits != np.arange(256)).any())
 
     def __reduce__(self) -> Any:
         return Table, (self.values,)
 
+    def apply(self, picture: Any) -> torch.Tensor:
+        """Return what the transforms make of a Pillow picture that is at least two pixels wide and high."""
+        planes = planes_of(picture)
+        channels, (height, width) = len(planes), planes[0].shape
+        strides = (height * width, width, 1) if self._is_planar else (1, width * channels, channels)
+        out = torch.empty_strided((channels, height, width), strides, dtype=self.values.dtype)
+        self.look_up_one(planes, bits_of(out))
+        return out if self._kind is torch.Tensor else out.as_subclass(self._kind)
+
     def look_up_one(self, planes: Sequence[np.ndarray] | np.ndarray, out: np.ndarray) -> None:
         """Fill `out`, which holds the bits of one picture."""
         for entries, plane, place in zip(self._bits, planes, out, strict=True):
-            entries.take(plane, out=place, mode="wrap")
+            if self._changes:
+                entries.take(plane, out=place, mode="wrap")
+            else:
+                place[:] = plane
 
     def look_up(self, pixels: np.ndarray, out: np.ndarray) -> None:
         """Fill `out`, which holds the bits of a batch."""
         step = _ELEMENTS_AT_ONCE // max(1, pixels[0].size)
+        if not self._changes:
+            out[:] = pixels
+            return
         if step < 2:
             for planes, place in zip(pixels, out):
                 self.look_up_one(planes, place)

@@ -51,7 +51,7 @@ TABLE = {
     "torchaudio": _NEVER_OWN,
     "torchdata": Library(_file("torchdata")),
     "torchvision": Library(_file("torchvision"), never_own=True),
-    "transformers": _NEVER_OWN,
+    "transformers": Library(_file("transformers"), never_own=True),
     "xarray": Library(_file("xarray")),
     "zarr": Library(_file("zarr")),
 }

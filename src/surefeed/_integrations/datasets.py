@@ -9,12 +9,17 @@ import torch
 
 from surefeed._base import torch_internals
 from surefeed._base.integrations import Handle, Integration
+from surefeed._integrations import datasets_tables
 from surefeed._shipping.packer import Packer
 
 
 class Support(Integration):
     def handles(self) -> Iterable[Handle]:
         return [("datasets.iterable_dataset", "IterableDataset", _sync_epoch)]
+
+    def symbol_for(self, trace: Any, thing: Any) -> Any:
+        is_table = type(thing) is getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", None)
+        return datasets_tables.Table(trace, thing) if is_table else None
 
     def streams_in(self, dataset: Any) -> bool:
         return any(True for _ in _streams(dataset))

@@ -4,6 +4,12 @@ import sys
 from collections.abc import Iterator
 
 from surefeed._base.integrations import Integration, Setting
+from surefeed._fastpath import table
+
+table.functions("cv2", "imread", reads_file=True, is_new="always")
+table.functions(
+    "cv2", "GaussianBlur copyMakeBorder cvtColor equalizeHist flip imdecode merge resize rotate", is_new="always"
+)
 
 
 class Support(Integration):

@@ -1,190 +1,205 @@
-"""pandas: rows and cells of a `DataFrame`, for the fast path.
+"""pandas: what the fast path knows of frames and series.
 
-The frame is read anew for each batch. A row has the common dtype of all its columns, as it has in pandas.
+A frame is read anew for each batch, from the arrays that it keeps its columns in. A row has the common dtype of all
+its columns, as it has in pandas.
 """
 
-import operator
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from surefeed._base.integrations import Integration
-from surefeed._fastpath import functions, gather
-from surefeed._fastpath.plan import Node, Run, Unfit
-from surefeed._fastpath.symbols import Method, Symbol, symbol_of
-from surefeed._fastpath.values import Value
+from surefeed._base.integrations import Integration, is_instance
+from surefeed._fastpath import gather, graph, table
+from surefeed._fastpath.graph import Batched, Node, Unbatched
+from surefeed._fastpath.run import Run
+
+
+class _Rows(NamedTuple):
+    """The column of a node that gives a row of a frame, or some of that row's cells."""
+
+    frame: Any
+    positions: np.ndarray
+    places: np.ndarray  # of the cells, among the frame's columns
 
 
 def _is_numeric(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
-class _Indexer(Symbol):
-    def __init__(self, trace: Any, item: Callable[[Any], Any]) -> None:
-        super().__init__(trace)
-        self._item = item
-
-    def item(self, key: Any) -> Any:
-        return self._item(key)
+def _layout(frame: Any) -> list[Any]:
+    """Return what decides the dtypes of a row and its cells."""
+    return [frame._mgr.blknos.tobytes(), *(block.dtype for block in frame._mgr.blocks)]
 
 
-def _is_view(frame: Any) -> bool:
-    """Say whether all of a frame or a series is one array, which `to_numpy` then gives with no copy."""
-    head = frame.iloc[:2]
-    return bool(np.may_share_memory(head.to_numpy(), head.to_numpy()))
+def _positions(pandas_object: Any, keys: Any, *, by_label: bool) -> np.ndarray:
+    if not by_label:
+        return gather.within(keys, len(pandas_object))
+    index, keys = pandas_object.index, np.asarray(keys)
+    if is_instance(index, "pandas", "RangeIndex") and index.step == 1:
+        found = keys.astype(np.int64) - index.start
+    elif _is_numeric(index.dtype) and index.dtype.kind == "i" and index.is_unique:
+        narrow = keys.astype(index.dtype)  # for keys of another dtype, pandas would convert the whole index
+        found = np.where(narrow == keys, index.get_indexer(narrow), -1)
+    else:
+        raise Unbatched
+    if found.min() < 0 or found.max() >= len(index):
+        raise Unbatched
+    return found
 
 
-class _Table(Symbol):
-    """A frame or a series that all samples share."""
-
-    def __init__(self, value: Value) -> None:
-        super().__init__(value.trace)
-        self._value, self._real = value, value.example
-        self._is_frame = self._real.ndim == 2
-        if self._is_frame and not (self._real.columns.is_unique and self._real.columns.nlevels == 1):
-            self.give_up("has repeated or nested column names in")
-
-    @property
-    def title(self) -> str:
-        return f"a {type(self._real).__name__}"
-
-    def kind(self) -> type:
-        return type(self._real)
-
-    def length(self) -> int:
-        return int(self._value.fact(len))
-
-    def attribute(self, name: str) -> Any:
-        if name in ("iloc", "iat"):
-            return _Indexer(self.trace, lambda key: self._at(key, by_label=False))
-        if name in ("loc", "at"):
-            return _Indexer(self.trace, lambda key: self._at(key, by_label=True))
-        if name == "values" and _is_view(self._real) and type(self._real.values) is np.ndarray:
-            return self._value.constant(operator.attrgetter("values"))
-        if self._is_frame and name in self._real.columns and not hasattr(type(self._real), name):
-            return self.item(name)
-        return super().attribute(name)
-
-    def item(self, key: Any) -> Any:
-        if not self._is_frame:
-            return self._at(key, by_label=True)
-        if type(key) not in (str, int):
-            return super().item(key)
-        return _Table(self._value.constant(operator.itemgetter(key)))
-
-    def _positions(self, key: Any, *, by_label: bool) -> Value:
-        index = symbol_of(key)
-        if not isinstance(index, Value) or index.is_tensor:
-            self.give_up("takes a fixed part or a range of")
-        index = index.positions()
-        self.trace.parts["rows of a frame"] = None
-        self.trace.fewest_samples = max(self.trace.fewest_samples, 8)
-        if not by_label:
-            return index
-
-        def find(_: Any, table: Any, labels: np.ndarray) -> Any:
-            if table.index.dtype.kind != "i" or (found := table.index.get_indexer(labels)).min() < 0:
-                raise Unfit("a label is not in the frame's index")
-            return found
-
-        return self._value.then(find, np.intp(find(None, self._real, np.array([index.example]))[0]), index)
-
-    def _at(self, key: Any, *, by_label: bool) -> Any:
-        if type(key) is tuple and self._is_frame and len(key) == 2:
-            row, column = key[0], functions.plain(key[1])
-            if by_label and type(column) in (str, int):
-                return self.item(column)._at(row, by_label=True)
-            if type(column) is int:
-                return _Table(self._value.constant(lambda frame: frame.iloc[:, column]))._at(row, by_label=False)
-            whole = self._at(row, by_label=by_label)
-            part = whole.part(column, by_label=by_label)
-            real = (self._real.loc if by_label else self._real.iloc)[symbol_of(row).example, column]
-            return part if real.dtype == whole.real.dtype else self.give_up("takes columns of other dtypes from")
-        index = self._positions(key, by_label=by_label)
-        real = self._real.iloc[index.example]
-        if self._is_frame:
-            return self._row(index, real)
-        if _is_numeric(self._real.dtype):
-            return self._value.then(lambda run, series, at: gather.rows(run, series.to_numpy(), at), real, index)
-        if type(real) is not str:
-            self.give_up("takes something that is no number or text from")
-        return self._value.each(lambda _, series, at: series.take(at).tolist(), real, index)
-
-    def _row(self, index: Value, real: Any) -> "_Row":
-        columns, dtypes, is_view = self._real.columns, list(self._real.dtypes), _is_view(self._real)
-        is_numeric = _is_numeric(real.dtype) and all(map(_is_numeric, dtypes))
-        if not is_numeric and real.dtype != object:
-            self.give_up("takes a row of extension types from")
-
-        def compute(run: Run, frame: Any, indices: np.ndarray) -> Any:
-            if frame.columns is not columns or (not is_numeric and list(frame.dtypes) != dtypes):
-                raise Unfit("the frame's columns have changed")
-            if is_view and is_numeric:
-                return gather.rows(run, frame.to_numpy(), indices)
-            return frame.take(indices).to_numpy(None if is_numeric else object)
-
-        self.trace.guards.same(getattr, self._real, "columns")
-        return _Row(self._value.then(compute, real.to_numpy(), index), real, dtypes, np.arange(len(real)))
+def _cells(array: Any, positions: np.ndarray, node: Node) -> Any:
+    """Return the node's column from one column of a frame. Arrow's `take` would first join all of its chunks."""
+    if _is_numeric(array.dtype) and node.form:
+        return array[positions].astype(node.form[0], copy=False)
+    if node.kind is not str and type(array) is not np.ndarray:
+        raise Unbatched
+    return [array[position] for position in positions.tolist()]
 
 
-class _Row(Symbol):
-    """One row of a frame, or some of its columns."""
+def _keeps_cell(dtype: Any, node: Node) -> bool:
+    return (_is_numeric(dtype) and node.form is not None) or node.kind in (str, list, np.ndarray)
 
-    def __init__(self, whole: Value, real: Any, dtypes: list[Any], places: np.ndarray) -> None:
-        super().__init__(whole.trace)
-        self._whole, self.real, self._dtypes, self._places = whole, real, dtypes, places
 
-    @property
-    def title(self) -> str:
-        return "a row of a frame"
+def _of_table(node: Node, source: Node, key: Any, *, by_label: bool) -> Batched | None:
+    """Index a frame or a series that all samples share."""
+    real, (row, *rest) = source.example, graph.items_of(key) or (key,)
+    if not gather.is_position(row) or not isinstance(row.example, (int, np.integer)) or real.index.nlevels > 1:
+        return None
+    if real.ndim == 1:
 
-    def attribute(self, name: str) -> Any:
-        if name in ("iloc", "loc"):
-            return _Indexer(self.trace, lambda key: self.part(functions.plain(key), by_label=name == "loc"))
-        if name == "values":
-            return self._values()
-        if name == "to_numpy":
-            return Method(self.trace, self._to_numpy)
-        if name in self.real.index and not hasattr(type(self.real), name):
-            return self.part(name, by_label=True)
-        return super().attribute(name)
+        def of_series(_: Run, series: Any, keys: Any) -> Any:
+            if series.dtype != dtype:
+                raise Unbatched
+            return _cells(series._values, _positions(series, keys, by_label=by_label), node_form)
 
-    def _to_numpy(self, dtype: Any = None) -> Value:
-        wanted = functions.plain(dtype)
-        return self._values() if wanted is None else functions.cast(self._values(), lambda array: array.astype(wanted))
+        dtype, node_form = real.dtype, _form_only(node)
+        return Batched(of_series, (source, row)) if not rest and _keeps_cell(dtype, node) else None
+    if not real.columns.is_unique or real.columns.nlevels > 1 or len(rest) > 1 or any(map(graph.is_computed, rest)):
+        return None
+    columns, layout = real.columns, _layout(real)
+    numbered = sys.modules["pandas"].Series(np.arange(len(columns)), columns)
+    places = np.asarray((numbered.loc if by_label else numbered.iloc)[rest[0]] if rest else numbered)
+    if not places.ndim and not _keeps_cell(real._get_column_array(int(places)).dtype, node):
+        return None
+    finish = _finisher(node, places)
 
-    def _values(self) -> Value:
-        places = self._places
-        if not all(_is_numeric(self._dtypes[place]) for place in places):
-            self.give_up("takes the texts or objects of")
-        if np.array_equal(places, np.arange(len(self._dtypes))):
-            return self._whole
-        return self._whole.then(lambda _, rows: rows[:, places], self.real.to_numpy())
+    def of_frame(_: Run, frame: Any, keys: Any) -> Any:
+        if not frame.columns.is_(columns) or _layout(frame) != layout:
+            raise Unbatched
+        return finish(_Rows(frame, _positions(frame, keys, by_label=by_label), places))
 
-    def item(self, key: Any) -> Any:
-        key = functions.plain(key)
-        is_by_place = type(key) is slice and not any(isinstance(end, str) for end in (key.start, key.stop))
-        if not all(isinstance(name, str) for name in self.real.index) or not (is_by_place or type(key) in (str, list)):
-            self.give_up("has a key that may be a label or a place in")
-        return self.part(key, by_label=not is_by_place)
+    return Batched(of_frame, (source, row))
 
-    def part(self, key: Any, *, by_label: bool) -> Any:
-        numbered = type(self.real)(self._places, self.real.index)
-        real, places = ((each.loc if by_label else each.iloc)[key] for each in (self.real, numbered))
-        if isinstance(places, type(self.real)):
-            return _Row(self._whole, real, self._dtypes, places.to_numpy())
-        if _is_numeric(self._dtypes[places]) and isinstance(real, np.generic):
-            return self._whole.then(lambda _, rows: rows[:, places].astype(real.dtype, copy=False), real)
-        if type(real) is not str:
-            self.give_up("takes something that is no number or text from")
-        return self._whole.each(lambda _, rows: rows[:, places].tolist(), real)
+
+def _form_only(node: Node) -> Node:
+    """A rule that held its own node would keep the dataset alive until the next collection."""
+    return Node(node.number, node.name, None, kind=node.kind, form=node.form)
+
+
+def _finisher(node: Node, places: np.ndarray) -> Callable[[_Rows], Any]:
+    """Return a function that gives the node's column: the cells at one place, or the rows as they are."""
+    if places.ndim:
+        return lambda rows: rows
+    place, form = int(places), _form_only(node)
+    return lambda rows: _cells(rows.frame._get_column_array(place), rows.positions, form)
+
+
+def _row_places(source: Node) -> np.ndarray | None:
+    """Return the frame's columns that the node's rows have, if it gives rows of a frame by a rule."""
+    if source.is_constant or not source.rule or not is_instance(source.example, "pandas", "Series"):
+        return None
+    table_node = source
+    while not table_node.is_constant:
+        table_node = table_node.rule.inputs[0]  # type: ignore[union-attr]
+    places: np.ndarray = table_node.example.columns.get_indexer(source.example.index)
+    return places
+
+
+def _of_row(node: Node, source: Node, select: Callable[[Any], Any] | None) -> Batched | None:
+    """Which cells the call takes is read from what it does to a row of their numbers."""
+    own = _row_places(source)
+    if own is None or select is None or not source.example.index.is_unique:
+        return None
+    found = select(type(source.example)(own, source.example.index))
+    places = np.asarray(found)
+    if places.ndim and (not found.index.is_unique or node.example.dtype != source.example.dtype):
+        return None
+    if not places.ndim and not (node.form or node.kind in (str, list)):
+        return None
+    finish = _finisher(node, places)
+
+    def compute(_: Run, rows: Any) -> Any:
+        if type(rows) is not _Rows:
+            raise Unbatched
+        return finish(_Rows(rows.frame, rows.positions, places))
+
+    return Batched(compute, (source,), takes_any=True)
+
+
+def _indexing(node: Node) -> Batched | None:
+    source = node.arguments[0]
+    if not source.is_constant:
+        return _of_row(node, source, node.unary())
+    return _of_table(node, source, node.arguments[1], by_label=True) if source.example.ndim == 1 else None
+
+
+def _by_indexer(node: Node) -> Batched | None:
+    indexer, key = node.arguments
+    if indexer.function is not getattr:
+        return None
+    source, name = indexer.arguments
+    if source.is_constant:
+        return _of_table(node, source, key, by_label=name in ("loc", "at"))
+    return None if graph.is_computed(key) else _of_row(node, source, lambda row: getattr(row, name)[key])
+
+
+def _values(node: Node) -> Batched | None:
+    """`values` or `to_numpy` of a row's numbers."""
+    source = node.arguments[0]
+    if _row_places(source) is None or not node.form or not node.unary() or not node.keywords.keys() <= {"dtype"}:
+        return None
+    common, dtype = source.example.dtype, node.form[0]
+    if not isinstance(common, np.dtype) or (dtype != common and dtype.char not in "fd"):
+        return None
+
+    def compute(run: Run, rows: Any) -> Any:
+        if type(rows) is not _Rows:
+            raise Unbatched
+        manager, found = rows.frame._mgr, np.empty((run.count, len(rows.places)), common)
+        numbers, places = manager.blknos[rows.places], manager.blklocs[rows.places]
+        for number in set(numbers.tolist()):
+            values, chosen = manager.blocks[number].values, np.flatnonzero(numbers == number)
+            if not _is_numeric(values.dtype):
+                raise Unbatched
+            if len(chosen) == len(values) == len(numbers) and (places == chosen).all():
+                found[:] = values.T[rows.positions]
+            else:
+                found[:, chosen] = values[places[chosen], rows.positions[:, None]]
+        with np.errstate(all="raise"):
+            return found.astype(dtype, copy=False)
+
+    return Batched(compute, (source,), takes_any=True)
+
+
+_BOTH, _INDEXERS = "DataFrame Series", "_LocIndexer _iLocIndexer _AtIndexer _iAtIndexer"
+table.methods("pandas", _BOTH, "__getitem__ __getattr__", _indexing)
+table.methods("pandas", "Series", "drop", _indexing)
+table.methods("pandas.core.indexing", _INDEXERS, "__getitem__", _by_indexer)
+table.methods("pandas", _BOTH, "loc iloc at iat shape index name columns", is_attribute=True)
+table.methods("pandas", _BOTH, "values", _values, is_attribute=True)
+table.methods("pandas", _BOTH, "to_numpy", _values)
+table.methods("pandas", "DataFrame", "drop")
+table.methods(
+    "pandas",
+    _BOTH,
+    "__len__ astype between copy fillna get head isin item max mean min reset_index sort_values std sum tail to_dict "
+    "to_list tolist unique",
+)
+table.methods("pandas", "Index RangeIndex", "__getitem__ __len__ tolist")
+table.methods("pandas.arrays", "ArrowStringArray StringArray ArrowExtensionArray Categorical", "__getitem__ __len__")
 
 
 class Support(Integration):
-    def symbol_for(self, trace: Any, thing: Any) -> Any:
-        pandas = sys.modules["pandas"]
-        if type(thing) not in (pandas.DataFrame, pandas.Series):
-            return None
-        return _Table(Value(trace, trace.add(Node(lambda _: thing, ())), thing, is_constant=True))
+    """All that it has to say stands in the table."""

@@ -1,6 +1,5 @@
 """Pillow: registered formats, pictures whose copy would lose frames, and what the fast path knows."""
 
-import functools
 import importlib
 import pickle
 import sys
@@ -8,28 +7,24 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from surefeed._base.integrations import Integration, is_instance
-from surefeed._fastpath import functions, pictures
-from surefeed._fastpath.symbols import Method
+from surefeed._fastpath import table
 from surefeed._pickling import direct
 from surefeed._shipping.steps import Unshippable
+
+table.functions("PIL.Image", "open", reads_file=True)
+table.functions("PIL.Image", "fromarray")
+table.functions("PIL.Image", "new merge blend", is_new="always")
+table.functions("PIL.ImageOps", "exif_transpose expand fit flip grayscale invert mirror pad")
+table.methods(
+    "PIL.Image", "Image", "convert copy crop getchannel reduce resize rotate split transpose", is_new="always"
+)
+table.methods("PIL.Image", "Image", "size width height mode", is_attribute=True)
+# A picture is decoded when it is first used, so these two must keep their turn.
+table.methods("PIL.Image", "Image", "__enter__ __exit__ close load", reads_file=True)
 
 
 class Support(Integration):
     whole_tables = tuple(f"PIL.Image:{name}" for name in ("OPEN", "SAVE", "SAVE_ALL", "DECODERS", "ENCODERS"))
-
-    def symbol_for(self, trace: Any, thing: Any) -> Any:
-        pillow = vars(sys.modules.get("PIL.Image", Support))
-        if thing is not pillow.get("open", ...) and thing is not pillow.get("fromarray", ...):
-            return None
-        if not all(map(trace.guards.is_unpatched, (sys.modules["PIL.Image"], pillow["Image"]))):
-            return None
-        if thing is pillow["open"]:
-            return pictures.Reader(trace, thing)
-
-        def from_array(array: Any, mode: str | None = None) -> Any:
-            return pictures.from_array(functools.partial(thing, mode=functions.plain(mode)), array)
-
-        return Method(trace, from_array)
 
     def reduce_for_cache(self, thing: Any) -> Any:
         if not is_instance(thing, "PIL.Image", "Image"):

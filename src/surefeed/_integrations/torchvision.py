@@ -11,25 +11,39 @@ from typing import Any
 import torch
 
 from surefeed._base.integrations import Integration
-from surefeed._fastpath import moves, pictures
+from surefeed._fastpath import moves, pictures, table
 from surefeed._fastpath.moves import Move
 from surefeed._fastpath.pictures import Step
-from surefeed._fastpath.symbols import Method
 
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
 _V1_CODE = [f"{_V1}.{name}" for name in ("functional", "_functional_pil", "_functional_tensor")]
 _V2_CODE = [f"{_V2}.functional{name}" for name in ("", "._geometry", "._misc", "._type_conversion")]
+_V2_CODE.append("torchvision.tv_tensors._torch_function_helpers")  # it holds what `set_return_type` has said
 
 # Each element of the result follows from the same element of the picture, and from its channel.
 _BY_VALUE = frozenset(
     "ToTensor PILToTensor ToImage ToPILImage ToPureTensor ConvertImageDtype ToDtype Normalize".split()
 )
 # These run for real, sample by sample.
-_FIXED = frozenset("Resize Grayscale".split())
+_FIXED = frozenset("Resize Grayscale RGB LinearTransformation FiveCrop TenCrop".split())
 _RANDOM = frozenset(
     "RandomResizedCrop RandomRotation RandomAffine RandomPerspective RandomGrayscale ColorJitter GaussianBlur "
-    "AutoAugment RandAugment TrivialAugmentWide".split()
+    "AutoAugment RandAugment TrivialAugmentWide AugMix ElasticTransform GaussianNoise JPEG RandomAdjustSharpness "
+    "RandomApply RandomAutocontrast RandomChannelPermutation RandomChoice RandomEqualize RandomErasing RandomInvert "
+    "RandomOrder RandomPhotometricDistort RandomPosterize RandomResize RandomShortestSize RandomSolarize RandomZoomOut "
+    "ScaleJitter".split()
 )
+
+
+table.functions(
+    f"{_V1}.functional",
+    "adjust_brightness adjust_contrast adjust_gamma adjust_hue adjust_saturation center_crop convert_image_dtype crop "
+    "gaussian_blur hflip pad pil_to_tensor resize resized_crop rgb_to_grayscale rotate to_pil_image vflip",
+)
+table.functions(f"{_V1}.functional", "normalize", is_new="always")
+table.functions("torchvision.datasets.folder", "default_loader pil_loader", reads_file=True, is_new="always")
+table.functions("torchvision.io", "read_image decode_image decode_jpeg read_file", reads_file=True, is_new="always")
+table.functions("torchvision.utils", "_Image_fromarray")
 
 
 def _pad(step: Any, padding: Any, height: int, width: int) -> Move | None:
@@ -97,6 +111,11 @@ def _has_one_value_a_channel(step: Any) -> bool:
     return all(torch.as_tensor(vars(step).get(name, 0)).ndim <= 1 for name in ("mean", "std"))
 
 
+def _writes(step: Any) -> bool:
+    inner = vars(step).get("transforms", ())
+    return bool(vars(step).get("inplace")) or any(_writes(each) for each in inner if hasattr(each, "__dict__"))
+
+
 class Support(Integration):
     def sequences(self) -> Iterable[tuple[type, str]]:
         found = ((sys.modules.get(_V1), "__call__"), (sys.modules.get(_V2), "forward"))
@@ -104,13 +123,19 @@ class Support(Integration):
 
     def step_for(self, transform: Any) -> Any:
         kind, name = type(transform), type(transform).__name__
+        if transform is getattr(sys.modules.get(_V1_CODE[0]), "to_tensor", ...):
+            return Step(transform, "by value", namespaces=modules(()))
         is_v2 = kind.__module__.startswith(f"{_V2}.")
         if (
             not kind.__module__.startswith(_V1)
             or getattr(sys.modules.get(_V2 if is_v2 else _V1), name, None) is not kind
         ):
             return None
-        step = functools.partial(Step, transform, namespaces=modules(_V2_CODE if is_v2 else ()))
+        step = functools.partial(
+            Step, transform, namespaces=modules(_V2_CODE if is_v2 else ()), writes=_writes(transform)
+        )
+        if name == "Lambda" and not is_v2:
+            return step("unknown", inner=transform.lambd)
         if name == "Compose":
             return step("sequence") if type(transform.transforms) in (list, tuple) else None
         if name in _BY_VALUE:
@@ -120,14 +145,3 @@ class Support(Integration):
             draws, version = _MOVING[name]
             return step("by picture", draws, functools.partial(version, transform, is_v2=is_v2))
         return step("by picture", name in _RANDOM) if name in _FIXED | _RANDOM else None
-
-    def symbol_for(self, trace: Any, thing: Any) -> Any:
-        folder, utils = sys.modules.get("torchvision.datasets.folder"), sys.modules.get("torchvision.utils")
-        if folder and (thing is folder.default_loader or thing is folder.pil_loader):
-            is_pillows = trace.guards.equal(sys.modules["torchvision"].get_image_backend) == "PIL"
-            is_stock = is_pillows and all(map(trace.guards.is_unpatched, (folder, folder.Image, folder.Image.Image)))
-            return pictures.Reader(trace, thing) if is_stock else None
-        is_converter = utils and thing is vars(utils).get("_Image_fromarray", ...)
-        if is_converter and all(map(trace.guards.is_unpatched, (utils, sys.modules["PIL.Image"]))):
-            return Method(trace, lambda array, mode: pictures.from_array(lambda a: thing(a, mode=mode), array))
-        return None

@@ -1,0 +1,140 @@
+"""Hugging Face's `Dataset`, for the fast path: rows straight from Arrow's buffers, which stay where they are."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from surefeed._fastpath import columns, gather
+from surefeed._fastpath.columns import Ragged
+from surefeed._fastpath.graph import Batched, Node, Unfit
+from surefeed._fastpath.run import Run
+from surefeed._fastpath.symbols import GaveUp, Symbol, proxy_of, symbol_of
+
+if TYPE_CHECKING:
+    from surefeed._fastpath.tracer import Trace
+
+_FORMATS = (None, "python", "torch", "numpy")
+
+
+def _is_number(kind: Any) -> bool:
+    types = sys.modules["pyarrow"].types
+    is_exact_integer = types.is_integer(kind) and not types.is_uint64(kind)
+    return bool(is_exact_integer or types.is_float32(kind) or types.is_float64(kind) or types.is_boolean(kind))
+
+
+def _is_list(kind: Any) -> bool:
+    types = sys.modules["pyarrow"].types
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+class _Column:
+    """One column of an Arrow table. Each of its chunks is looked at when a row first needs it."""
+
+    def __init__(self, column: Any) -> None:
+        self._column, self.is_list = column, _is_list(column.type)
+        self._ends = np.cumsum([len(column.chunk(number)) for number in range(column.num_chunks)])
+        self._starts = np.concatenate([[0], self._ends[:-1]])
+        self._views: dict[int, tuple[Any, Any]] = {}
+        kind = column.type.value_type if self.is_list else column.type
+        self.dtype = np.dtype(kind.to_pandas_dtype()) if _is_number(kind) else None
+
+    def _view(self, number: int) -> tuple[Any, Any]:
+        """Return the values of a chunk, and where each of its rows begins among them."""
+        chunk = self._column.chunk(number)
+        values = chunk.values if self.is_list else chunk
+        if chunk.null_count or values.null_count:
+            raise Unfit("a value is missing")
+        if size := getattr(chunk.type, "list_size", 0):
+            offsets: Any = range(chunk.offset * size, (chunk.offset + len(chunk) + 1) * size, size)
+        else:
+            offsets = memoryview(chunk.offsets.to_numpy()) if self.is_list else None
+        self._views[number] = (memoryview(values.to_numpy(zero_copy_only=False)) if self.dtype else values), offsets
+        return self._views[number]
+
+    def read(self, positions: np.ndarray) -> Any:
+        """Return the rows as a list of texts, an array of numbers, or a `Ragged`."""
+        numbers = self._ends.searchsorted(positions, "right")
+        views = [self._views.get(number) or self._view(number) for number in numbers.tolist()]
+        rows = zip(views, (positions - self._starts[numbers]).tolist())
+        if self.dtype is None:
+            return [values[row].as_py() for (values, _), row in rows]
+        if not self.is_list:
+            return np.array([values[row] for (values, _), row in rows], self.dtype)
+        pieces = [values[offsets[row] : offsets[row + 1]] for (values, offsets), row in rows]
+        return Ragged(np.frombuffer(bytearray().join(pieces), self.dtype), list(map(len, pieces)))
+
+
+def _rule(column: _Column, example: Any, positions: Node) -> Batched | None:
+    if column.dtype is None:
+        return Batched(lambda _, found: column.read(found), (positions,)) if type(example) is str else None
+    if type(example) is list:
+        dtype = columns.NUMBERS[{"b": bool, "f": float}.get(column.dtype.kind, int)]
+    elif form := columns.form_of(example):
+        dtype = example.numpy().dtype if isinstance(example, torch.Tensor) else form[0]
+    else:
+        return None
+
+    def compute(_: Run, found: np.ndarray) -> Any:
+        rows = column.read(found)
+        if column.is_list:
+            return columns.regular(Ragged(rows.values.astype(dtype, copy=False), rows.lengths), example)
+        rows = rows.astype(dtype, copy=False)
+        return torch.from_numpy(rows) if isinstance(example, torch.Tensor) else rows
+
+    return Batched(compute, (positions,))
+
+
+class Table(Symbol):
+    def __init__(self, trace: "Trace", dataset: Any) -> None:
+        super().__init__(trace)
+        self._dataset = dataset
+
+    @property
+    def title(self) -> str:
+        return "a Hugging Face dataset"
+
+    def _setting(self, name: str) -> Any:
+        return self.trace.guards.same(getattr, self._dataset, name)
+
+    def length(self) -> int:
+        self._setting("_data"), self._setting("_indices")
+        return len(self._dataset)
+
+    def item(self, key: Any) -> Any:
+        return self._row(symbol_of(key), lambda index: self._dataset[index])
+
+    def item_of_batch(self, key: Any) -> Any:
+        """In a batch, a number may have another dtype than in a single row."""
+        return self._row(symbol_of(key), lambda index: self._dataset.__getitems__([index])[0])
+
+    def _row(self, key: Any, read: Any) -> dict[str, Any]:
+        dataset, trace = self._dataset, self.trace
+        for name in ("__getitem__", "__getitems__", "_getitem"):
+            method = trace.guards.same(getattr, type(dataset), name, None)
+            if getattr(method, "__module__", "") != type(dataset).__module__ or name in vars(dataset):
+                self.give_up(f"uses a patched {name} of")
+        if self._setting("_format_type") not in _FORMATS or self._setting("_format_kwargs"):
+            self.give_up("has a transform or a rare format on")
+        if not gather.is_position(getattr(key, "node", None)) or not isinstance(key.example, (int, np.integer)):
+            self.give_up("takes something other than one row of")
+        self._setting("_output_all_columns"), trace.guards.equal(lambda: list(dataset._format_columns or ()))
+        data, indices, length = self._setting("_data").table, self._setting("_indices"), len(dataset)
+        order = None if indices is None else _Column(indices.table.column(0).cast("int64"))
+
+        def find(_: Run, keys: np.ndarray) -> np.ndarray:
+            found = gather.within(keys, length)
+            return order.read(found) if order else found  # type: ignore[no-any-return]
+
+        positions = trace.by_rule("rows of an Arrow table", Batched(find, (key.node,)), np.int64(0))
+        trace.facts.maps_files = True
+        sample = {}
+        for name, example in read(int(key.example)).items():
+            kind = data.schema.field(name).type
+            is_text = str(kind) in ("string", "large_string")
+            is_plain = is_text or _is_number(kind.value_type if _is_list(kind) else kind)
+            if not is_plain or not (rule := _rule(_Column(data.column(name)), example, positions)):
+                raise GaveUp(f"the column {name!r} of a Hugging Face dataset holds {kind}")
+            sample[name] = proxy_of(trace.value(trace.by_rule("", rule, example)))
+        return sample
