@@ -24,6 +24,7 @@ class Recipe(NamedTuple):
     by_hand: Callable[[torch.Tensor], Any] | None  # from a batch's indices to a batch like the loader's
     epochs: int = 1
     workers: int = 0
+    collate_fn: Any = None
 
 
 class _Sized:

@@ -1,10 +1,12 @@
 """Everyday datasets, each turn in a new program: from building the loader to the last batch."""
 
+import functools
 import hashlib
 import importlib
 import importlib.util
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -14,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from . import measure, peers
@@ -26,21 +29,24 @@ def _in_new_program(name: str, folder: str, *ways: str) -> Any:
     return json.loads(subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def run() -> Iterator[str]:
+def run(module: str = "recipe_datasets") -> Iterator[str]:
     if not importlib.util.find_spec("torchvision"):
         yield "Not measured: this run had no torchvision.\n"
         return
-    from .recipe_datasets import RECIPES, write_files
-
+    library = importlib.import_module("surefeed._photos.library")
+    recipes = importlib.import_module(f"benchmarks.{module}")
     measure.compile_package()
+    while not library.get() and "being compiled" in library.summary():
+        time.sleep(1)
     rows, ratios = [], []
     with tempfile.TemporaryDirectory() as folder:
-        write_files(Path(folder))
-        for name in filter(measure.wanted, RECIPES):
-            is_same, peer, limit = _in_new_program(name, folder, "compare", PEER, LIMIT)
+        recipes.write_files(Path(folder))
+        for name in filter(measure.wanted, recipes.RECIPES):
+            ask = functools.partial(_in_new_program, f"{module}.{name}", folder)
+            is_same, peer, limit = ask("compare", PEER, LIMIT)
             assert is_same, f"{name} differs from torch's batches"
             ways = ("torch.utils.data", "surefeed")
-            found = measure.interleaved({w: lambda w=w, name=name: _in_new_program(name, folder, w)[0] for w in ways})
+            found = measure.interleaved({w: lambda w=w, ask=ask: ask(w)[0] for w in ways})
             theirs, ours = found.values()
             ratios.append(theirs.median / ours.median)
             rows.append(
@@ -49,7 +55,7 @@ def run() -> Iterator[str]:
                     theirs,
                     ours,
                     f"**{ratios[-1]:.1f}×**",
-                    measure.number(peer),
+                    measure.number(peer) if peer else "",
                     measure.number(limit) if limit else "",
                 ]
             )
@@ -60,16 +66,19 @@ def run() -> Iterator[str]:
 
 def _loader(module: str, recipe: Any) -> Any:
     kind = importlib.import_module(module).DataLoader
-    return kind(recipe.dataset, recipe.batch_size, shuffle=True, num_workers=recipe.workers)
+    return kind(
+        recipe.dataset, recipe.batch_size, shuffle=True, num_workers=recipe.workers, collate_fn=recipe.collate_fn
+    )
 
 
 def _digest(module: str, recipe: Any) -> bytes:
     """Of the first batches, their strides, and torch's generator afterwards."""
-    torch.manual_seed(0)
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
     digest = hashlib.blake2b()
     for _, batch in zip(range(8), _loader(module, recipe)):
-        for part in batch.values() if isinstance(batch, dict) else batch:
-            digest.update(repr((part.dtype, part.stride())).encode() + part.numpy().tobytes())
+        for part in torch.utils._pytree.tree_leaves(batch):
+            is_tensor = isinstance(part, torch.Tensor)
+            digest.update(repr((part.dtype, part.stride(), part.numpy().tobytes()) if is_tensor else part).encode())
     return digest.digest() + torch.get_rng_state().numpy().tobytes()
 
 
@@ -90,7 +99,7 @@ def _measure(way: str, recipe: Any) -> Any:
     if way == LIMIT and recipe.by_hand is None:
         return None
     if way == PEER:
-        return _peers_seconds(recipe)
+        return None if recipe.collate_fn else _peers_seconds(recipe)
     if way != LIMIT:
         importlib.import_module(way).DataLoader  # noqa: B018  (the import is not timed)
     began = time.perf_counter()
@@ -105,8 +114,7 @@ def _measure(way: str, recipe: Any) -> Any:
 
 
 if __name__ == "__main__":
-    from .recipe_datasets import RECIPES
-
-    made = RECIPES[sys.argv[1]](Path(sys.argv[2]))
+    home, _, wanted = sys.argv[1].partition(".")
+    made = importlib.import_module(f"benchmarks.{home}").RECIPES[wanted](Path(sys.argv[2]))
     print(json.dumps([_measure(way, made) for way in sys.argv[3:]]), flush=True)
     os._exit(0)  # the peer's threads can abort an ordinary exit

@@ -1,6 +1,7 @@
 """Compare a loader's batches, and all generators afterwards, with those of torch's loader."""
 
 import random
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -14,9 +15,11 @@ def described(batch):
     if isinstance(batch, torch.Tensor):
         bits = batch.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).numpy().tobytes()
         return type(batch), batch.dtype, batch.shape, batch.stride(), bits
-    if isinstance(batch, dict):
+    if isinstance(batch, np.ndarray):
+        return type(batch), batch.dtype, batch.shape, batch.strides, batch.tobytes()
+    if isinstance(batch, Mapping):
         return type(batch), [(key, described(part)) for key, part in batch.items()]
-    return (type(batch), [*map(described, batch)]) if isinstance(batch, (list, tuple)) else batch
+    return (type(batch), [*map(described, batch)]) if isinstance(batch, (list, tuple)) else repr(batch)
 
 
 def observed(kind, make, between=lambda dataset, step: None, **options):
@@ -42,4 +45,5 @@ def plan_of(make, **options):
 
 
 def is_planned(make, **options):
-    return plan_of(make, **options).startswith("a plan")
+    """Whether a plan that runs each call for each sample wins its race depends on the machine."""
+    return plan_of(make, **options).startswith(("a plan", "the dataset's own code runs, because its plan was slower"))

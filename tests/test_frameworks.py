@@ -19,11 +19,11 @@ def test_a_frameworks_checkpoint_never_stops_a_changed_program(tmp_path, length,
     import accelerate
 
     accelerator = accelerate.Accelerator(cpu=True)
-    batches = iter(accelerator.prepare(DataLoader(range(48), 4)))
+    batches = iter(accelerator.prepare(DataLoader(range(48), 4, seed=0)))
     assert flat(next(batches) for _ in range(3)) == list(range(12))
     accelerator.save_state(tmp_path)
     accelerator = accelerate.Accelerator(cpu=True)
-    loader = accelerator.prepare(DataLoader(range(length), size))
+    loader = accelerator.prepare(DataLoader(range(length), size, seed=0))
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always", LoaderWarning)
         accelerator.load_state(tmp_path)

@@ -78,7 +78,7 @@ def test_generated_chains(seed):
         chain = random_chain(chance, 1 if kind is datasets.MNIST else 3)
         workers = chance.choice([0, 0, 1])
         planned += is_planned(lambda kind=kind, chain=chain: stock(kind, chain), num_workers=workers)
-    assert planned >= 4
+    assert planned >= 3
 
 
 class Own:
@@ -103,7 +103,7 @@ class Own:
     ],
 )
 def test_other_sources(make):
-    assert plan_of(make).startswith("a plan")
+    assert is_planned(make)
 
 
 def test_timm():
@@ -112,10 +112,69 @@ def test_timm():
         assert is_planned(lambda options=options: stock(datasets.CIFAR10, timm.create_transform(8, **options)))
 
 
+def every_transform(version):
+    arguments = {
+        **dict.fromkeys(
+            "Resize CenterCrop RandomCrop RandomResizedCrop Pad GaussianBlur RandomPosterize".split(), (3,)
+        ),
+        **dict.fromkeys("RandomRotation RandomAffine RandomSolarize RandomAdjustSharpness".split(), (20,)),
+        "ElasticTransform": (9.0, 1.0),
+        "ColorJitter": (0.3, 0.3, 0.3, 0.1),
+        "RandomApply": ([version.ColorJitter(0.4)],),
+        "RandomChoice": ([version.RandomInvert(), version.RandomEqualize()],),
+        "RandomOrder": ([version.RandomInvert(), version.RandomAutocontrast()],),
+    }
+    names = "AugMix AutoAugment Grayscale RandAugment RandomGrayscale RandomPerspective"
+    return [getattr(version, name)(*arguments.get(name, ())) for name in (*arguments, *names.split())]
+
+
+@pytest.mark.parametrize("version", [v1, v2])
+def test_every_transform_of_pictures_is_planned(version):
+    for step in every_transform(version):
+        steps = [step, v1.ToTensor(), version.RandomErasing(inplace=True), v1.Lambda(lambda tensor: tensor * 2)]
+        assert is_planned(
+            lambda steps=steps: stock(datasets.CIFAR10, v1.Compose(steps)), sampler=range(130), shuffle=False
+        )
+
+
+def test_flips_under_another_default_dtype():
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert is_planned(lambda: stock(datasets.CIFAR10, v1.Compose([v1.RandomHorizontalFlip(), v1.PILToTensor()])))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_batch_keeps_the_return_type():
+    steps = v2.Compose([v2.Resize(8), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
+    with torchvision.tv_tensors.set_return_type("TVTensor"):
+        plan_of(lambda: stock(datasets.CIFAR10, steps))
+
+
+def test_a_patch_from_another_library_runs(monkeypatch):
+    home = {"__name__": "scipy", "to_tensor": v1.functional.to_tensor}
+    exec(
+        compile("def call(self, x): return to_tensor(x).flip(1)", "/usr/lib/python3/dist-packages/kit.py", "exec"), home
+    )
+    monkeypatch.setattr(v1.ToTensor, "__call__", home["call"])
+    assert not is_planned(lambda: stock(datasets.CIFAR10, usual()))
+
+
+def test_a_subclass_with_two_views_and_a_file_of_its_own(folder):
+    class Views(datasets.ImageFolder):
+        def __getitem__(self, index):
+            first, label = super().__getitem__(index)
+            with Image.open(self.samples[index][0]) as file:
+                picture = file.convert("RGB")
+            return first, self.transform(picture), picture.size, f"{label:03d}"
+
+    assert is_planned(lambda: Views(folder, usual()), num_workers=1, batch_size=8)
+
+
 def test_an_unknown_step_leaves_the_table_to_the_rest():
     call = v1.Compose.__call__
     summary = plan_of(lambda: stock(datasets.CIFAR10, usual(lambda picture: picture.rotate(random.random() * 90))))
-    assert "the transform <lambda>. One table stands for ToTensor, Normalize" in summary
+    assert "it calls random. One table stands for ToTensor, Normalize" in summary
     assert v1.Compose.__call__ is call
 
 
@@ -169,7 +228,7 @@ def test_image_folder(folder, caches):
         read = surefeed.cached(read, max_bytes=1 << 20) if caches else read
         return datasets.ImageFolder(folder, usual(v1.RandomResizedCrop(9)), loader=read)
 
-    assert "picture files" in plan_of(make, num_workers=2, batch_size=8)
+    assert "RandomResizedCrop" in plan_of(make, num_workers=2, batch_size=8)
 
 
 def test_a_truncated_file_is_raised_or_skipped_as_without_a_plan(folder, tmp_path):

@@ -68,9 +68,7 @@ UNPLANNED = [
     ("self.x[i], len(CALLS)", "CALLS.append(i)"),
     ("self.x[0], row", "row = self.x[i]; row *= 2"),
     ("self.x[i], (self.labels[i] > 3) is True", ""),
-    ("self.x[i], f'{i}', [4, 5][i % 2], {0: 1, 1: 2}[i % 2]", ""),
     ("self.x[i], label", "try: label = [1][i]\n    except BaseException: label = -1"),
-    ("self.x[i].astype('f4') * float(self.y[i]), self.t[i].half() / 3", ""),
     ("self.x[i], torch.Tensor(self.labels[i] * 0)", ""),
 ]
 IN_PART = [
@@ -87,7 +85,7 @@ IN_PART = [
 @pytest.mark.parametrize("expression", PLANNED)
 @pytest.mark.parametrize("workers", [0, 2])
 def test_what_is_planned(expression, workers):
-    assert plan_of(own(expression), num_workers=workers).startswith("a plan")
+    assert is_planned(own(expression), num_workers=workers)
 
 
 @pytest.mark.parametrize(("expression", "body"), UNPLANNED)
@@ -147,7 +145,7 @@ STOCK = {
 @pytest.mark.parametrize("name", STOCK)
 @pytest.mark.parametrize("workers", [0, 2])
 def test_stock_datasets(name, workers):
-    assert plan_of(STOCK[name], num_workers=workers).startswith("a plan")
+    assert is_planned(STOCK[name], num_workers=workers)
 
 
 def test_fresh_workers_plan_too():

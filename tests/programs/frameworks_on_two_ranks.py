@@ -65,7 +65,7 @@ for seed, are_alike in ((0, True), (rank, False)):
 for dispatches in (False, True):
     for dataset in (Shuffled(), shards()):
         assert sorted(sum(of_both(flat(prepared(dataset, dispatches, seed=0)[1])), [])) == list(range(48))  # noqa: RUF017
-    (accelerator, loader), whole = prepared(shards(), dispatches), []
+    (accelerator, loader), whole = prepared(shards(), dispatches, seed=0), []
     for batch in loader:
         whole += batch.tolist()
         if len(whole) == 8 and not rank:
@@ -75,7 +75,7 @@ for dispatches in (False, True):
             accelerator.save_state(f"{folder}/all")
     dist.barrier()
     for name, seen in (("main only", 8), ("all", 12)):
-        accelerator, loader = prepared(shards(), dispatches)
+        accelerator, loader = prepared(shards(), dispatches, seed=0)
         accelerator.load_state(f"{folder}/{name}")
         assert flat(loader) == whole[seen:], (dispatches, name)
 

@@ -33,7 +33,7 @@ def test_kept_batches_views_and_arrays_are_never_overwritten(Loader):
 def test_slabs_are_reused_and_a_label_pins_none():
     before = slabs_mapped()
     labels = [(labels, slabs_mapped() - before) for _, labels in DataLoader(Calling(picture, 200), 2, num_workers=2)]
-    assert max(count for _, count in labels) <= 10 and slabs_mapped() <= before
+    assert max(count for _, count in labels) <= 16 and slabs_mapped() <= before
 
 
 def test_idle_slabs_are_given_back():

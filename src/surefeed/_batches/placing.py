@@ -49,7 +49,7 @@ class _Column:
 
     def __init__(self, capacity: int, first: Any) -> None:
         self.batch = collate.empty_batch(capacity, first)
-        self._rows, self._address = self.batch.numpy(), self.batch.data_ptr()
+        self._rows, self._address = tensors.array_in(self.batch), self.batch.data_ptr()
         self._shape, self._dtype, self._size = tuple(first.shape), self.batch.dtype, first.nbytes
         # Without workers, torch keeps a channels-last order, so such a part is left to its collation.
         self._takes_any_order = worker_context.current() is not None

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from surefeed._base import cuda, worker_context
+from surefeed._base import cuda, system, worker_context
 from surefeed._batches import collate
 from surefeed._batches.spec import DatasetSpec, EpochConfig
 from surefeed._batches.status import WorkerStatus
@@ -64,6 +64,7 @@ class Planned:
         self._waits = not is_eager and type(self._spec.dataset) in _left_early
         memory, note_sample = functools.partial(_memory, config.gpu), functools.partial(_note_sample, self._stamps)
         self._tools = Tools(memory, note_sample, config.gpu is not None, is_in_worker)
+        self._counts_threads = not is_in_worker
         self._batches = self._samples = 0
 
     @property
@@ -81,6 +82,8 @@ class Planned:
             (_left_early.add if is_early else _left_early.discard)(type(self._spec.dataset))
             if is_early and self._waits:
                 return None
+        if self._counts_threads and self._path.plan and self._path.plan.facts.has_photos:
+            self._counts_threads, self._tools.threads = False, min(torch.get_num_threads(), system.usable_cores())
         return self._path.make(indices, self._tools)
 
     def news(self) -> str | None:

@@ -40,7 +40,7 @@ class PerWorker(Generic[H]):
         handles, key = self._surefeed_handles, (os.getpid(), threading.get_ident())
         if key not in handles:
             with collector_paused():
-                living = sys._current_frames()
+                living = set(sys._current_frames())
             for ended in [each for each in list(handles) if each[0] == key[0] and each[1] not in living]:
                 handles.pop(ended, None)
             handles[key] = self._surefeed_open()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from surefeed._batches.fetcher import SLOWEST_KEPT
 from surefeed._batches.spec import BatchResult, Located
 from surefeed._epoch.verdict import Figures
+from surefeed._photos import library
 
 
 class Traced(NamedTuple):
@@ -72,7 +73,9 @@ class Counters:
         """Count what only some results have, whether or not their batches are handed out."""
         self.retries += result.retries
         self.blocked_seconds += result.blocked_seconds
-        self.plan = result.plan or self.plan
+        if result.plan:
+            self.plan = result.plan
+            library.note_summary(result.plan)
         if result.slow:
             merged = self.slowest | {name: max(seconds, self.slowest.get(name, 0)) for seconds, name in result.slow}
             self.slowest = dict(heapq.nlargest(SLOWEST_KEPT, merged.items(), key=lambda item: item[1]))

@@ -47,6 +47,7 @@ OTHER_ORDER = (
     "That is right if your code skips what was seen by itself. Else give the sampler or the stream a seed."
 )
 _COUNTING_SECONDS = 1.0
+_THREAD_EXIT_SECONDS = 0.5
 _EXIT_SECONDS = 10.0  # for another thread to leave its wait and stop its workers
 _with_workers: "weakref.WeakSet[Epoch]" = weakref.WeakSet()
 
@@ -62,7 +63,7 @@ class Epoch:
         self._keeps_workers = config.persistent
         self._over: str | None = None  # why no batch can follow; "" at the natural end
         self._is_between_steps, self._is_first, self._is_exiting = False, True, False
-        self._first_copy_seconds = 0.0
+        self._first_copy_seconds, self._thread = 0.0, threading.current_thread()
         self._stand_ins = StandIns(config)
         self._delivery = delivery_for(config, state.gpu)
         # Planned rows make persistent workers needless. Their seed is kept all the same, so that torch's draws are.
@@ -441,6 +442,8 @@ class Epoch:
             if self._lock.acquire(timeout=_EXIT_SECONDS):
                 self._lock.release()
                 self.close()
+            if self._thread.daemon and self._thread is not threading.current_thread():
+                self._thread.join(_THREAD_EXIT_SECONDS)  # torch aborts if it frees a tensor while Python shuts down
 
 
 @atexit.register

@@ -215,7 +215,8 @@ def _is_part_of_earlier(fault: Fault, history: History, situation: Situation) ->
     """Say whether the same event has ended other workers, as when a node is lost or memory runs out."""
     machine = fault.report.machine
     for death in reversed(history.deaths):
-        if death.fault.worker == fault.worker:
+        # A successor may have been asked of the process that starts workers while that was still dying.
+        if death.fault.worker == fault.worker and not fault.report.never_began:
             return False
         if machine and machine == death.fault.report.machine and situation.now - death.time < _SAME_NODE_SECONDS:
             return True

@@ -16,6 +16,7 @@ from surefeed._executors.protocol import Executor, Fault, Leftovers, Rung, Usage
 from surefeed._executors.stall_timer import StallTimer
 from surefeed._executors.start_method import StartState
 from surefeed._order.order import Order
+from surefeed._photos import library
 from surefeed._transport.messages import DigestEvery
 from surefeed._worker import generator_log
 
@@ -79,6 +80,7 @@ class WorkerGroup:
         self.ladder = Ladder(
             config.spec, config.workers, self._start, self.timer, config.options.sample_timeout_seconds
         )
+        library.load_for_workers()
         try:
             self.executor = self.ladder.for_planned_rows() if are_rows_planned else self.ladder.first(one_key)
         except BaseException:  # passed on

@@ -124,10 +124,11 @@ def bounded(node: Node) -> Batched | None:
     return Batched(lambda _, column: call(column), (first,))
 
 
-def _axis_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[int] | None:
-    """Return the axes from the slowest to the fastest, which decides in what order NumPy adds."""
-    found = sorted(((strides[axis], axis) for axis, size in enumerate(shape) if size > 1), reverse=True)
-    return [axis for _, axis in found] if len({stride for stride, _ in found if stride > 0}) == len(found) else None
+def _fastest_axis(array: Any) -> int | None:
+    """NumPy adds in pairs along the axis that is fastest in memory, and one by one along any other."""
+    steps = {stride: axis for axis, stride in enumerate(columns.strides_of(array)) if array.shape[axis] > 1}
+    is_plain = steps and min(steps) > 0 and len(steps) == len(array.shape) - array.shape.count(1)
+    return steps[min(steps)] if is_plain else None
 
 
 def reduction(node: Node) -> Batched | None:
@@ -147,16 +148,16 @@ def reduction(node: Node) -> Batched | None:
         return None
     if not is_float and name in ("mean", "std", "var") and (name != "mean" or example.itemsize > 4):
         return None
-    order = _axis_order(example.shape, columns.strides_of(example))
-    if order is None or (axis is None and not columns.is_packed(example)):
+    fastest, reduce = _fastest_axis(example), getattr(torch.Tensor if is_torch else np.ndarray, name)
+    if fastest is None or (axis is None and not columns.is_packed(example)):
         return None
-    expected, reduce = [0, *(each + 1 for each in order)], getattr(type(example), name)
+    source.is_reduced |= axis == 0
     options = {"ddof": options["ddof"]} if "ddof" in options else {}
 
     def compute(run: Run, column: Any) -> Any:
         if axis is None:
             column = (column if is_torch else np.ascontiguousarray(column)).reshape(run.count, -1)
-        elif not is_torch and _axis_order(column.shape, column.strides) != expected:
+        elif not is_torch and _fastest_axis(column) != fastest + 1:
             raise Unbatched
         with np.errstate(all="raise"):
             found = reduce(column, 1 if axis is None else axis % example.ndim + 1, **options)

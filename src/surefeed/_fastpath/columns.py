@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from surefeed._fastpath.graph import Unbatched
+from surefeed._pickling import tensors
 
 ARRAYS = (np.ndarray, torch.Tensor)
 NUMBERS: dict[type, np.dtype[Any]] = {int: np.dtype("i8"), float: np.dtype("f8"), bool: np.dtype("?")}
@@ -119,9 +120,9 @@ def ragged_of(column: Any, kind: type = int) -> Ragged:
 
 def regular(ragged: Ragged, example: Any) -> Any:
     """Return an array or a tensor if all samples are as long as the example, which is one."""
-    if type(example) is list or ragged.lengths.count(len(example)) != len(ragged.lengths):
+    if type(example) is list or ragged.lengths.count(example.shape[0]) != len(ragged.lengths):
         return ragged
-    column = ragged.values.reshape(len(ragged.lengths), len(example))
+    column = ragged.values.reshape(len(ragged.lengths), ragged.lengths[0])
     return torch.from_numpy(column) if isinstance(example, torch.Tensor) else column
 
 
@@ -138,6 +139,7 @@ def as_tensor(column: np.ndarray) -> torch.Tensor:
     owner: Any = column
     while isinstance(owner, np.ndarray):
         owner = owner.base
+    owner = owner.tensor if type(owner) is tensors.Memory else owner
     is_whole = isinstance(owner, torch.Tensor) and owner.data_ptr() == tensor.data_ptr() and owner.is_contiguous()
     if is_whole and (owner.dtype, owner.nbytes) == (tensor.dtype, tensor.nbytes):
         return owner.view(tensor.shape)  # type: ignore[no-any-return]

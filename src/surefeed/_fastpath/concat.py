@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from surefeed._fastpath import columns, gather, graph
+from surefeed._fastpath import columns, gather, graph, pictures
 from surefeed._fastpath.draws import draw_words
 from surefeed._fastpath.graph import Batched, Node, Unfit
 from surefeed._fastpath.recorder import nodes_in, rebuilt
@@ -64,8 +64,10 @@ def sample_of(trace: "Trace", dataset: Any, index: Any) -> Any:
     if any(_layout(sample) != _layout(samples[0]) for sample in samples) or len(set(draws)) > 1:
         raise GaveUp("the parts of a ConcatDataset differ in their samples or their draws")
     leaves = [list(nodes_in(sample)) for sample in samples]
+    for own in traces:
+        pictures.put_decoding_off(own.nodes, guards)
     schedules = [Schedule(own.nodes, used) for own, used in zip(traces, leaves)]
-    for name in ("reads_files", "maps_files", "is_on_gpu", "has_pictures"):
+    for name in ("reads_files", "maps_files", "is_on_gpu", "has_pictures", "has_photos"):
         setattr(facts, name, any(getattr(each.facts, name) for each in (trace, *traces)))
     facts.fewest_samples = max(facts.fewest_samples, sum(own.facts.fewest_samples for own in traces))
     words, is_in_order = draws[0][0], any(schedule.in_order for schedule in schedules)

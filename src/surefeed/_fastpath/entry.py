@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from surefeed._base import torch_internals, worker_context
-from surefeed._fastpath import collation, columns, tables, tracer
+from surefeed._fastpath import collation, columns, pictures, tables, tracer
 from surefeed._fastpath.collation import Collate
 from surefeed._fastpath.draws import Generators, draw_words, undrawn
 from surefeed._fastpath.fused import Fusion
@@ -22,6 +22,7 @@ from surefeed._fastpath.guards import Guards
 from surefeed._fastpath.race import Race
 from surefeed._fastpath.run import Run, Schedule, Tools
 from surefeed._fastpath.symbols import GaveUp
+from surefeed._photos import library
 
 _CHECKED_SAMPLES = 4
 _MOST_PLANS = 8  # in an epoch, for a dataset that keeps changing
@@ -69,6 +70,7 @@ class Plan:
         sample = trace.output_of(trace.sample_of(dataset, trace.value(trace.nodes[0])))
         if type(sample) is not Node or sample.is_constant:
             raise GaveUp("its samples do not depend on the index")
+        pictures.put_decoding_off(trace.nodes, trace.guards)
         if collate_fn is None:
             batch = collation.by_default(trace, sample, default)
             self._collated = _Program(Schedule(trace.nodes, [batch]), batch)
@@ -174,9 +176,11 @@ class FastPath:
         """Say what makes the batches. `untried` is the reason to give if no plan has been attempted."""
         if self.plan:
             parts = {"Batched": self.plan.batched, "For each sample": self.plan.looped}
-            return "a plan makes whole batches" + "".join(f". {k}: {', '.join(v)}" for k, v in parts.items() if v)
+            listed = "".join(f". {title}: {', '.join(names)}" for title, names in parts.items() if names)
+            return f"a plan makes whole batches{listed}{library.summary() if self.plan.facts.has_photos else ''}"
         fused = f". One table stands for {', '.join(names)}" if (names := self.fusion.names()) else ""
-        return f"the dataset's own code runs, because {self._refusal or untried}{fused}"
+        kernels = library.summary() if self.fusion.has_photos else ""
+        return f"the dataset's own code runs, because {self._refusal or untried}{fused}{kernels}"
 
     def _drop(self, reason: str) -> None:
         self.plan, self._refusal, self._guards = None, reason, Guards()  # nothing of the dataset is kept alive

@@ -1,4 +1,4 @@
-"""In a dataset with no plan, do each run of transforms that turns a picture into floats by one table.
+"""In a dataset with no plan, give known transforms the kernels, and turn a picture into floats by one table.
 
 While a batch is loaded, the method by which a library's sequence of transforms calls its steps is replaced by an
 equal one. The user's objects are not touched.
@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from surefeed._base import integrations, torch_internals
-from surefeed._fastpath import pictures
+from surefeed._fastpath import photos, pictures
 from surefeed._fastpath.guards import Guards
+from surefeed._fastpath.pictures import Step
 from surefeed._fastpath.symbols import GaveUp
 
 _MOST_RUNS = 64  # a dataset may build new transforms for each sample
@@ -63,6 +64,10 @@ class Fusion:
         return list(dict.fromkeys(type(step).__name__ for run in self._runs.found.values() for step in run.steps))
 
     @property
+    def has_photos(self) -> bool:
+        return self._runs.has_photos
+
+    @property
     def is_possible(self) -> bool:
         return bool(self._methods)
 
@@ -84,6 +89,21 @@ class _Runs:
     def __init__(self) -> None:
         self.found: dict[tuple[int, str], _Run] = {}
         self._starts: dict[type, bool] = {}
+        self._steps: dict[int, tuple[Any, Guards, Step | None]] = {}
+        self.has_photos = False
+
+    def _apply(self, transform: Any, picture: Any) -> Any:
+        """Only a known step is given a `Photo`, or may make one."""
+        if not photos.is_photo(picture) and not photos.is_worthwhile(picture):
+            return transform(picture)
+        if id(transform) not in self._steps and len(self._steps) < _MOST_RUNS:
+            guards = Guards()
+            self._steps[id(transform)] = transform, guards, pictures.step_of(guards, transform)
+        _, known, step = self._steps.get(id(transform), (None, Guards(), None))
+        if step is None or step.kind != "by picture" or not known.hold():
+            return transform(photos.real(picture))
+        self.has_photos |= step.gains
+        return step.apply(picture)
 
     def _may_start_run(self, transform: Any) -> bool:
         if type(transform) not in self._starts:
@@ -102,9 +122,9 @@ class _Runs:
             while place < len(transforms):
                 run = self._run_at(transforms[place], picture)
                 fused = run.apply(transforms[place:], picture) if run else None
-                picture = transforms[place](picture) if fused is None else fused
+                picture = self._apply(transforms[place], picture) if fused is None else fused
                 place += len(run.steps) if run and fused is not None else 1
-            return picture
+            return photos.real(picture)
 
         return call
 
@@ -114,4 +134,4 @@ class _Runs:
         key = id(transform), picture.mode
         if key not in self.found and len(self.found) < _MOST_RUNS:
             self.found[key] = _Run(transform)
-        return self.found.get(key) if type(picture).__module__.startswith("PIL.") else None
+        return self.found.get(key) if type(picture).__module__.startswith("PIL.") or photos.is_photo(picture) else None

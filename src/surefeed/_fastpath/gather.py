@@ -12,6 +12,7 @@ from surefeed._fastpath.graph import Batched, Node, Unbatched, is_computed
 from surefeed._fastpath.run import Run
 from surefeed._pickling import tensors
 
+_LONG_ROW = 64  # elements, at which NumPy's inner loop runs at full speed
 _WORTH_SKIPPING_BYTES = 1024  # of a row, of which only a small part is used
 
 
@@ -44,7 +45,7 @@ def rows(run: Run, source: Any, indices: Any) -> Any:
         return source[indices]
     dtype = tensors.TORCH_TYPES.get(source.dtype)
     out = None if dtype is None else run.memory(shape, dtype)
-    return source.take(indices, 0, None if out is None else out.numpy(), "wrap")
+    return source.take(indices, 0, None if out is None else tensors.array_in(out), "wrap")
 
 
 def _windows(run: Run, source: Any, starts: Any, size: int) -> Any:
@@ -55,6 +56,8 @@ def _windows(run: Run, source: Any, starts: Any, size: int) -> Any:
     shape = (len(source) - size + 1, size, *source.shape[1:])
     if isinstance(source, torch.Tensor):
         return rows(run, source.as_strided(shape, (source.stride(0), *source.stride())), starts)
+    if run.node.is_reduced and source.flags.c_contiguous and source.ndim == 2 and 1 < source.shape[1] < _LONG_ROW:
+        return np.asarray(source).take(starts + np.arange(size)[:, None], 0, mode="wrap").swapaxes(0, 1)
     strides = (source.strides[0], *source.strides)
     if source.flags.c_contiguous:
         return np.ndarray(shape, source.dtype, source, 0, strides)[starts]

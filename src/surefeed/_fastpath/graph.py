@@ -48,6 +48,7 @@ class Node:
     is_large: bool = False  # a batch of them should not be kept, or copied
     is_in_order: bool = False  # it reads a file, or what is written to, so it runs in its turn within each sample
     draws: bool = False
+    is_reduced: bool = False  # along its first axis, which is faster with the samples' axis behind that one
     unstacks: bool = False  # the samples' values can be taken from its column
     is_final: bool = False  # its column is a part of the batch, and is used for nothing else
     is_output: bool = False  # it is, and without an alias between

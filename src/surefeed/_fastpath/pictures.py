@@ -5,6 +5,7 @@ known step, and the reading of a file, runs for real, sample by sample. Both way
 """
 
 import contextlib
+import functools
 import itertools
 import sys
 import threading
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 
 from surefeed._base import integrations, torch_internals
-from surefeed._fastpath import columns, tables
+from surefeed._fastpath import columns, photos, tables
 from surefeed._fastpath.draws import undrawn
 from surefeed._fastpath.graph import Batched, Node, Unfit
 from surefeed._fastpath.guards import Guards
@@ -45,7 +46,18 @@ class Step(NamedTuple):
     moves: Callable[[int, int], list[Move] | None] | None = None
     namespaces: Sequence[Any] = ()  # the modules whose functions it calls
     writes: bool = False  # to a tensor that it is given
+    on_photo: Callable[[Any], Any] | None = None  # the same for a `Photo`, where that would not put the work off itself
+    gains: bool = False  # it is faster on a `Photo`
     inner: Any = None  # the function that an unknown step calls, if it is only a wrapper
+
+    def apply(self, picture: Any) -> Any:
+        """The result may be a `Photo`."""
+        picture = photos.put_off(picture) if self.gains else picture
+        if not photos.is_photo(picture):
+            return self.transform(picture)
+        if self.on_photo:
+            return self.on_photo(picture)
+        return self.transform(picture if self.gains or self.moves else picture.real())
 
 
 def step_of(guards: Guards, transform: Any) -> Step | None:
@@ -145,11 +157,13 @@ def transformed(trace: "Trace", steps: list[Step], *arguments: Any, **keywords: 
 
 
 class Chain:
-    """Known steps, for one picture at a time. Those at the end that work by value are one table, if they can be."""
+    """Known steps, for one picture at a time. The last run of steps that work by value is one table, if it can be."""
 
     def __init__(self, steps: list[Step]) -> None:
         self.steps = steps
-        self.split = max((place + 1 for place, step in enumerate(steps) if step.kind != "by value"), default=0)
+        self._stop = max((place + 1 for place, step in enumerate(steps) if step.kind == "by value"), default=0)
+        before = [place + 1 for place, step in enumerate(steps[: self._stop]) if step.kind != "by value"]
+        self._start = max(before, default=0)
         self.examples: list[Any] | None = []  # before and after each step, for the first picture
         self.table: Table | None = None
 
@@ -159,55 +173,74 @@ class Chain:
             for step in self.steps:
                 self.examples.append(step.transform(self.examples[-1]))
             return self.examples[-1]
-        picture = self.head(picture)
-        if (
-            self.table
-            and self.table.has_layout
-            and is_picture(picture)
-            and picture.mode == self._mode
-            and min(picture.size) > 1
-        ):
-            return self.table.apply(picture)
-        for step in self.steps[self.split :]:
-            picture = step.transform(picture)
+        picture, place = self._head(picture), self._start
+        if self.table and self.table.has_layout and self._is_usual(picture) and min(picture.size) > 1:
+            picture, place = self.table.apply(picture), self._stop
+        for step in self.steps[place:]:
+            picture = step.apply(picture)
+        return photos.real(picture)
+
+    def _head(self, picture: Any) -> Any:
+        for step in self.steps[: self._start]:
+            picture = step.apply(picture)
         return picture
 
-    def head(self, picture: Any) -> Any:
-        for step in self.steps[: self.split]:
-            picture = step.transform(picture)
-        return picture
+    def _is_usual(self, picture: Any) -> bool:
+        return is_picture(picture) and picture.mode == self._mode
 
-    def settle(self, middle: Any) -> None:
-        """`middle` is the first picture as the last steps get it."""
-        self.examples, self._mode = None, getattr(middle, "mode", None)
-        self._is_pillow, planes = is_picture(middle), _planes(middle)
-        if planes is not None and self.split < len(self.steps):
+    def settle(self, examples: list[Any]) -> None:
+        """Make the table, for pictures like the first."""
+        middle, self.examples = examples[self._start], None
+        self._mode, planes = middle.mode if is_picture(middle) else None, _planes(middle)
+        if planes is not None and self._stop:
             self._shape = planes.shape
             with contextlib.suppress(GaveUp):  # the steps then run as they are
-                self.table, _ = table_of(self.steps[self.split :], middle)
+                self.table, _ = table_of(self.steps[self._start : self._stop], middle)
+        self.has_sink = bool(self.table) and self._stop == len(self.steps)
+        self.saves_work = bool(self.table and self._mode)
 
     def sink(self, run: Run) -> tuple[Any, Callable[..., None]]:
-        table = self.table
-        assert table
-        out = _room(run, table, self._shape)
+        assert self.table
+        out = _room(run, self.table, self._shape)
         places = out.pixels.numpy() if type(out) is Deferred else tables.bits_of(out)
+        table = self.table if type(out) is not Deferred else tables.unchanged(self._shape[0])
 
         def fill(place: int, picture: Any) -> None:
-            picture = self.head(picture)
-            planes = tables.planes_of(picture) if is_picture(picture) else _planes(picture)
-            if (
-                planes is None
-                or (len(planes), *planes[0].shape) != self._shape
-                or self._is_pillow != is_picture(picture)
-            ):
+            picture = self._head(picture)
+            if photos.is_photo(picture) and (3, picture.height, picture.width) == self._shape and self._mode:
+                run.beside(
+                    functools.partial(table.look_up_picture, picture, places[place]), is_small=picture.is_encoded
+                )
+                return
+            planes = tables.planes_of(picture) if self._is_usual(picture) else None if self._mode else _planes(picture)
+            if planes is None or (len(planes), *planes[0].shape) != self._shape:
                 raise Unfit("a picture has another size or mode")
-            if type(out) is Deferred:
-                for plane, room in zip(planes, places[place]):
-                    room[:] = plane
-            else:
-                table.look_up_one(planes, places[place])
+            table.look_up_one(planes, places[place])
 
         return out, fill
+
+
+def put_decoding_off(nodes: list[Node], guards: Guards) -> None:
+    """Where only one chain uses a file's picture, that is decoded once the chain has said which part it needs."""
+    for node in nodes:
+        given = node.arguments[0] if type(node.function) is Chain else None
+        if not given or not node.function.steps[0].gains or sum(given in each.inputs for each in nodes) > 1:  # type: ignore[union-attr]
+            continue
+        names = ("PIL.Image", "PIL.ImageFile", "PIL.JpegImagePlugin", "torchvision.datasets.folder")
+        modules = [sys.modules[name] for name in names if name in sys.modules]
+        classes = [
+            vars(module)[name]
+            for module in modules
+            for name in ("Image", "ImageFile", "JpegImageFile")
+            if isinstance(vars(module).get(name), type)
+        ]
+        if not all(map(guards.is_unpatched, (*modules, *classes))):
+            return
+        if given.name in ("default_loader", "pil_loader") and len(given.operands) == 1:
+            if guards.equal(sys.modules["torchvision"].get_image_backend) == "PIL":
+                given.function = photos.loaded
+        elif given.name == "convert" and given.arguments[1:] == ("RGB",) and not given.keywords:
+            given.function = photos.converted
 
 
 def _refuse_writes(steps: list[Step], given: Any) -> None:
@@ -247,7 +280,7 @@ def _chain(trace: "Trace", steps: list[Step], given: Any) -> Value:
     with undrawn() if draws else contextlib.nullcontext():
         node: Node = trace.node(name, chain, Entry(draws=draws), [given.node], {})
     examples = chain.examples or []
-    chain.settle(examples[chain.split])
+    chain.settle(examples)
     if not isinstance(given.example, columns.ARRAYS) and isinstance(node.example, torch.Tensor):
         node.is_new, node.roots = True, frozenset([node.number])
     source = None if node.is_in_order else _pixels_behind(given.node)
@@ -259,9 +292,9 @@ def _chain(trace: "Trace", steps: list[Step], given: Any) -> Value:
                 node.rule = Batched(_whole_batch(trace, moves, table), (source,))  # type: ignore[arg-type]
                 node.unstacks, node.is_large, node.is_static = draws, False, True
     node.is_in_order |= draws and not node.rule
-    if chain.table and not node.is_constant:
-        node.sink = chain.sink
-        trace.facts.has_pictures |= node.rule is not None or is_picture(examples[chain.split])
+    node.sink = chain.sink if chain.has_sink and not node.is_constant else None
+    trace.facts.has_pictures |= node.rule is not None or chain.saves_work
+    trace.facts.has_photos |= any(step.gains and photos.is_worthwhile(each) for step, each in zip(steps, examples))
     return Value(trace, node)
 
 

@@ -50,6 +50,7 @@ class Facts:
     maps_files: bool = False
     is_on_gpu: bool = False
     has_pictures: bool = False
+    has_photos: bool = False  # pictures that are large enough for the compiled kernels
     fewest_samples: int = FEWEST_SAMPLES  # a smaller batch gains nothing
 
 
@@ -182,14 +183,9 @@ class Recorder:
                 raise GaveUp(f"it gives {name} an object of type {type(each.example).__name__}")
         if entry.writes:
             self._note_write(node)
-        if (
-            name.endswith("Tensor")
-            and callable(function)
-            and arguments
-            and not hasattr(graph.example_of(arguments[0]), "__len__")
-        ):
-            if type(arguments[0]) is not Whole:
-                raise GaveUp("it makes a tensor with whatever is in memory")
+        first = graph.example_of(arguments[0]) if arguments else []
+        if name in _TYPED_TENSORS and type(first) not in (Whole, list, tuple) and not getattr(first, "ndim", 0):
+            raise GaveUp("it makes a tensor with whatever is in memory")
         is_touched = any(not self._written.isdisjoint(each.roots) for each in inputs)
         is_varying = any(type(each) is Node and not each.is_constant for each in node.operands)
         node.is_constant = not (is_varying or entry.draws or entry.reads_file or is_touched)

@@ -4,6 +4,7 @@ A node is computed when another asks for it, and in the way that it is asked for
 the samples' real values, by a loop. Only nodes whose order matters run beforehand, one sample after the other.
 """
 
+import concurrent.futures
 import dataclasses
 import itertools
 import operator
@@ -26,6 +27,7 @@ class Tools:
     note_sample: Callable[[int], None] = lambda _: None  # called before a sample's file is read
     defers_table: bool = False  # pictures stay bytes, and whoever delivers the batch makes the floats
     is_in_worker: bool = False
+    threads: int = 1  # that may decode pictures side by side
 
 
 def _needs(node: Node) -> Iterable[Node]:
@@ -91,7 +93,20 @@ def _checked(node: Node, items: list[Any]) -> list[Any]:
 class Run:
     """The making of one batch."""
 
-    __slots__ = ("_columns", "_constants", "_items", "batched", "count", "looped", "node", "taken", "tools", "words")
+    __slots__ = (
+        "_columns",
+        "_constants",
+        "_items",
+        "_pool",
+        "_tasks",
+        "batched",
+        "count",
+        "looped",
+        "node",
+        "taken",
+        "tools",
+        "words",
+    )
 
     def __init__(self, schedule: Schedule, keys: list[Any], tools: Tools, words: Any) -> None:
         """`words` has, for each sample, the 32-bit numbers that its transforms would take from torch's generator."""
@@ -103,7 +118,13 @@ class Run:
         self._columns: dict[Node, Any] = {}
         self._constants: dict[Node, Any] = {}
         self._items = {schedule.index: _checked(schedule.index, keys)}
-        if schedule.in_order:
+        if schedule.in_order and tools.threads > 1:
+            with concurrent.futures.ThreadPoolExecutor(tools.threads, "surefeed-pictures") as self._pool:
+                self._tasks: list[concurrent.futures.Future[None]] = []
+                self._run_in_order(schedule)
+            for task in self._tasks:
+                task.result()
+        elif schedule.in_order:
             self._run_in_order(schedule)
         for node in schedule.unused:
             if node.is_constant:
@@ -114,6 +135,13 @@ class Run:
     def memory(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor | None:
         """Return special memory for the column in the making, if that goes into the batch as it is."""
         return self.tools.memory((self.count, *shape), dtype) if self.node.is_final else None
+
+    def beside(self, task: Callable[[], None], *, is_small: bool) -> None:
+        """Have a task done by the end of the calls that run in order. One that holds much memory is done at once."""
+        if self.tools.threads > 1 and is_small:
+            self._tasks.append(self._pool.submit(task))
+        else:
+            task()
 
     def constant(self, node: Node) -> Any:
         """Return the one result of a node that serves the whole batch."""

@@ -3,11 +3,15 @@
 The table is made by the user's own transforms, so it is exact whatever they round to, and on any device.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+
+from surefeed._fastpath import photos
+from surefeed._pickling import tensors
 
 _ELEMENTS_AT_ONCE = 1 << 15  # NumPy widens the bytes to 64 bits first, and those should stay in the cache
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -27,7 +31,13 @@ def planes_of(picture: Any) -> list[np.ndarray]:
 
 def bits_of(tensor: torch.Tensor) -> np.ndarray:
     """Return the tensor's memory as integers, which also serves for a dtype that NumPy lacks."""
-    return tensor.view(_SAME_SIZE[tensor.element_size()]).numpy()
+    return tensors.array_in(tensor.view(_SAME_SIZE[tensor.element_size()]))
+
+
+@functools.cache
+def unchanged(channels: int) -> "Table":
+    """Return the table that leaves bytes as they are."""
+    return Table(torch.from_numpy(every_byte(channels)))
 
 
 class Table:
@@ -45,12 +55,19 @@ class Table:
 
     def apply(self, picture: Any) -> torch.Tensor:
         """Return what the transforms make of a Pillow picture that is at least two pixels wide and high."""
-        planes = planes_of(picture)
-        channels, (height, width) = len(planes), planes[0].shape
+        if not photos.is_photo(picture):
+            picture.load()  # a TIFF may be turned as it is decoded
+        (width, height), channels = picture.size, len(picture.mode)
         strides = (height * width, width, 1) if self._is_planar else (1, width * channels, channels)
         out = torch.empty_strided((channels, height, width), strides, dtype=self.values.dtype)
-        self.look_up_one(planes, bits_of(out))
+        self.look_up_picture(picture, bits_of(out))
         return out if self._kind is torch.Tensor else out.as_subclass(self._kind)
+
+    def look_up_picture(self, picture: Any, out: np.ndarray) -> None:
+        if photos.is_photo(picture):
+            picture.look_up(self._bits, out)
+        else:
+            self.look_up_one(planes_of(picture), out)
 
     def look_up_one(self, planes: Sequence[np.ndarray] | np.ndarray, out: np.ndarray) -> None:
         """Fill `out`, which holds the bits of one picture."""

@@ -1,7 +1,7 @@
 """Hugging Face's `Dataset`, for the fast path: rows straight from Arrow's buffers, which stay where they are."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,23 +29,40 @@ def _is_list(kind: Any) -> bool:
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 
+class _Places(NamedTuple):
+    """For each row, the number of its chunk and its place in that."""
+
+    chunks: list[int]
+    rows: list[int]
+
+
 class _Column:
     """One column of an Arrow table. Each of its chunks is looked at when a row first needs it."""
 
     def __init__(self, column: Any) -> None:
         self._column, self.is_list = column, _is_list(column.type)
-        self._ends = np.cumsum([len(column.chunk(number)) for number in range(column.num_chunks)])
-        self._starts = np.concatenate([[0], self._ends[:-1]])
-        self._views: dict[int, tuple[Any, Any]] = {}
+        self.sizes = tuple(map(len, column.iterchunks()))
+        self._ends = np.cumsum(self.sizes)
+        self._starts = self._ends - self.sizes
+        self._views: list[Any] = [None] * len(self.sizes)
+        self._missing: set[tuple[int, int]] = set()
         kind = column.type.value_type if self.is_list else column.type
         self.dtype = np.dtype(kind.to_pandas_dtype()) if _is_number(kind) else None
 
-    def _view(self, number: int) -> tuple[Any, Any]:
+    def find(self, positions: np.ndarray) -> _Places:
+        chunks = self._ends.searchsorted(positions, "right")
+        return _Places(chunks.tolist(), (positions - self._starts[chunks]).tolist())
+
+    def _view(self, number: int) -> Any:
         """Return the values of a chunk, and where each of its rows begins among them."""
         chunk = self._column.chunk(number)
         values = chunk.values if self.is_list else chunk
-        if chunk.null_count or values.null_count:
+        if self.is_list and (chunk.null_count or values.null_count):
             raise Unfit("a value is missing")
+        if chunk.null_count:
+            rows = np.flatnonzero(chunk.is_null().to_numpy(zero_copy_only=False))
+            self._missing.update((number, row) for row in rows.tolist())
+            values = values.fill_null(self.dtype.type(0).item()) if self.dtype else values
         if size := getattr(chunk.type, "list_size", 0):
             offsets: Any = range(chunk.offset * size, (chunk.offset + len(chunk) + 1) * size, size)
         else:
@@ -53,11 +70,12 @@ class _Column:
         self._views[number] = (memoryview(values.to_numpy(zero_copy_only=False)) if self.dtype else values), offsets
         return self._views[number]
 
-    def read(self, positions: np.ndarray) -> Any:
+    def read(self, places: _Places) -> Any:
         """Return the rows as a list of texts, an array of numbers, or a `Ragged`."""
-        numbers = self._ends.searchsorted(positions, "right")
-        views = [self._views.get(number) or self._view(number) for number in numbers.tolist()]
-        rows = zip(views, (positions - self._starts[numbers]).tolist())
+        views = list(map(self._views.__getitem__, places.chunks))
+        rows = zip(views if all(views) else [self._views[n] or self._view(n) for n in places.chunks], places.rows)
+        if self._missing and not self._missing.isdisjoint(zip(*places)):
+            raise Unfit("a value is missing")
         if self.dtype is None:
             return [values[row].as_py() for (values, _), row in rows]
         if not self.is_list:
@@ -68,7 +86,8 @@ class _Column:
 
 def _rule(column: _Column, example: Any, positions: Node) -> Batched | None:
     if column.dtype is None:
-        return Batched(lambda _, found: column.read(found), (positions,)) if type(example) is str else None
+        kind = type(example)
+        return Batched(lambda _, found: [*map(kind, column.read(found))], (positions,), takes_any=True)
     if type(example) is list:
         dtype = columns.NUMBERS[{"b": bool, "f": float}.get(column.dtype.kind, int)]
     elif form := columns.form_of(example):
@@ -76,14 +95,14 @@ def _rule(column: _Column, example: Any, positions: Node) -> Batched | None:
     else:
         return None
 
-    def compute(_: Run, found: np.ndarray) -> Any:
+    def compute(_: Run, found: _Places) -> Any:
         rows = column.read(found)
         if column.is_list:
             return columns.regular(Ragged(rows.values.astype(dtype, copy=False), rows.lengths), example)
         rows = rows.astype(dtype, copy=False)
         return torch.from_numpy(rows) if isinstance(example, torch.Tensor) else rows
 
-    return Batched(compute, (positions,))
+    return Batched(compute, (positions,), takes_any=True)
 
 
 class Table(Symbol):
@@ -123,18 +142,24 @@ class Table(Symbol):
         data, indices, length = self._setting("_data").table, self._setting("_indices"), len(dataset)
         order = None if indices is None else _Column(indices.table.column(0).cast("int64"))
 
-        def find(_: Run, keys: np.ndarray) -> np.ndarray:
-            found = gather.within(keys, length)
-            return order.read(found) if order else found  # type: ignore[no-any-return]
+        def places_in(column: _Column) -> Node:
+            def find(_: Run, keys: np.ndarray) -> _Places:
+                positions = gather.within(keys, length)
+                return column.find(order.read(order.find(positions)) if order else positions)
 
-        positions = trace.by_rule("rows of an Arrow table", Batched(find, (key.node,)), np.int64(0))
+            return trace.by_rule("rows of an Arrow table", Batched(find, (key.node,)), ())
+
+        places: dict[tuple[int, ...], Node] = {}  # columns with equal chunks share them
         trace.facts.maps_files = True
         sample = {}
         for name, example in read(int(key.example)).items():
             kind = data.schema.field(name).type
             is_text = str(kind) in ("string", "large_string")
             is_plain = is_text or _is_number(kind.value_type if _is_list(kind) else kind)
-            if not is_plain or not (rule := _rule(_Column(data.column(name)), example, positions)):
+            column = _Column(data.column(name)) if is_plain else None
+            if column and column.sizes not in places:
+                places[column.sizes] = places_in(column)
+            if not column or example is None or not (rule := _rule(column, example, places[column.sizes])):
                 raise GaveUp(f"the column {name!r} of a Hugging Face dataset holds {kind}")
             sample[name] = proxy_of(trace.value(trace.by_rule("", rule, example)))
         return sample

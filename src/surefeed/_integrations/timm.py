@@ -23,5 +23,5 @@ class Support(Integration):
         namespaces = torchvision.modules(_HOMES)
         if name in _BY_VALUE:
             return Step(transform, "by value", namespaces=namespaces)
-        is_in_place = name == "RandomErasing"
-        return Step(transform, "by picture", True, None, namespaces, is_in_place) if name in _BY_PICTURE else None
+        facts = {"writes": name == "RandomErasing", "gains": "Resize" in name}
+        return Step(transform, "by picture", True, None, namespaces, **facts) if name in _BY_PICTURE else None  # type: ignore[arg-type]

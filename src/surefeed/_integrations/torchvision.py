@@ -17,8 +17,10 @@ from surefeed._fastpath.pictures import Step
 
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
 _V1_CODE = [f"{_V1}.{name}" for name in ("functional", "_functional_pil", "_functional_tensor")]
-_V2_CODE = [f"{_V2}.functional{name}" for name in ("", "._geometry", "._misc", "._type_conversion")]
+_V2_CODE = [f"{_V2}.functional{name}" for name in ("", "._geometry", "._color", "._misc", "._type_conversion")]
 _V2_CODE.append("torchvision.tv_tensors._torch_function_helpers")  # it holds what `set_return_type` has said
+
+_COLOURS = ("brightness", "contrast", "saturation", "hue")
 
 # Each element of the result follows from the same element of the picture, and from its channel.
 _BY_VALUE = frozenset(
@@ -104,11 +106,40 @@ _MOVING: dict[str, tuple[bool, Callable[..., list[Move] | None]]] = {
 
 
 def modules(names: Iterable[str]) -> list[Any]:
-    return [sys.modules[name] for name in (*names, *_V1_CODE, "PIL.ImageOps") if name in sys.modules]
+    return [
+        sys.modules[name] for name in (*names, *_V1_CODE, "PIL.ImageOps", "PIL.ImageEnhance") if name in sys.modules
+    ] + [sys.modules["PIL.Image"].Image]
 
 
 def _has_one_value_a_channel(step: Any) -> bool:
     return all(torch.as_tensor(vars(step).get(name, 0)).ndim <= 1 for name in ("mean", "std"))
+
+
+def _jittered(step: Any, photo: Any, *, is_v2: bool) -> Any:
+    if not photo.can_recolour or (is_v2 and not hasattr(step, "make_params")):
+        return step(photo.real())
+    order, *factors = (
+        step.make_params([]).values() if is_v2 else step.get_params(*(getattr(step, name) for name in _COLOURS))
+    )
+    for number in order.tolist():
+        photo = photo if factors[number] is None else photo.recoloured(_COLOURS[number], factors[number])
+    return photo
+
+
+def _on_photo(step: Any, *, is_v2: bool) -> Callable[[Any], Any] | None:
+    """Return what stands for a `ColorJitter`, or for a `RandomApply` of one."""
+    inner = vars(step).get("transforms")
+    if type(step).__name__ == "ColorJitter":
+        return functools.partial(_jittered, step, is_v2=is_v2)
+    is_one_jitter = type(inner) is list and [type(each).__name__ for each in inner] == ["ColorJitter"]
+    if type(step).__name__ != "RandomApply" or not is_one_jitter or type(inner[0]).__module__.startswith(_V2) != is_v2:  # type: ignore[index]
+        return None
+
+    def sometimes(photo: Any) -> Any:
+        is_skipped = torch.rand(1) >= step.p if is_v2 else step.p < torch.rand(1)
+        return photo if is_skipped else _jittered(step.transforms[0], photo, is_v2=is_v2)
+
+    return sometimes
 
 
 def _writes(step: Any) -> bool:
@@ -143,5 +174,7 @@ class Support(Integration):
             return step("by value") if is_plain else None
         if name in _MOVING:
             draws, version = _MOVING[name]
-            return step("by picture", draws, functools.partial(version, transform, is_v2=is_v2))
-        return step("by picture", name in _RANDOM) if name in _FIXED | _RANDOM else None
+            return step("by picture", draws, functools.partial(version, transform, is_v2=is_v2), gains="Crop" in name)
+        on_photo = _on_photo(transform, is_v2=is_v2)
+        gains = on_photo is not None or name in ("Resize", "RandomResizedCrop")
+        return step("by picture", name in _RANDOM, on_photo=on_photo, gains=gains) if name in _FIXED | _RANDOM else None

@@ -147,3 +147,23 @@ def reduce_values(tensor: torch.Tensor) -> Any:
     start = int(tensor.storage_offset()) * tensor.element_size()
     data = storage_bytes(tensor.untyped_storage())[start : start + tensor.nbytes]
     return from_bytes, (PickleBuffer(data), tensor.dtype, tuple(tensor.shape))
+
+
+class Memory:
+    """The base of an array in a tensor's memory."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
+        self.__array_interface__ = {
+            "data": (tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "strides": strides,
+            "typestr": NUMPY_CODES[tensor.dtype],
+            "version": 3,
+        }
+
+
+def array_in(tensor: torch.Tensor) -> np.ndarray:
+    """As `tensor.numpy()`, which would keep the tensor from ever being resized in place."""
+    return np.asarray(Memory(tensor)) if tensor.numel() else tensor.numpy()

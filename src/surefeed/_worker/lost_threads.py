@@ -31,6 +31,7 @@ def frames_of_other_threads() -> list[tuple[threading.Thread, list[types.FrameTy
     others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
     with collector_paused():
         tops = sys._current_frames()
+        del tops[threading.get_ident()]  # this frame would refer to itself, and keep all its callers' values alive
         running = [(thread, tops[thread.ident]) for thread in others if thread.ident in tops]
         return [(thread, [frame for frame, _ in traceback.walk_stack(top)]) for thread, top in running]
 

@@ -185,7 +185,7 @@ def test_a_node_that_is_lost_while_an_actor_starts_is_one_restart(ray_nodes, tmp
         rows.extend(flat(DataLoader(range(3), num_workers=1, max_restarts=1, cluster=where)))
 
     hook = f"import os, time\nif not os.path.exists(path := {str(tmp_path / 'starting')!r}):\n"
-    (tmp_path / "sitecustomize.py").write_text(hook + "    open(path, 'w'), time.sleep(20)\n")
+    (tmp_path / "sitecustomize.py").write_text(hook + "    open(path, 'w'), time.sleep(8), os._exit(0)\n")
     environment = {"env_vars": {"PYTHONPATH": str(tmp_path)}}
     where, rows, node = RayCluster(num_cpus=0, resources={"early": 1}, runtime_env=environment), [], add_node()
     with warnings.catch_warnings():
