@@ -41,6 +41,7 @@ def plan_of(make, **options):
     _, theirs = observed(torch.utils.data.DataLoader, make, **options)
     is_same = ours == theirs  # pytest would take minutes to show the difference
     assert is_same, (loader.stats().plan, str(ours[0][-1])[:200], str(theirs[0][-1])[:200])
+    assert "gives other values" not in loader.stats().plan  # that check is for new versions of libraries only
     return loader.stats().plan
 
 

@@ -186,7 +186,8 @@ class Recorder:
         first = graph.example_of(arguments[0]) if arguments else []
         if name in _TYPED_TENSORS and type(first) not in (Whole, list, tuple) and not getattr(first, "ndim", 0):
             raise GaveUp("it makes a tensor with whatever is in memory")
-        is_touched = any(not self._written.isdisjoint(each.roots) for each in inputs)
+        # Collation comes after all writes.
+        is_touched = not self.batch_size and any(not self._written.isdisjoint(each.roots) for each in inputs)
         is_varying = any(type(each) is Node and not each.is_constant for each in node.operands)
         node.is_constant = not (is_varying or entry.draws or entry.reads_file or is_touched)
         node.is_in_order, node.draws = entry.reads_file or is_touched, entry.draws
@@ -234,7 +235,8 @@ class Recorder:
         node.roots = frozenset([node.number])
         if not (node.is_new and (_is_picture(example) or (node.form and example.dtype != object))):
             has_literal = not node.form and any(type(each) in (list, dict, tuple) for each in node.operands)
-            node.roots = node.roots.union([SHARED] * has_literal, *(each.roots for each in inputs))
+            is_mapped = entry.reads_file and not node.is_new  # a write would reach the file, or a cache
+            node.roots = node.roots.union([SHARED] * (has_literal or is_mapped), *(each.roots for each in inputs))
 
     def _note_write(self, write: Node) -> None:
         """All that shares the memory which is written to, or reads it, runs for each sample and in its order."""
