@@ -50,7 +50,14 @@ def _of_tensor(tensor: torch.Tensor) -> int:
         sparse = plain.to_sparse_coo().coalesce()
         return _hash(b"%d" % _of_tensor(sparse.indices()), _of_tensor(sparse.values()))
     return _of_array(
-        plain.as_subclass(torch.Tensor).resolve_conj().resolve_neg().reshape(-1).contiguous().view(torch.uint8).numpy()
+        plain.as_subclass(torch.Tensor)
+        .resolve_conj()
+        .resolve_neg()
+        .reshape(-1)
+        .contiguous()
+        .as_strided((plain.numel(),), (1,))  # a single element counts as contiguous with any stride
+        .view(torch.uint8)
+        .numpy()
     )
 
 

@@ -18,6 +18,18 @@ def _with_readers(state: dict[str, Any], epoch: int) -> tuple[dict[str, Any], li
     return _plan_of(state), [worker and worker["state"] and worker["state"][1] for worker in state["workers"]]
 
 
+def _check_whole(plans: ShardPlans, state: dict[str, Any]) -> None:
+    """A worker that has given no batch may still have the state of the epoch before."""
+    damaged = ValueError("The state is damaged: its workers' places do not fit its shards and its epoch.")
+    try:
+        readers = [worker["state"][1] if worker and worker["batches"] else None for worker in state["workers"]]
+        is_whole = not state["started"] or plans.is_whole(_plan_of(state), readers)
+    except (TypeError, KeyError, IndexError, ValueError) as error:
+        raise damaged from error
+    if not is_whole:
+        raise damaged
+
+
 def fitted(config: LoaderConfig, plans: ShardPlans, states: list[dict[str, Any]]) -> dict[str, Any]:
     """Return this rank's state, of one or of all ranks' whole states. Raises ValueError."""
     place = plans.place()
@@ -28,6 +40,8 @@ def fitted(config: LoaderConfig, plans: ShardPlans, states: list[dict[str, Any]]
         return (own or states[0]) | here | {"workers": []}
 
     plans.check(_plan_of(begun))
+    for state in states:
+        _check_whole(plans, state)
     here["num_workers"] = config.num_workers
     has_same_buffer = own is not None and _plan_of(own)["settings"] == plans.saved(None)["settings"]
     if own and has_same_buffer and len(own["workers"]) == max(config.num_workers, 1):

@@ -1,8 +1,10 @@
 """Locks on single bytes of a shared file. The system frees them when their holder dies."""
 
 import errno
+import os
 import threading
 import time
+import weakref
 from typing import Any, Literal
 
 from surefeed._base import forking
@@ -10,7 +12,11 @@ from surefeed._data.shared_file import SharedFile
 
 
 class ByteLocks:
-    """Byte 0 guards the file's tables, against threads as well as processes."""
+    """Byte 0 guards the file's tables. Take it as `with locks.threads, locks:`.
+
+    Ctrl-C can fall within an `__exit__` that is written in Python. So the threads' lock stands in the `with` itself,
+    and a byte that was left locked is freed at this process's next use, or before it forks.
+    """
 
     __surefeed_opaque__ = True
 
@@ -18,9 +24,10 @@ class ByteLocks:
         self._shared = shared
         self.abandon()
         forking.abandon_in_child(self)
+        _all.add(self)
 
     def abandon(self) -> None:
-        self._threads = threading.Lock()
+        self.threads = threading.Lock()
 
     def __reduce__(self) -> Any:
         return ByteLocks, (self._shared,)
@@ -44,23 +51,31 @@ class ByteLocks:
         self._call(byte, "free")
 
     def __enter__(self) -> None:
-        self._threads.acquire()
-        try:
-            while True:
-                try:
-                    return self._call(0, "wait")
-                except OSError as error:
-                    # The system takes a process for one holder. So two threads, each at another file, look like a
-                    # cycle. There is none: whoever holds this lock waits for no other.
-                    if error.errno != errno.EDEADLK:
-                        raise
-                    time.sleep(0.0001)
-        except BaseException:  # passed on
-            self.__exit__()
-            raise
+        while True:
+            try:
+                return self._call(0, "wait")
+            except OSError as error:
+                # The system takes a process for one holder. So two threads, each at another file, look like a
+                # cycle. There is none: whoever holds this lock waits for no other.
+                if error.errno != errno.EDEADLK:
+                    raise
+                time.sleep(0.0001)
 
     def __exit__(self, *_: object) -> None:
-        try:
-            self._call(0, "free")
-        finally:
-            self._threads.release()
+        self._call(0, "free")
+
+
+_all: "weakref.WeakSet[ByteLocks]" = weakref.WeakSet()
+
+
+def free_leftovers() -> None:
+    for locks in list(_all):
+        if locks.threads.acquire(blocking=False):
+            try:
+                locks.unlock(0)
+            finally:
+                locks.threads.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=free_leftovers)

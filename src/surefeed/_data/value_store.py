@@ -48,23 +48,23 @@ class ValueStore:
         return None
 
     def get(self, key: bytes) -> memoryview | None:
-        with self._locks:
+        with self._locks.threads, self._locks:
             return self._find(key)
 
     def count(self, *, is_hit: bool) -> None:
-        with self._locks:
+        with self._locks.threads, self._locks:
             self._cells[_HITS if is_hit else _MISSES] += 1
 
     def put(self, key: bytes, parts: Sequence[bytes]) -> None:
         """Does nothing if there is no room."""
         size = sum(map(len, parts))
-        with self._locks:
+        with self._locks.threads, self._locks:
             at = self._start + self._cells[_USED]
             if self._cells[_USED] + _ENTRY.size + size > self._capacity or self._find(key) is not None:
                 return
             self._cells[_USED] += _ENTRY.size + size
         if self._file.write(at, [bytes(_ENTRY.size), *parts]):
-            with self._locks:
+            with self._locks.threads, self._locks:
                 bucket = self._bucket(key)
                 _ENTRY.pack_into(self._bytes, at, key, self._cells[bucket], size)
                 self._cells[bucket] = at

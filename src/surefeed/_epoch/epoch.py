@@ -47,6 +47,7 @@ OTHER_ORDER = (
     "That is right if your code skips what was seen by itself. Else give the sampler or the stream a seed."
 )
 _COUNTING_SECONDS = 1.0
+_MOST_LEFT = 0.05  # of a rank's batches, which an early end may leave out with no warning
 _THREAD_EXIT_SECONDS = 0.5
 _EXIT_SECONDS = 10.0  # for another thread to leave its wait and stop its workers
 _with_workers: "weakref.WeakSet[Epoch]" = weakref.WeakSet()
@@ -203,7 +204,7 @@ class Epoch:
                 self._is_between_steps = False
                 taken = self._take(dispatcher, asked)
                 if self._agreement and not self._agreement.all_go_on(self._ballot, bool(taken), dispatcher.timer):
-                    self._counters.add_left(1 + self._count_rest(dispatcher) if taken else 0)
+                    self._note_left(1 + self._count_rest(dispatcher) if taken else 0)
                 elif taken:
                     pending, result, batch = taken
                     now = perf_counter()
@@ -330,6 +331,15 @@ class Epoch:
                 "give one worker's share and not the whole.",
                 UserWarning,
             )
+
+    def _note_left(self, batches: int) -> None:
+        self._counters.add_left(batches)
+        if batches > max(1, _MOST_LEFT * (batches + self.progress.batches)):
+            text = (
+                f"Another rank's data have ended after {self.progress.batches:,} batches, so this rank leaves out "
+                f"{batches:,} or more. Give the ranks equal shares, as a ShardStream does with sizes=."
+            )
+            self._state.notices.warn_once("left", text)
 
     def _count_rest(self, dispatcher: Dispatcher) -> int:
         """Count the batches that this rank will not hand out. A stream is read on a little, if that is harmless."""

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from functools import partial
+from pathlib import Path
 
 import fsspec.config
 import h5py
@@ -43,6 +44,20 @@ class Files(http.server.SimpleHTTPRequestHandler):
             self.seen[rest] += 1
             if self.seen[rest] == 1 and is_chunk:
                 return self.send_error(503)
+        if kind == "short" and "Range" in self.headers:
+            data, start = (
+                Path(self.translate_path(self.path)).read_bytes(),
+                int(self.headers["Range"][6:].partition("-")[0]),
+            )
+            self.send_response(206)
+            self.send_header("Content-Length", len(part := data[start : start + 500]))
+            self.send_header("Content-Range", f"bytes {start}-{start + len(part) - 1}/{len(data)}")
+            self.end_headers()
+            return self.wfile.write(part)
+        if kind == "flaky":
+            self.seen[kind, rest] += 1
+            if self.seen[kind, rest] == 1 and rest == "years/1/":
+                return self.send_error(503)
         self.hides = kind == "bucket"
         return super().do_GET()
 
@@ -63,6 +78,11 @@ def url(tmp_path_factory):
     zarr.create_array(folder / "sharded", data=VALUES, chunks=(2, 2), shards=(6, 2))
     zarr.create_array(folder / "old", data=VALUES[:8], chunks=(4, 2), zarr_format=2)
     np.save(folder / "a.npy", VALUES)
+    with h5py.File(folder / "rows.h5", "w") as file:
+        file["x"] = VALUES
+    for year in range(3):
+        (folder / f"years/{year}").mkdir(parents=True)
+        np.save(folder / f"years/{year}/rows.npy", [year])
     for name in ("first", "more/second"):
         zarr.create_array(folder / "group", name=name, data=VALUES, chunks=(4, 2))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(Files, directory=folder)) as server:
@@ -140,3 +160,18 @@ def test_s3(tmp_path):
                 [f"s3://bucket/{n}" for n in ("a.nc", "a.h5", "group")], storage_options=options
             )
             assert torch.cat([batch["x"] for batch in DataLoader(mixed, 5, **way)]).tolist() == VALUES.tolist() * 3
+
+
+def test_short_replies_are_completed(url):
+    assert ArrayDataset.concatenate(f"{url}/short/rows.h5", variables="x")[list(range(12))].tolist() == VALUES.tolist()
+
+
+@pytest.mark.parametrize("pattern", ["flaky/years/*/*.npy", f"signed/years/**/rows.npy?{SIGNATURE}"])
+def test_a_pattern_finds_every_file(url, pattern):
+    assert ArrayDataset.concatenate(f"{url}/{pattern}")[[0, 1, 2]].tolist() == [0, 1, 2]
+
+
+def test_a_password_stays_out_of_errors(url):
+    with pytest.raises(FileNotFoundError, match="missing") as caught:
+        ArrayDataset(f"{url}/plain/missing.npy".replace("://", "://reader:made-up@"))
+    assert "made-up" not in str(caught.value) and caught.value.__cause__ is None

@@ -52,7 +52,7 @@ class ChunkCache:
             return
         if self.store.made_in != os.getpid():  # another rank's: its order is not ours
             self.store = SharedChunkStore(*self.store.sizes)
-        with self.store.lock():
+        with self.store.lock().threads, self.store.lock():
             self.store.announce(chunks, pieces, afresh=afresh)
 
     def gather(self, pieces: Pieces) -> None:
@@ -60,7 +60,7 @@ class ChunkCache:
         chunks, places = pieces.chunks, np.arange(len(pieces.chunks))
         store = self.store
         while store and len(places := self._copy_cached(store, pieces, places)):
-            with store.lock():
+            with store.lock().threads, store.lock():
                 missing = np.unique(chunks[places])
                 slots, states = store.find(missing)
                 waits = [s == LOADING and not store.free_if_orphaned(slot) for slot, s in zip(slots.tolist(), states)]
@@ -81,7 +81,7 @@ class ChunkCache:
 
     def _copy_cached(self, store: SharedChunkStore, pieces: Pieces, places: np.ndarray) -> np.ndarray:
         """Returns the places that are still to be filled."""
-        with store.lock():
+        with store.lock().threads, store.lock():
             slots, states = store.find(pieces.chunks[places])
             found = states == READY
             slots, filled = slots[found], places[found]
@@ -89,7 +89,7 @@ class ChunkCache:
         if not len(slots):
             return places
         pieces.copy(filled, self._rows_of(store), slots.astype(np.int64) * self._grid.most_rows)
-        with store.lock():
+        with store.lock().threads, store.lock():
             whole = store.slot["version"][slots] == versions
             store.count_served(slots[whole], pieces.counts[filled[whole]])
         return np.concatenate([places[~found], filled[~whole]])
@@ -115,7 +115,7 @@ class ChunkCache:
         store, slot = self.store, None
         start, stop = self._grid.span(chunk)
         if store:
-            with store.lock():
+            with store.lock().threads, store.lock():
                 if store.find(np.array([chunk]))[1][0] != EMPTY:
                     return False
                 slot = store.claim(chunk, stop - start, ahead=False)
@@ -169,7 +169,7 @@ class ChunkCache:
             threads.ahead.add(threads.pool.submit(self._fill_ahead, store, *claimed))
 
     def _claim_next(self, store: SharedChunkStore) -> tuple[int, int] | None:
-        with store.lock():
+        with store.lock().threads, store.lock():
             chunk = store.next_wanted()
             if chunk is None:
                 return None
@@ -181,7 +181,7 @@ class ChunkCache:
         head = store.head
         if head["warned"] or head["evicted"] < _EVICTIONS_JUDGED or head["wasted"] < _WASTE_FACTOR * head["used"]:
             return
-        with store.lock():
+        with store.lock().threads, store.lock():
             is_first = store.is_first_to_warn()
         if is_first:
             needed = self._grid.length * self._reader.row_bytes

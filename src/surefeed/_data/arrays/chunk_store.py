@@ -79,7 +79,7 @@ class SharedChunkStore:
             raise
         finally:
             try:
-                with self.lock():
+                with self._locks.threads, self._locks:
                     is_locked = True
                     self.slot["state"][slot] = EMPTY if failed else READY
                     self._let_go(slot)

@@ -21,6 +21,7 @@ from surefeed._data.arrays.readers import Reader, Static, of_xarray
 from surefeed._data.arrays.remote import RemoteFiles, is_installed, require
 
 _MAX_OPEN = 32
+_DEFAULT_FILL = 9.969209968386869e36  # NetCDF's float for what was never written, which xarray leaves as it is
 
 
 @functools.cache
@@ -95,6 +96,12 @@ class VariableReader(Reader):
         """`array` is a variable of h5py's or xarray's, whose axes may have been put in another order."""
         super().__init__(f"{container.name}:{posixpath.join(container.group, key)}", array.shape, array.dtype)
         self._container, self._key = container, key
+        if container.kind == "hdf5" and not isinstance(container.place, str) and (array.is_virtual or array.external):
+            raise ValueError(
+                f"{self.name} lies in other files, which HDF5 can't reach by URL. Name those, or download all."
+            )
+        is_plain_float = container.kind == "netcdf" and self.dtype.char in "fd" and "scale_factor" not in array.encoding
+        self._unwritten = self.dtype.type(_DEFAULT_FILL) if is_plain_float else None
         self._axes = tuple(array.dims) if container.kind == "netcdf" else None
         if self._axes:
             rows = array.encoding.get("preferred_chunks", {}).get(self._axes[0])
@@ -115,6 +122,8 @@ class VariableReader(Reader):
             if array.shape[0] < stop or array.shape[1:] != self.sample_shape:
                 raise OSError(f"its shape has changed to {array.shape}")
             out[...] = np.asarray(array[start:stop])
+        if self._unwritten is not None:
+            out[out == self._unwritten] = np.nan
 
 
 def hdf5_arrays(group: Any, prefix: str = "", above: tuple[Any, ...] = ()) -> dict[str, Any]:

@@ -34,6 +34,10 @@ class Converted(Reader):
     def take(self, rows: np.ndarray) -> torch.Tensor:
         return as_tensor(np.ascontiguousarray(self._change(self._stored.take(rows).numpy())))
 
+    def _moved(self, axis: int) -> Reader:
+        """Only what works value by value has been applied by then."""
+        return Converted(self._stored.along(axis), self._change)
+
 
 def _decode(name: str, encoding: dict[str, Any], values: np.ndarray) -> np.ndarray:
     xarray = require("xarray", f"{name}, which has a scale or missing values,")
@@ -43,7 +47,11 @@ def _decode(name: str, encoding: dict[str, Any], values: np.ndarray) -> np.ndarr
 
 def decoded(reader: Reader, attributes: Mapping[str, Any]) -> Reader:
     """Return a Zarr array's values as xarray gives them. `attributes` has `_FillValue` if xarray would use it."""
+    if not attributes.get("_ARRAY_DIMENSIONS"):  # xarray can't open it, so its attributes mean what its writer likes
+        return reader
     encoding = {name: attributes[name] for name in _ENCODING if attributes.get(name) is not None}
+    if str(encoding.get("_FillValue")) in ("NaN", "Infinity", "-Infinity"):
+        encoding["_FillValue"] = float(encoding["_FillValue"])
     if isinstance(encoding.get("_FillValue"), str) and encoding["_FillValue"] != "AAAAAAAA+H8=":  # that one is NaN
         coder = require("xarray.backends.zarr", reader.name, "xarray").FillValueCoder
         encoding["_FillValue"] = coder.decode(encoding["_FillValue"], reader.dtype)
@@ -73,6 +81,9 @@ def _origin_and_step(units: Units, *, use_cftime: bool | None) -> tuple[Any, int
 
 @functools.lru_cache(maxsize=8)
 def milliseconds_in(units: Units) -> float:
+    """Months and years have no fixed length, and count as none."""
+    if units.text.lower().startswith(("month", "year")):
+        return 0
     return _origin_and_step(units, use_cftime=None)[1] / 1e6
 
 
@@ -133,3 +144,22 @@ def as_dtype(reader: Reader, dtype: np.dtype) -> Reader:
     if reader.is_sparse:
         raise TypeError(f"{reader.name} is sparse, and dtype= needs dense arrays. Convert it in batch_transform.")
     return reader.as_dtype(dtype) or Converted(reader, functools.partial(cast, dtype))
+
+
+def along_axis(reader: Reader, axis: int | str | None, *, has_windows: bool) -> Reader:
+    """Return the reader with its samples along this axis. With None, windows must not pass over a time axis."""
+    names, count = reader.labels.axes if reader.labels else (), len(reader.sample_shape) + 1
+    if axis is None:
+        coordinates = reader.labels.coordinates if reader.labels else {}
+        dated = {name for name, each in coordinates.items() if each.units and " since " in each.units.text}
+        times = [name for name in names if name == "time" or name in dated]
+        if has_windows and times and names[0] not in times and not reader.is_static:
+            raise ValueError(
+                f"{reader.name} has the axes {names}, so its windows would run over {names[0]}. Pass "
+                f"axis={times[0]!r}, or along={times[0]!r} to concatenate. If {names[0]} is meant, name that."
+            )
+        return reader
+    if axis not in (names if isinstance(axis, str) else range(-count, count)):
+        raise ValueError(f"{reader.name} has no axis {axis!r}: it has {names or count}.")
+    place = names.index(axis) if isinstance(axis, str) else axis % count
+    return reader.along(place) if place else reader

@@ -23,10 +23,11 @@ class _Files(NamedTuple):
     sources: Any
     variables: str | Iterable[str] | None
     along: str | None
+    step: Any
 
 
 class ArrayDataset(torch.utils.data.Dataset[Any]):
-    """Samples along the first axis of an array. The array must not change while it is in use.
+    """Samples along one axis of an array. The array must not change while it is in use.
 
     Args:
         source: A path or URL to Zarr or `.npy`; a Zarr, TensorStore, h5py, Dask, xarray, NumPy, torch
@@ -38,6 +39,7 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
         stride: Rows from one window to the next.
         storage_options: For fsspec, as in Zarr and xarray: credentials, headers, an endpoint.
         dtype: All values but times are converted to it as they are decoded, so the cache holds them in it.
+        axis: The number or the name of the samples' axis. The default is the first.
     `dataset[i]` is a sample, `dataset[[i, j]]` a batch, and `dataset[a:b]` an ArrayDataset with a cache
     of its own.
     """
@@ -53,6 +55,7 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
         stride: int = 1,
         storage_options: Mapping[str, Any] | None = None,
         dtype: Any = None,
+        axis: int | str | None = None,
     ) -> None:
         for name, function in (("transform", transform), ("batch_transform", batch_transform)):
             if function is not None and not callable(function):
@@ -68,7 +71,11 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
             raise TypeError(f"storage_options must be a dict or None, not {type(storage_options).__name__}")
         wanted = None if dtype is None else conversions.numpy_dtype(dtype)
 
+        axis = axis if isinstance(axis, (str, type(None))) else whole_number("axis", axis, None)
+
         def converted(tree: Any) -> Any:
+            if not (isinstance(source, _Files) and source.along):
+                tree = map_tree(lambda reader: conversions.along_axis(reader, axis, has_windows=bool(window)), tree)
             return tree if wanted is None else map_tree(lambda reader: conversions.as_dtype(reader, wanted), tree)
 
         if isinstance(source, _Files):
@@ -77,7 +84,7 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
             if source.along is None:
                 tree = join(trees, window or 1, cache_bytes)
             else:
-                tree = join_along(trees, keys, source.along, window or 1, cache_bytes)
+                tree = join_along(trees, keys, source.along, source.step, window or 1, cache_bytes)
             tree = tree[source.variables] if isinstance(source.variables, str) else tree
         else:
             tree = converted(open_source(source, options=storage_options))
@@ -90,6 +97,7 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
         *,
         variables: str | Iterable[str] | None = None,
         along: str | None = None,
+        step: Any = None,
         transform: Callable[[Any], Any] | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
         cache_bytes: int = 1 << 30,
@@ -107,12 +115,16 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
                 default is all that run along the samples. A static field that is named comes whole with each sample.
             along: A coordinate, such as "time", by which the files are put in order on one axis. Windows then cross
                 from file to file, but never a gap.
+            step: The longest step along that coordinate that is no gap, such as "3D" for business days. A number is
+                in the coordinate's own units. The default is the commonest step.
         The other keywords are those of `ArrayDataset`.
         """
         if along is not None and not isinstance(along, str):
             raise TypeError(f'along must be the name of a coordinate, such as "time", not {along!r}')
+        if step is not None and along is None:
+            raise ValueError("step needs along=, the coordinate that it is a step of.")
         return cls(
-            _Files(sources, variables, along),
+            _Files(sources, variables, along, step),
             transform=transform,
             batch_transform=batch_transform,
             cache_bytes=cache_bytes,
@@ -125,6 +137,11 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
     @property
     def cache_bytes(self) -> int:
         return self._table.cache_bytes
+
+    def __repr__(self) -> str:
+        table = self._table
+        windows = f" of {table.window} rows; {table.unused_rows:,} rows fall in no window" if table.window else ""
+        return f"<{type(self).__name__}: {len(self):,} samples{windows}>"
 
     def __len__(self) -> int:
         return len(self._table.rows)

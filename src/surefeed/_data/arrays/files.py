@@ -35,7 +35,7 @@ def _matches(source: Any, options: Options) -> list[str]:
     else:
         found = [pattern]
     if not found:
-        raise FileNotFoundError(f"No file matches {remote.without_query(pattern)}.")
+        raise FileNotFoundError(f"No file matches {remote.shown(pattern)}.")
     return sorted(found, key=_natural)
 
 
@@ -62,7 +62,7 @@ def open_each(sources: Any, keys: Sequence[str] | None, along: str | None, optio
         try:
             trees.append(_at(name, keys, along, options) if is_address(source) else _opened(source, name, keys, along))
         except (OSError, ValueError) as error:
-            if (shown := remote.without_query(name).rstrip("/")) in str(error):
+            if (shown := remote.shown(name).rstrip("/")) in str(error):
                 raise
             raise (OSError if isinstance(error, OSError) else ValueError)(f"Can't open {shown}: {error}") from error
     return trees
@@ -101,7 +101,7 @@ def _at(address: str, keys: Sequence[str] | None, along: str | None, options: Op
         inside = remote.RemoteFiles(address, options) if is_url else ZipFiles(address) if head else address
         return zarr_groups.open_variables(inside, group.arrays, keys, along)
     if keys is not None:
-        raise ValueError(f"{remote.without_query(address)} is one array, not a group: leave out variables=.")
+        raise ValueError(f"{remote.shown(address)} is one array, not a group: leave out variables=.")
     return reader
 
 

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +15,11 @@ from surefeed._data.arrays.conversions import Converted
 from surefeed._data.arrays.grid import Grid
 from surefeed._data.arrays.labels import Coordinate
 from surefeed._data.arrays.readers import Reader, Static, as_tensor
+from surefeed._data.arrays.remote import require
 from surefeed._data.arrays.sources import leaves, map_tree
 
 _WORTH_A_CALL_BYTES = 1 << 16  # a sample of this size is read as fast from its own file as from the cache
-_GAP = 1.5  # times the shortest step, which leaves room for months
+_GAP = 1.5  # times the usual step, which leaves room for months
 
 
 class JoinedReader(Reader):
@@ -222,7 +224,52 @@ def _are_same_times(one: np.ndarray, other: np.ndarray) -> bool:
     return one.shape == other.shape and bool((abs(one - other) <= slack).all())
 
 
-def join_along(trees: Sequence[Any], keys: Sequence[str] | None, along: str, window: int, cache_bytes: int) -> Any:
+def _as_instants(step: Any, origin: Coordinate) -> float:
+    """Return a duration, or a number in the coordinate's units, in the units of `_instants`."""
+    unit = conversions.milliseconds_in(origin.units) if origin.units else 0
+    if isinstance(step, numbers.Real) and not isinstance(step, np.timedelta64):
+        span = float(step) * max(unit, 1)
+    elif unit:
+        span = require("pandas", f"step={step!r}").Timedelta(step).total_seconds() * 1000 / min(unit, 1)
+    else:
+        raise ValueError(
+            f"The coordinate has no unit of time with a fixed length, so step must be a number, not {step!r}."
+        )
+    if not span > 0:
+        raise ValueError(f"step must be above zero, not {step!r}")
+    return span
+
+
+def _commonest(steps: np.ndarray) -> Any:
+    """Steps of floats may differ in their last bits."""
+    _, first, counts = np.unique(np.round(np.log(steps.astype(np.float64)), 3), return_index=True, return_counts=True)
+    return steps[first[counts.argmax()]]
+
+
+def _gaps(parts: list[Reader], times: np.ndarray, along: str, step: float | None) -> list[int]:
+    """Return the rows that no window may reach from the row before, as the step there is not the usual one."""
+    if len(times) < 2:
+        return []
+    steps = np.diff(times)
+    if step:
+        return (np.flatnonzero(steps > _GAP * step) + 1).tolist()  # type: ignore[no-any-return]
+    usual = _commonest(steps)
+    is_odd = (steps > _GAP * usual) | (steps * _GAP < usual)
+    ends = list(itertools.accumulate(part.length for part in parts))
+    own = [(part, is_odd[end - part.length : end - 1]) for part, end in zip(parts, ends) if part.length > 2]
+    regular = next((part for part, odd in own if not odd.all()), None)
+    for part, odd in own:
+        if regular and odd.all():
+            raise ValueError(
+                f"{part.name} has another step in {along} than {regular.name}, so their windows would not be alike. "
+                "Give each step a dataset of its own, or pass the longer one as step= if that is meant."
+            )
+    return (np.flatnonzero(is_odd) + 1).tolist()  # type: ignore[no-any-return]
+
+
+def join_along(
+    trees: Sequence[Any], keys: Sequence[str] | None, along: str, step: Any, window: int, cache_bytes: int
+) -> Any:
     """Return a dict of readers that lie on one axis. A window may cross from file to file, but no gap."""
     found: dict[Any, list[tuple[Reader, Any]]] = {key: [] for key in keys or ()}
     for tree in trees:
@@ -239,8 +286,8 @@ def join_along(trees: Sequence[Any], keys: Sequence[str] | None, along: str, win
     for column, own in ordered.values():
         if not _are_same_times(own, times):
             raise ValueError(f"{column[0].name} and {lead.name} are not there for the same {along}. Is a file missing?")
-    steps = np.diff(times)
-    gaps = np.flatnonzero(steps > _GAP * steps.min()) + 1 if len(steps) else np.arange(0)
+    span = None if step is None else _as_instants(step, origin)
+    gaps = _gaps(next(iter(ordered.values()))[0], times, along, span) if window > 1 else []
     columns = [ordered[key][0] if key in ordered else [_one_field(parts)] for key, parts in found.items()]
     stretches = np.diff([0, *gaps, len(times)]).tolist()
     tree = _joined(dict.fromkeys(found), columns, [len(times)], stretches, window, cache_bytes)

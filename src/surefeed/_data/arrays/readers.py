@@ -65,6 +65,19 @@ class Reader:
     def take(self, rows: np.ndarray) -> torch.Tensor:
         raise NotImplementedError
 
+    def along(self, axis: int) -> "Reader":
+        """Return a reader whose rows lie along another axis."""
+        moved = self._moved(axis)
+        if self.labels:
+            axes = list(self.labels.axes)
+            moved.labels = self.labels._replace(axes=(axes.pop(axis), *axes))
+        return moved
+
+    def _moved(self, axis: int) -> "Reader":
+        raise ValueError(
+            f"{self.name} can be read only along its first axis. Open it with its library, and transpose it."
+        )
+
     def as_dtype(self, dtype: np.dtype) -> "Reader | None":
         """Return a reader of the same values in another dtype, if this kind has a way of its own."""
         return None
@@ -102,6 +115,9 @@ class NumpyReader(Reader):
         if np.ma.is_masked(values):
             values = values.astype(self.dtype).filled(np.nan)  # type: ignore[attr-defined]
         return as_tensor(np.ascontiguousarray(values, self.dtype))
+
+    def _moved(self, axis: int) -> Reader:
+        return NumpyReader(self.name, np.moveaxis(self._array, axis, 0))
 
 
 class Static(NumpyReader):
@@ -227,6 +243,9 @@ class TorchReader(Reader):
     def take(self, rows: np.ndarray) -> torch.Tensor:
         return self._tensor.index_select(0, torch.from_numpy(rows).to(self._tensor.device))
 
+    def _moved(self, axis: int) -> Reader:
+        return super()._moved(axis) if self.is_sparse else TorchReader(self.name, self._tensor.movedim(axis, 0))
+
     def as_dtype(self, dtype: np.dtype) -> Reader:
         return TorchReader(self.name, self._tensor.to(as_tensor(np.empty(0, dtype)).dtype))
 
@@ -234,10 +253,18 @@ class TorchReader(Reader):
 class SlicingReader(Reader):
     """Anything whose slices NumPy can read: Zarr, h5py, an xarray variable."""
 
-    def __init__(self, name: str, array: Any, rows: int | None) -> None:
-        super().__init__(name, array.shape, array.dtype)
-        self._array = array
+    def __init__(self, name: str, array: Any, rows: int | None, axis: int = 0) -> None:
+        shape = list(array.shape)
+        super().__init__(name, shape and [shape.pop(axis), *shape], array.dtype)
+        self._array, self._axis = array, axis
         self.grid = Grid(self.length, rows) if rows else self.virtual_grid()
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        out[...] = np.asarray(self._array[start:stop])
+        part = self._array[(*[slice(None)] * self._axis, slice(start, stop))]
+        out[...] = np.moveaxis(np.asarray(part), self._axis, 0)
+
+    def _moved(self, axis: int) -> Reader:
+        chunks = getattr(self._array, "chunks", None)
+        return SlicingReader(
+            self.name, self._array, chunks[axis] if chunks and type(chunks[axis]) is int else None, axis
+        )

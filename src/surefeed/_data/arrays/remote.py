@@ -1,6 +1,9 @@
 """Files behind a URL. Every process reads them through fsspec, with the same options."""
 
 import asyncio
+import fnmatch
+import functools
+import glob
 import importlib
 import importlib.util
 import io
@@ -8,13 +11,15 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 from urllib.request import url2pathname
 
+from surefeed._base.collector import collector_paused
 from surefeed._batches import retries
 
 _T = TypeVar("_T")
 _RETRIES = 4
+_LOGIN = re.compile(r"(?<=://)[^/@\s]*:[^/\s]*@")
 _BLOCK_BYTES, _BLOCKS_KEPT = 1 << 18, 16
 _PACKAGES = {
     **dict.fromkeys(("http", "https"), ("aiohttp", "zarr")),
@@ -55,6 +60,11 @@ def without_query(address: str) -> str:
     return address.partition("?")[0] if address.startswith(("http://", "https://")) else address
 
 
+def shown(address: str) -> str:
+    """Return the address without its secrets: a signature, and a user's name and password."""
+    return _LOGIN.sub("", without_query(address))
+
+
 def joined_to(folder: str, key: str) -> str:
     """With no key, it is the folder itself."""
     return f"{folder}/{key}" if key else folder
@@ -66,20 +76,21 @@ def retrying(read: Callable[[], _T]) -> _T:
 
 
 class RemoteFiles:
-    """The file or folder at a URL. `name` leaves out the query, which may be a signature."""
+    """The file or folder at a URL. `name` leaves out its secrets."""
 
     __surefeed_opaque__ = True
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         scheme, options = urlsplit(url).scheme, dict(options or {})
         self._is_http = scheme in ("http", "https")
-        self.name, self._query = without_query(url).rstrip("/"), url.removeprefix(without_query(url))
+        self._url, self._query = without_query(url).rstrip("/"), url.removeprefix(without_query(url))
+        self.name = shown(self._url)
         library, extra = _PACKAGES.get(scheme, ("fsspec", "zarr"))
         for needed in ("fsspec", library):
             require(needed, self.name, f"'surefeed[{extra}]'")
         if self._query:  # a signature must arrive as it was typed
             options.setdefault("encoded", True)
-        system, self._path = importlib.import_module("fsspec.core").url_to_fs(self.name, **options)
+        system, self._path = importlib.import_module("fsspec.core").url_to_fs(self._url, **options)
         self._reduced = system.__reduce__()  # with what fsspec's configuration has added
         self._made: tuple[int, Any] | None = None
 
@@ -100,11 +111,11 @@ class RemoteFiles:
         if self._is_http and isinstance(error, FileNotFoundError) and isinstance(error.__cause__, Exception):
             error = error.__cause__  # when fsspec asks a server for a size, it calls every failure "not found"
         status = getattr(error, "status", None)
-        text = f"{joined_to(self.name, key)}: {type(error).__name__} {error}"
+        text = _LOGIN.sub("", f"{joined_to(self.name, key)}: {type(error).__name__} {error}")
         text = text.replace(self._query, "") if self._query else text
         if self._query:  # a client quotes the URL in its own way, and a traceback would show the cause
             text = re.sub(r"\?[^\s'\"]+", "", text)
-        cause = None if self._query else error
+        cause = None if self._query or self.name != self._url else error
         if isinstance(error, FileNotFoundError) or status == 404:
             raise FileNotFoundError(text) from cause
         if isinstance(error, PermissionError) or status in (401, 403):
@@ -143,20 +154,38 @@ class RemoteFiles:
             raise OSError(f"{self.name} can't be read in parts, as its server gives no size. Download it.")
         return int(size)
 
-    def children(self, key: str = "") -> list[str]:
-        folder = self._place(key).removesuffix(self._query)
-        if self._is_http:  # a page's links are relative to it
-            folder += "/"
-        try:
-            found = self._system().ls(folder + self._query, detail=False)
+    def _listing(self, folder: str, name: str) -> list[str]:
+        """Return the names in a folder. Over HTTP, that of a folder ends with a slash."""
+        try:  # a page's links are relative to it
+            found = self._system().ls(folder + "/" * self._is_http + self._query, detail=False)
         except Exception as error:  # passed on
-            self._fail(key, error)
-        return [without_query(path).rstrip("/").rpartition("/")[2] for path in found]
+            self._fail(name, error)
+        return [re.split(r"/(?=[^/]+/?$)", without_query(path))[-1] for path in found]
+
+    def children(self, key: str = "") -> list[str]:
+        return [name.rstrip("/") for name in self._listing(joined_to(str(self._path), key), key)]
 
     def matches(self) -> list[str]:
         """The URLs that this one stands for, as a glob pattern."""
-        system = self._system()
-        return [system.unstrip_protocol(path) + self._query for path in system.glob(self._path)]
+        parts = self._url.split("/")
+        fixed = next(place for place, part in enumerate(parts) if glob.has_magic(part))
+        top = "/".join(parts[:fixed])
+        if self._is_http:
+            return [url + self._query for url in self._below(top, parts[fixed:])]
+        inner = str(self._path).removesuffix("/".join(parts[fixed:]))  # fsspec's paths leave out the host
+        return [f"{top}/{path.removeprefix(inner)}" for path in retrying(lambda: self._system().glob(self._path))]
+
+    def _below(self, folder: str, parts: list[str]) -> set[str]:
+        """fsspec's own search takes a page that fails for an empty folder, and sends no signature."""
+        if not parts:
+            return {folder}
+        names = retrying(lambda: self._listing(folder, ""))
+        found = self._below(folder, parts[1:] or ["*"]) if parts[0] == "**" else set()
+        for name in names:
+            is_passed = name.endswith("/") or (len(parts) == 1 and parts[0] != "**")
+            if is_passed and name.strip("./") and fnmatch.fnmatchcase(unquote(name.rstrip("/")), unquote(parts[0])):
+                found |= self._below(f"{folder}/{name.rstrip('/')}", parts if parts[0] == "**" else parts[1:])
+        return found
 
 
 class _RangeFile(io.RawIOBase):
@@ -177,7 +206,16 @@ class _RangeFile(io.RawIOBase):
         return self._at
 
     def _range(self, start: int, end: int) -> bytes:
-        return retrying(lambda: self._files.read("", start, min(end, self._size)))
+        """A server may send less than was asked for."""
+        data, end = b"", min(end, self._size)
+        # h5py holds its lock meanwhile. If fsspec's thread collected one of h5py's objects, it would wait for that.
+        with collector_paused():
+            while start + len(data) < end:
+                more = retrying(functools.partial(self._files.read, "", start + len(data), end))
+                if not more:
+                    raise OSError(f"{self._files.name} ends after {start + len(data):,} of its {self._size:,} bytes.")
+                data += more
+        return data
 
     def _block(self, number: int) -> bytes:
         block = self._blocks.pop(number, None) or self._range(number * _BLOCK_BYTES, (number + 1) * _BLOCK_BYTES)

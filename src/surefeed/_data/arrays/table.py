@@ -42,6 +42,7 @@ class Table:
             lengths = ", ".join(f"{reader.name} has {reader.length}" for reader in self.readers)
             raise ValueError(f"The arrays must have equal lengths, but {lengths}.")
         self._windows = self._lay_windows()
+        self.unused_rows = self._windows.unused_rows
         self.rows = range(self._windows.count) if rows is None else rows
         self.sample_bytes = sum(reader.row_bytes for reader in self.readers) * self._windows.width
         self._rising = self.rows if self.rows.step > 0 else self.rows[::-1]

@@ -12,6 +12,8 @@ class Windows:
         self._counts = np.maximum((np.array(lengths, np.int64) - width) // stride + 1, 0)
         self._rows, self._samples = np.cumsum([0, *lengths]), np.cumsum([0, *self._counts])
         self.count = int(self._samples[-1])
+        covered = np.where(self._counts, (self._counts - 1) * min(stride, width) + width, 0)
+        self.unused_rows = int(self._rows[-1] - covered.sum())
 
     def first_rows(self, samples: np.ndarray) -> np.ndarray:
         if self._is_plain:

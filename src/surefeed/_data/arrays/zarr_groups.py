@@ -65,12 +65,12 @@ def open_variables(place: Any, present: Sequence[str] | None, keys: Sequence[str
         reader, found[key] = stored(key), opened(key)
         if not reader or not reader.axes:
             continue
-        if choice.axis in reader.axes[1:]:
-            raise ValueError(f"{reader.name} has the axes {reader.axes}, and {choice.axis} must be the first.")
         paths = coordinate_keys(key)
         bounded = [each for path in paths.values() if (each := stored(path)) and each.attributes.get("bounds") == key]
         units = labels.units_of((bounded[0] if bounded else reader).attributes)
         found[key].labels = Labels(reader.axes, {axis: coordinate(path) for axis, path in paths.items()}, units)
+        if choice.axis in reader.axes[1:]:
+            found[key] = found[key].along(reader.axes.index(choice.axis))
         if key in choice.static:
             found[key] = Static(reader.name, _whole(found[key]), found[key].labels)
     return found

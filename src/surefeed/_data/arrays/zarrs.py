@@ -21,7 +21,7 @@ from surefeed._data.arrays import conversions
 from surefeed._data.arrays.grid import Grid
 from surefeed._data.arrays.labels import Labels, units_of
 from surefeed._data.arrays.readers import NoRows, Reader, SlicingReader
-from surefeed._data.arrays.remote import RemoteFiles, is_installed, is_url, joined_to, require, retrying, without_query
+from surefeed._data.arrays.remote import RemoteFiles, is_installed, is_url, joined_to, require, retrying, shown
 from surefeed._data.arrays.zarr_store import open_store
 
 # TensorStore's default is to try for minutes, which looks like a hang.
@@ -123,16 +123,20 @@ def arrays_on_disk(folder: str) -> list[str]:
     )
 
 
-def _as_xarray_sees(attributes: Mapping[str, Any], fill_value: Any, axes: Any) -> dict[str, Any]:
-    """Format 2 has xarray's axes among the attributes, and its fill value marks what is missing."""
-    if "_ARRAY_DIMENSIONS" in attributes:
+def _as_xarray_sees(attributes: Mapping[str, Any], fill_value: Any, axes: Any, *, is_format_2: bool) -> dict[str, Any]:
+    """Only format 2 has xarray's axes among the attributes, and only there the fill value marks what is missing."""
+    if is_format_2:
         return {"_FillValue": fill_value, **attributes}
-    return {**attributes, "_ARRAY_DIMENSIONS": list(axes) if axes and all(axes) else None}
+    return {
+        **attributes,
+        "_ARRAY_DIMENSIONS": list(axes) if axes and all(axes) else attributes.get("_ARRAY_DIMENSIONS"),
+    }
 
 
 def attributes_of(array: Any) -> dict[str, Any]:
-    axes = getattr(getattr(array, "metadata", None), "dimension_names", None)
-    return _as_xarray_sees(dict(array.attrs), array.fill_value, axes)
+    metadata = getattr(array, "metadata", None)  # Zarr 2 has none
+    axes, is_format_2 = getattr(metadata, "dimension_names", None), getattr(metadata, "zarr_format", 2) == 2
+    return _as_xarray_sees(dict(array.attrs), array.fill_value, axes, is_format_2=is_format_2)
 
 
 def _attributes_on_disk(folder: str) -> dict[str, Any]:
@@ -141,23 +145,24 @@ def _attributes_on_disk(folder: str) -> dict[str, Any]:
     found: Any = {name: json.loads(path.read_bytes()) if path.is_file() else {} for name, path in files.items()}
     fill = found[".zarray"].get("fill_value")
     attributes = found["zarr.json"].get("attributes") or found[".zattrs"]
-    fill = float(fill) if fill in ("NaN", "Infinity", "-Infinity") else fill
-    return _as_xarray_sees(attributes, fill, found["zarr.json"].get("dimension_names"))
+    return _as_xarray_sees(
+        attributes, fill, found["zarr.json"].get("dimension_names"), is_format_2=not found["zarr.json"]
+    )
 
 
 class _OpenZarr(SlicingReader):
     __surefeed_opaque__ = True  # each process opens its own, so what Zarr keeps in it is no part of the dataset
 
-    def __init__(self, name: str, array: Any) -> None:
-        super().__init__(name, array, array.chunks[0] if array.shape else None)
+    def __init__(self, name: str, array: Any, axis: int) -> None:
+        super().__init__(name, array, array.chunks[axis] if array.shape else None, axis)
         self.attributes = attributes_of(array)
 
 
 class ZarrReader(Reader):
     """Holds the address, and opens it in each process that reads. `key` is the array's path in a remote group."""
 
-    def __init__(self, place: Any, key: str = "") -> None:
-        self._place, self._key = place, key
+    def __init__(self, place: Any, key: str = "", axis: int = 0) -> None:
+        self._place, self._key, self._axis = place, key, axis
         self._opened: dict[int, Reader] = {}  # by process
         self.name = place if isinstance(place, str) else joined_to(place.name, key)
         if isinstance(place, str) and not is_url(place):
@@ -173,6 +178,9 @@ class ZarrReader(Reader):
         self.attributes = first.attributes if isinstance(first, _OpenZarr) else _attributes_on_disk(self.name)
         self.axes: tuple[str, ...] = tuple(self.attributes.get("_ARRAY_DIMENSIONS") or ())
         self.labels = Labels(self.axes, {}, units_of(self.attributes)) if self.axes else None
+
+    def _moved(self, axis: int) -> Reader:
+        return ZarrReader(self._place, self._key, axis)
 
     def _open(self) -> Reader:
         return self._opened.get(os.getpid()) or self._opened.setdefault(os.getpid(), self._choose())
@@ -190,7 +198,9 @@ class ZarrReader(Reader):
         try:
             if not has_zarr or prefers_tensorstore:
                 try:
-                    return TensorStoreReader(name, _open_tensorstore(name))
+                    store = _open_tensorstore(name)
+                    order = [self._axis, *(axis for axis in range(store.rank) if axis != self._axis)]
+                    return TensorStoreReader(name, store.transpose(order) if self._axis else store)
                 except ValueError:
                     if not has_zarr:  # else it may be a codec that only Zarr knows
                         raise
@@ -201,7 +211,7 @@ class ZarrReader(Reader):
             missing = isinstance(error, FileNotFoundError) or str(error).count("NOT_FOUND") == 2
             kind = FileNotFoundError if missing else PermissionError if isinstance(error, PermissionError) else OSError
             raise kind(f"Can't open a Zarr array at {name}: {error}") from error
-        return _OpenZarr(name, array)
+        return _OpenZarr(name, array, self._axis)
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         opened = self._open()
@@ -233,7 +243,7 @@ def zarr_at(address: str, options: Mapping[str, Any] | None) -> ZarrReader:
     """Where TensorStore alone is installed, it reads a URL that needs no options."""
     if not is_url(address):
         return ZarrReader(address)
-    if not is_installed("zarr") and is_installed("tensorstore") and not options and "?" not in address:
+    if not is_installed("zarr") and is_installed("tensorstore") and not options and shown(address) == address:
         return ZarrReader(address.rstrip("/"))
-    require("zarr", without_query(address), "'surefeed[zarr]'")
+    require("zarr", shown(address), "'surefeed[zarr]'")
     return ZarrReader(RemoteFiles(address, options))

@@ -1,12 +1,15 @@
 """Who reads what in an epoch. No I/O happens here, and the order is frozen, as checkpoints depend on it."""
 
 import collections
+import heapq
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from surefeed._order.permutation import Permutation
+
+_UNEVEN = 0.02  # by which two ranks' shares may differ
 
 
 class Piece(NamedTuple):
@@ -50,6 +53,31 @@ def share(pieces: Sequence[Any], rank: int, replicas: int) -> list[Any]:
         place, which = rank % len(left), rank // len(left)
         own.append(piece_from(left[place]).part(which, len(range(place, replicas, len(left)))).plain())
     return own
+
+
+def _dealt(sizes: Sequence[float], order: Sequence[int], replicas: int) -> tuple[dict[int, int], list[float]]:
+    """Give each shard in turn to the rank that has least. Returns each one's rank, and the ranks' totals."""
+    ranks, totals = {}, [(0.0, rank) for rank in range(replicas)]
+    for shard in order:
+        total, ranks[shard] = totals[0]
+        heapq.heapreplace(totals, (total + sizes[shard], ranks[shard]))
+    return ranks, [total for total, _ in totals]
+
+
+def share_by_size(order: Sequence[int], sizes: Sequence[float], rank: int, replicas: int) -> list[Any]:
+    """Return one rank's pieces, in this order. The largest shards are split until the shares are even."""
+    # Large shards go first, though not in the same order in each epoch.
+    weights = {shard: sizes[shard] * (1 + place / len(order)) for place, shard in enumerate(order)}
+    turns, split = sorted(order, key=weights.__getitem__, reverse=True), 0
+    while True:
+        ranks, totals = _dealt(sizes, turns[split:], replicas)
+        if max(totals) - min(totals) <= _UNEVEN * sum(sizes) / replicas:
+            break
+        split += 1 + split // 2
+    own = [shard for shard in order if ranks.get(shard, rank) == rank]
+    return [
+        shard if shard in ranks else Piece(shard).part((rank + shard) % replicas, replicas).plain() for shard in own
+    ]
 
 
 def in_buffer(state: dict[str, Any]) -> list[tuple[int, int]]:

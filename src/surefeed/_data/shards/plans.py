@@ -1,11 +1,11 @@
 """What one rank reads of a `ShardStream` in one epoch. surefeed's loader makes, saves and serves these plans.
 
 A plan is a dict of plain values: the epoch, the rank, the number of ranks, and under "rest" the pieces that are
-left after a resume on other ranks or workers. With None there, the pieces follow from the seed.
+dealt by size, or left after a resume on other ranks or workers. With None there, the pieces follow from the seed.
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from surefeed._data.sharded import Place
@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     seed: int
     shuffle: bool
     shuffle_buffer: int
+    sizes: list[float] | None
 
 
 def _take_once(function: Callable[[int], list[Any]], count: int) -> list[Any]:
@@ -37,6 +38,7 @@ class Plans:
     def __init__(self, place: Place, settings: Settings) -> None:
         self._place, self._settings = place, settings
         self._passes = Passes()
+        self.takes_saved_order = False  # the shards came in no order, and an earlier release has saved them unsorted
         self._served: Plan | None = None
         self._latest: Reader | None = None  # of the plan that is served
         self.take: Take = _take_once
@@ -60,14 +62,20 @@ class Plans:
 
     def _new_plan(self, epoch: int) -> Plan:
         rank, replicas = self.place()
-        return {"epoch": epoch, "rank": rank, "replicas": replicas, "rest": None}
+        plan: Plan = {"epoch": epoch, "rank": rank, "replicas": replicas, "rest": None}
+        sizes = self._settings.sizes
+        if sizes and replicas > 1 and min(sizes) != max(sizes):
+            plan["rest"] = pieces.share_by_size(self._order(epoch), sizes, rank, replicas)
+        return plan
+
+    def _order(self, epoch: int) -> Sequence[int]:
+        count, seed = len(self._settings.shards), self._settings.seed
+        return pieces.permutation(count, seed, epoch, 0) if self._settings.shuffle else range(count)
 
     def pieces_of(self, plan: Plan) -> list[Any]:
         if plan["rest"] is not None:
             return list(plan["rest"])
-        count, seed = len(self._settings.shards), self._settings.seed
-        order = pieces.permutation(count, seed, plan["epoch"], 0) if self._settings.shuffle else range(count)
-        return pieces.share(order, plan["rank"], plan["replicas"])
+        return pieces.share(self._order(plan["epoch"]), plan["rank"], plan["replicas"])
 
     # Where the stream is read.
 
@@ -97,16 +105,22 @@ class Plans:
 
     def saved(self, plan: Plan | None) -> Plan:
         """Return a plan as a checkpoint holds it. With None, it is that of the next epoch."""
-        shards, seed, shuffle, shuffle_buffer = self._settings
+        shards, seed, shuffle, shuffle_buffer, _ = self._settings
         if self._names is None or self._names[0] != shards:  # they are one text, which is made once and never copied
             self._names = list(shards), "\n".join(map(names.name_of, shards))
-        plan = plan or self._new_plan(self._passes.upcoming())
+        rank, replicas = self.place()
+        plan = plan or {"epoch": self._passes.upcoming(), "rank": rank, "replicas": replicas, "rest": None}
         return plan | {"shards": self._names[1], "settings": [seed, shuffle, shuffle_buffer]}
 
     def check(self, saved: Plan) -> None:
         """Raise ValueError unless the epoch of a saved plan can go on with these shards."""
         now = self.saved(None)
-        if saved["shards"] != now["shards"]:
+        before, after = (names.below_common_folder(each["shards"].split("\n")) for each in (saved, now))
+        if self.takes_saved_order and before != after and sorted(before) == sorted(after):
+            places = {name: place for place, name in enumerate(after)}
+            for each in filter(None, (self._settings.shards, self._settings.sizes)):
+                each[:] = [each[places[name]] for name in before]
+        elif before != after:
             change = names.first_change(saved["shards"].split("\n"), now["shards"].split("\n"))
             raise ValueError(
                 f"The list of shards has changed since the state was saved: {change}. Give the stream the shards that "
@@ -114,6 +128,26 @@ class Plans:
             )
         if saved["settings"][:2] != now["settings"][:2]:
             raise ValueError(f"The state is of a ShardStream with seed, shuffle = {saved['settings'][:2]}.")
+
+    def is_whole(self, plan: Plan, states: list[Any]) -> bool:
+        """Say whether a saved plan and the states of its workers' readers agree with each other."""
+        if not 0 <= plan["rank"] < plan["replicas"] or plan["epoch"] < 0:
+            return False
+        own = self.pieces_of(plan)
+        if not all(0 <= pieces.piece_from(piece).shard < len(self._settings.shards) for piece in own):
+            return False
+        for worker, state in enumerate(states):
+            if state is None:
+                continue
+            reader = plan["rank"] * len(states) + worker
+            taken = {place: count for place, count, *_ in state["read"]}
+            is_in_step = state["shuffle"] == [plan["settings"][0], plan["epoch"], (reader << 32) + state["blocks"] + 1]
+            is_in_shards = max(taken, default=-1) < state["begun"] <= len(own[worker :: len(states)])
+            is_read = all(0 <= first <= first + count <= taken[place] for place, first, count in state["runs"])
+            is_given = 0 <= state["given"] <= max(1, sum(count for *_, count in state["runs"]))
+            if not (is_in_step and is_in_shards and is_read and is_given and state["pass"] == plan["epoch"]):
+                return False
+        return True
 
     def rest(self, plans: list[tuple[Plan, list[Any]]]) -> Plan:
         """Return this rank's plan for the unseen samples. Each saved plan comes with its workers' states."""

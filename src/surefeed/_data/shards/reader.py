@@ -18,11 +18,17 @@ Take = Callable[[Callable[[int], list[Any]], int], list[Any]]
 
 class Reader:
     def __init__(
-        self, own: list[Any], open_piece: Callable[[Any], ShardReader], size: int, shuffle: tuple[int, ...], take: Take
+        self,
+        own: list[Any],
+        open_piece: Callable[[Any], ShardReader],
+        size: int,
+        shuffle: tuple[int, ...],
+        take: Take,
+        transform: Callable[[Any], Any] | None,
     ) -> None:
         """`shuffle` is the seed, the pass, and the reader's number. `take(function, count)` may try again."""
         self._own, self._open_piece, self._shuffle, self._take = own, open_piece, shuffle, take
-        self._size = max(size, 1)
+        self._size, self._transform = max(size, 1), transform
         self._turn = max(1, self._size // _TURNS_IN_BLOCK)
         self._width = _SHARDS_MIXED if size > 1 else 1
         self._open: dict[int, ShardReader] = {}  # by the piece's place, in the order of their turns
@@ -55,7 +61,7 @@ class Reader:
         if not self._block:
             raise StopIteration
         self._given, self.has_given = self._given + 1, True
-        return self._block.pop()
+        return self._transform(self._block.pop()) if self._transform else self._block.pop()
 
     def _read_turn(self) -> bool:
         """Add samples of the shard whose turn it is to the next block. Returns False if there is no shard left."""
@@ -111,6 +117,9 @@ class Reader:
                 continue
             shard = self._open_piece(self._own[place])
             shard.expect(count, checksum)
+            if shard.seeks:
+                shard.taken = min((ordinal for at, ordinal in waiting if at == place), default=taken)
+                shard.count, shard.checksum = count, checksum  # for a state that is saved before it is read on
             while shard.taken < taken + has_ended and not shard.has_ended:
                 found = self._take(shard.take, min(self._turn, taken + has_ended - shard.taken))
                 for ordinal, sample in enumerate(found, shard.taken - len(found)):

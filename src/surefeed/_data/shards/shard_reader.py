@@ -10,6 +10,7 @@ from surefeed._batches.digests import digest_of
 from surefeed._data.shards.pieces import Piece
 
 _PRIME = (1 << 61) - 1
+_UNKNOWN = -1  # the checksum of a shard that was not read from its start
 
 
 def _checksum(sample: Any, before: int) -> int:
@@ -20,10 +21,13 @@ def _checksum(sample: Any, before: int) -> int:
 class ShardReader:
     """It opens the shard at the first need, and again after a failure."""
 
-    def __init__(self, piece: Piece, shard: Any, name: str, read: Callable[[Any], Any], seed: int) -> None:
+    def __init__(
+        self, piece: Piece, shard: Any, name: str, read: Callable[..., Any], seed: int, *, seeks: bool
+    ) -> None:
+        """If `read` `seeks`, it takes the number of the first sample that is wanted."""
         self.piece, self._shard, self._name, self._read, self._seed = piece, shard, name, read, seed
         self.taken = self.count = self.checksum = 0  # of the piece's samples; of the shard's, and their checksum
-        self.has_ended = False
+        self.has_ended, self.seeks = False, seeks
         self._known = [piece.known]
         self._iterator: Iterator[Any] | None = None
         self._found: list[Any] = []
@@ -62,8 +66,10 @@ class ShardReader:
 
     def _fill(self, wanted: int) -> None:
         if self._iterator is None:
-            self.count = self.checksum = 0
-            self._iterator = iter(self._read(self._shard))
+            first = self.piece.number_of(self.taken)
+            self.count = 0 if not self.seeks else first if first >= 0 else self._most_known()
+            self.checksum = _UNKNOWN if self.count else 0
+            self._iterator = iter(self._read(self._shard, start=self.count) if self.seeks else self._read(self._shard))
         while len(self._found) < wanted and not self.has_ended:
             number = self.piece.number_of(self.taken)
             sample = self._advance_to(number if number >= 0 else self._most_known() - 1)
@@ -89,7 +95,10 @@ class ShardReader:
                     raise self.has_changed() from None
                 self.has_ended = True
                 break
-            self.count, self.checksum = self.count + 1, _checksum(sample, self.checksum)
+            self.count += 1
+            if self.checksum == _UNKNOWN:
+                continue
+            self.checksum = _checksum(sample, self.checksum)
             if any(count == self.count and 0 <= checksum != self.checksum for count, checksum in self._known):
                 raise self.has_changed()
         return sample
