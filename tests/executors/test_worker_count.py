@@ -78,4 +78,7 @@ def test_an_unchanged_script(tmp_path):
     loader = torch.utils.data.DataLoader(Calling(lambda _: os.getpid()))
     print(os.getpid() in flat(loader), loader.num_workers)
     """
-    assert run("-m", "surefeed", "run", "--num-workers", "auto", write(tmp_path / "a.py", script)) == ("False 0\n", "")
+    assert run("-m", "surefeed", "run", "--quiet", "--num-workers", "auto", write(tmp_path / "a.py", script)) == (
+        "False 0\n",
+        "",
+    )

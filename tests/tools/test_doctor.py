@@ -1,6 +1,5 @@
 import csv
 import json
-import os
 
 import pytest
 from support import run, run_apart, write
@@ -26,7 +25,7 @@ for batch in torch.utils.data.DataLoader(Data(), batch_size=int(sys.argv[1]), nu
 def doctor(folder, *options, status, base="Dataset", setup="", label="i"):
     script = write(folder / "train.py", SCRIPT.format(base=base, setup=setup, label=label))
     out, err = run("-m", "surefeed", "doctor", *options, script, 4, status=status)
-    assert len(out.replace("trained\n", "").splitlines()) <= 40 and "[##" in err
+    assert len(out.splitlines()) <= 40 and "trained" not in out and "[##" in err
     return " ".join(out.split())
 
 
@@ -34,12 +33,8 @@ def test_a_sound_script_that_waits_gets_concurrency_and_a_trace(tmp_path):
     report = doctor(
         tmp_path, "--trace", tmp_path / "t.json", status=0, label="time.sleep(0.01) or np.random.default_rng().random()"
     )
-    assert "the same with workers" in report and "no seed fixes them: batch['label']" in report
-    assert (
-        "dataset.table 4.0 MB" in report
-        and "Data.__getitem__ (train.py:10)" in report
-        and "concurrency=" in report.rpartition(" use ")[2]
-    )
+    assert "batch['label'] differs from torch's, first in batch 0 of epoch 0: no seed fixes it" in report
+    assert "Data.__getitem__ (train.py:10)" in report and "concurrency=8" in report.rpartition(" change ")[2]
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert {event["tid"] for event in events if event["name"] == "fetch" and event["dur"] > 40_000} == {1, 2}
 
@@ -47,14 +42,11 @@ def test_a_sound_script_that_waits_gets_concurrency_and_a_trace(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ({"label": "os.getpid()"}, "first batch['label'] of batch 0"),
+        ({"base": "IterableDataset"}, "wrong under torch's loader: it repeats samples"),
+        ({"setup": "self.own = np.random.default_rng(0)", "label": "self.own.random()"}, "torch's loader: it repeats"),
+        ({"label": "torch.ones(2).to_sparse()"}, "torch's loader: it fails with RuntimeError"),
         ({"label": "segfault() if i == 5 else i"}, "SIGSEGV while loading sample 5"),
         ({"label": "torch.zeros(1 + (i == 2))"}, "shape (2,) at index 2"),
-        pytest.param(
-            {"setup": "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])", "label": "sum(range(50_000))"},
-            "Too few cores",
-            marks=pytest.mark.skipif(os.cpu_count() < 2, reason="needs two cores"),
-        ),
     ],
 )
 def test_faults(tmp_path, fault, words):
@@ -110,7 +102,7 @@ lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, lo
 def test_under_lightning_with_two_ranks(tmp_path):
     report = examine(tmp_path, LIGHTNING, status=0, runner=run_apart)
     assert "Tensor, built at train.py:7; batch_size=8" in report and "built at train.py:9" in report
-    assert "verdict The" in report and "without the script's steps" not in report
+    assert "surefeed's batches are torch's" in report
 
 
 @pytest.mark.long
@@ -161,44 +153,41 @@ list(torch.utils.data.DataLoader(Data(), 2))
     assert "4 samples loaded; 1 bad" in examine(tmp_path, source, "--scan", status=1)
 
 
-def test_nothing_is_called_the_same_unless_it_was_compared_and_decoding_suggests_a_cache(tmp_path):
-    source = """import os, torch
-def decode():
-    for _ in range(100_000): pass
-    return os.urandom(4)
-class Data:
-    def __len__(self): return 64
-    def __getitem__(self, i): return decode()
-list(torch.utils.data.DataLoader(Data(), 4))
-"""
-    report = examine(tmp_path, source, status=0)
-    assert "no field could be compared" in report and "the same" not in report and "surefeed.cached" in report
-
-
-LOOP = """import random, time, torch
+def test_the_report_as_json_and_a_script_that_saves_on_its_way_out(tmp_path):
+    source = """import atexit, random, torch
 def lookup_label(i):
-    return time.sleep(0.0005) or i
-class Fixed(torch.utils.data.Sampler):
-    def __iter__(self): return iter(random.Random(0).sample(range(64), 64))
+    return sum(range(9000))
 class Data:
-    def __init__(self): self.kept = {}
     def __len__(self): return 64
-    def __getitem__(self, i): return self.kept.setdefault(i, lookup_label(i)), random.random()
-for batch in torch.utils.data.DataLoader(Data(), 4, num_workers=2, %s):
-    time.sleep(0.15)
+    def __getitem__(self, i): return lookup_label(i), random.random()
+print("starting")
+atexit.register(open, "model.pt", "w")
+try:
+    list(torch.utils.data.DataLoader(Data(), 4, shuffle=True, num_workers=2))
+finally:
+    open("model.pt", "w")
 """
+    report = json.loads(examine(tmp_path, source, "--json", status=0))
+    assert report["same_as_torch"] is True and not report["faults"] and len(report["speed"]) == 3
+    assert (
+        next(iter(report["time_shares"])) == "lookup_label (train.py:2)" and sum(report["time_shares"].values()) > 0.9
+    )
+    assert "at train.py:3" in report["fast_path"] and not (tmp_path / "model.pt").exists()
 
 
-def test_a_loop_that_its_model_limits_gets_no_other_setting(tmp_path):
-    report = examine(tmp_path, LOOP % "shuffle=True", status=0)
-    assert "verdict The loader is not the limit" in report and " use num_workers" not in report
-    assert "lookup_label (train.py:2)" in report and "own code runs, because at train.py:9" in report
-    assert "dataset.kept fills" in report and "persistent_workers" in report
+def test_draws_that_repeat_under_either_loader(tmp_path):
+    source = """import random, torch
+class Data:
+    def __len__(self): return 64
+    def __getitem__(self, i): return random.random()
+list(torch.utils.data.DataLoader(Data(), 4, num_workers=2, worker_init_fn=random.seed))
+"""
+    assert "under either loader, it repeats samples or draws from epoch to epoch" in examine(tmp_path, source, status=1)
 
 
-def test_an_order_and_draws_that_repeat(tmp_path):
-    report = examine(tmp_path, LOOP % "sampler=Fixed(), worker_init_fn=random.seed", status=1)
-    assert "same order in every epoch" in report and "batch[1] changes from epoch to epoch" in report
+def test_control_codes_are_printed_as_text(tmp_path):
+    report = examine(tmp_path, (DIRTY % (False, 0)).replace("no good", "\\x1b[2J"), "--scan", status=1)
+    assert "\x1b" not in report and "\\x1b[2J" in report
 
 
 def on_two_ranks(folder, source, status):
@@ -219,21 +208,6 @@ list(torch.utils.data.DataLoader(range(64), 4, sampler=sampler))
     assert ("both train on" in on_two_ranks(tmp_path, source, status)) == bool(status)
 
 
-@pytest.mark.long
-def test_two_ranks_take_real_steps_until_the_first_runs_out(tmp_path):
-    source = """import time, torch, torch.distributed as dist
-dist.init_process_group("gloo")
-own = range(0, 400, 2) if dist.get_rank() == 0 else range(1, 49, 2)
-for batch in torch.utils.data.DataLoader(range(400), 4, sampler=own):
-    time.sleep(0.05)
-    dist.all_reduce(batch)
-    print(f"step of {dist.get_rank()}.", flush=True)
-"""
-    report = on_two_ranks(tmp_path, source, 0)
-    assert report.count("step of 0.") == report.count("step of 1.") == 6
-    assert report.count("verdict The loader is not the limit") == 1
-
-
 ACCELERATE = """import accelerate, time, torch
 class Numbers(torch.utils.data.IterableDataset):
     def __iter__(self): return iter(range(640))
@@ -248,7 +222,7 @@ for batch in %s:
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("range(640), 4, shuffle=True", "no fault found verdict The loader is not the limit"),
+        ("range(640), 4, shuffle=True", "no fault found"),
         ("Numbers(), 4", "The ranks are not compared"),  # rank 0 reads for all
     ],
 )
@@ -266,13 +240,6 @@ list(torch.utils.data.DataLoader(range(64), 4, shuffle=True))
     assert "both train on 64 of the 64 samples" in on_two_ranks(tmp_path, source, 1)
 
 
-@pytest.mark.long
-def test_a_peek_before_prepare_does_not_let_the_script_train_to_its_end(tmp_path):
-    source = ACCELERATE % ("range(6400), 4, shuffle=True", "(next(iter(loader)), accelerator.prepare(loader))[1]")
-    report = examine(tmp_path, source + "print('finished')", status=0)
-    assert "verdict The loader is not the limit" in report and "finished" not in report
-
-
 def test_time_goes_to_the_transform_and_never_to_what_it_calls(tmp_path):
     pytest.importorskip("albumentations")
     source = """import os
@@ -285,5 +252,5 @@ class Data:
     def __getitem__(self, i): return self.transform(image=self.picture)["image"][0, 0]
 list(torch.utils.data.DataLoader(Data(), 4))
 """
-    shares = examine(tmp_path, source, status=0).partition("on a core ")[2].split()
+    shares = examine(tmp_path, source, status=0).partition(" time ")[2].split()
     assert shares[1] == "MedianBlur" and "cv2" not in shares

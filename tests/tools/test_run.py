@@ -79,3 +79,16 @@ def test_with_one_seed_each_loader_has_its_own_order_and_a_resume_keeps_them(tmp
     line = "-m", "surefeed", "run", "--seed", "0", script, tmp_path / "state.pt"
     orders = run(*line)[0].splitlines()
     assert len(set(orders)) == 4 and run(*line, "resume")[0].splitlines() == orders[2:]
+
+
+def test_each_loader_that_has_worked_gets_a_line(tmp_path):
+    script = """import torch
+train = torch.utils.data.DataLoader(torch.arange(1024), 64)
+list(train), next(iter(torch.utils.data.DataLoader(range(9))))
+print(train.stats().samples)
+del train
+"""
+    out, err = run("-m", "surefeed", "run", write(tmp_path / "train.py", script))
+    assert out == "1024\n" and err.startswith("surefeed: Tensor of 1,024: 1,024 samples, no workers, planned; waited")
+    assert err.count("\n") == 1 and "Set num_workers" not in err
+    assert run("-m", "surefeed", "run", "--quiet", tmp_path / "train.py") == (out, "")

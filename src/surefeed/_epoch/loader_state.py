@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from surefeed._base import cuda, system
 from surefeed._base.errors import Notices
+from surefeed._batches import collate
 from surefeed._checkpoint.loader_position import LoaderPosition
 from surefeed._config import LoaderConfig
 from surefeed._epoch.advice import EpochStarts
@@ -73,6 +74,7 @@ class LoaderState:
             concurrency=config.options.concurrency,
             is_persistent=config.persistent,
             has_one_reader=self.counters.has_one_reader,
+            has_own_collation=not collate.is_default(config.spec.collate_fn),
         )
 
     def stats(self, config: LoaderConfig) -> Stats:
@@ -80,7 +82,14 @@ class LoaderState:
         caches = [thing.usage() for thing in things if hasattr(type(thing), "__surefeed_cache__")]
         shared = sum(epoch.shared_bytes() for epoch in list(self.epochs))
         reason = config.auto.reason if config.auto else ""
-        return stats_of(self.counters, self.setup(config), self.start.method, reason, shared, caches)
+        return stats_of(
+            self.counters,
+            self.setup(config)._replace(has_cache=bool(caches)),
+            self.start.method,
+            reason,
+            shared,
+            caches,
+        )
 
     def close(self) -> None:
         for epoch in list(self.epochs):

@@ -5,6 +5,8 @@ import math
 from typing import NamedTuple
 
 _NEGLIGIBLE = 0.1  # of the loop's time
+_WORTH_A_WORKER_SECONDS = 0.0004  # for a batch; a cheaper one takes longer to send than to make
+_WORTH_A_CACHE_SECONDS = 0.0002  # for a sample
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +43,12 @@ class Setup(NamedTuple):
     concurrency: int = 1
     is_persistent: bool = False
     has_one_reader: bool = False
+    has_own_collation: bool = False
+    has_cache: bool = False
 
 
 class Verdict(NamedTuple):
-    limit: str  # "model", "sampler", "start", "copy", "reader", "collation", "waiting", "cpu", or "" before any batch
+    limit: str  # such as "model", "sampler", "collation" or "cpu"; "" before any batch
     text: str
 
 
@@ -59,14 +63,33 @@ def _of_the_samples(figures: Figures, setup: Setup) -> tuple[str, str, str]:
     if setup.has_one_reader:
         advice = "Have __iter__ take its share by get_worker_info(), or use surefeed.ShardStream"
         return "reader", "the stream's single reader", advice
+    if figures.fetch_seconds + figures.collate_seconds < _WORTH_A_WORKER_SECONDS * figures.batches:
+        advice = (
+            "Set num_workers=0, as these are cheaper to make than to send"
+            if setup.workers
+            else "Workers would only slow it"
+        )
+        return (
+            "batches",
+            f"the number of batches, at {1000 * figures.wait_seconds / figures.batches:.3g} ms each",
+            advice,
+        )
     if joining > figures.fetch_seconds:
-        advice = _more_workers(setup, "Make collate_fn cheaper, or have it return fewer and larger tensors")
+        cheaper = (
+            "Make collate_fn cheaper" if setup.has_own_collation else "Have each sample hold fewer or smaller arrays"
+        )
+        advice = _more_workers(setup, cheaper)
         return "collation", f"collation, at {joining * each:.3g} ms a sample", advice
     if figures.blocked_seconds > computing or setup.concurrency > 1:
         cause = f"the samples' waiting, at {(figures.blocked_seconds or figures.fetch_seconds) * each:.3g} ms each"
         advice = f"Set concurrency={min(8 * setup.concurrency, 256)} if the dataset is thread-safe, or add workers"
         return "waiting", cause, advice
-    advice = _more_workers(setup, "Every core is in use, so do less for each sample, as with surefeed.cached")
+    hint = (
+        ", as with surefeed.cached"
+        if computing > _WORTH_A_CACHE_SECONDS * figures.samples and not setup.has_cache
+        else ""
+    )
+    advice = _more_workers(setup, f"Every core is in use, so do less for each sample{hint}")
     return "cpu", f"the samples' CPU time, at {computing * each:.3g} ms each", advice
 
 

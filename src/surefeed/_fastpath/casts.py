@@ -118,7 +118,7 @@ def cast(node: Node) -> Batched | None:
         return None
     source = node.arguments[0]
     if type(source) is not Node or (
-        type(node.example) not in (*ARRAYS, *NUMBERS) and not isinstance(node.example, np.generic)
+        type(node.example) not in (*columns.PLAIN_ARRAYS, *NUMBERS) and not isinstance(node.example, np.generic)
     ):
         return None
     if (items := graph.items_of(source)) is not None:

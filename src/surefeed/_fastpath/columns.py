@@ -17,6 +17,7 @@ from surefeed._fastpath.graph import Unbatched
 from surefeed._pickling import tensors
 
 ARRAYS = (np.ndarray, torch.Tensor)
+PLAIN_ARRAYS = (*ARRAYS, np.memmap)  # the classes whose rules are those of arrays
 NUMBERS: dict[type, np.dtype[Any]] = {int: np.dtype("i8"), float: np.dtype("f8"), bool: np.dtype("?")}
 LARGE_BYTES = 64 * 1024  # for a larger sample the copy is all that costs, and a column would copy it once more
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from surefeed._fastpath import graph
-from surefeed._fastpath.columns import ARRAYS
+from surefeed._fastpath.columns import PLAIN_ARRAYS
 from surefeed._fastpath.graph import Batched, Node, Unbatched, is_computed
 from surefeed._fastpath.run import Run
 from surefeed._pickling import tensors
@@ -91,7 +91,7 @@ def indexing(node: Node) -> Batched | None:
     if (
         str(node.form[0]) != str(source.form[0])
         or (source.form[0] == np.dtype(object) and not node.form[1])
-        or type(source.example) not in (*ARRAYS, np.memmap)
+        or type(source.example) not in PLAIN_ARRAYS
     ):
         return None
     if source.is_constant:

@@ -227,7 +227,8 @@ class Recorder:
         if table.is_immutable(example):
             return
         first = graph.example_of(node.arguments[0]) if node.arguments else None
-        node.is_new = entry.is_new == "always" and "copy" not in node.keywords and type(example) is not np.memmap
+        is_mapped = type(example) is np.memmap and example.filename is not None
+        node.is_new = entry.is_new == "always" and "copy" not in node.keywords and not is_mapped
         if entry.is_new == "if converted" and isinstance(example, ARRAYS):
             is_converted = isinstance(first, ARRAYS) and _dtype_name(first) != _dtype_name(example)
             node.is_new = is_converted or table.is_immutable(first) or type(first) in (list, tuple)
@@ -235,8 +236,8 @@ class Recorder:
         node.roots = frozenset([node.number])
         if not (node.is_new and (_is_picture(example) or (node.form and example.dtype != object))):
             has_literal = not node.form and any(type(each) in (list, dict, tuple) for each in node.operands)
-            is_mapped = entry.reads_file and not node.is_new  # a write would reach the file, or a cache
-            node.roots = node.roots.union([SHARED] * (has_literal or is_mapped), *(each.roots for each in inputs))
+            is_kept = entry.reads_file and not node.is_new  # a write would reach the file, or a cache
+            node.roots = node.roots.union([SHARED] * (has_literal or is_kept), *(each.roots for each in inputs))
 
     def _note_write(self, write: Node) -> None:
         """All that shares the memory which is written to, or reads it, runs for each sample and in its order."""

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from surefeed._fastpath import graph
-from surefeed._fastpath.columns import ARRAYS, Ragged
+from surefeed._fastpath.columns import PLAIN_ARRAYS, Ragged
 from surefeed._fastpath.graph import Batched, Node, Unbatched, is_computed
 from surefeed._fastpath.run import Run
 
@@ -18,11 +18,11 @@ def _keeps_elements(node: Node) -> bool:
     ):
         return False
     source = node.arguments[0]
-    return bool(type(source.example) in ARRAYS and source.form and node.form and source.form[0] == node.form[0])
+    return bool(type(source.example) in PLAIN_ARRAYS and source.form and node.form and source.form[0] == node.form[0])
 
 
 def reshape(node: Node) -> Batched | None:
-    if not _keeps_elements(node) or type(node.example) not in ARRAYS:
+    if not _keeps_elements(node) or type(node.example) not in PLAIN_ARRAYS:
         return None
     shape = node.form[1]
     return Batched(lambda run, column: column.reshape(run.count, *shape), node.arguments[:1], is_alias=True)

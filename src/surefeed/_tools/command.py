@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from surefeed._tools.environment import with_flags
+from surefeed._tools.environment import SUMMARY, with_flags
 
 
 def _at_least(minimum: int) -> Callable[[str], int]:
@@ -72,7 +72,9 @@ def _parser() -> argparse.ArgumentParser:
         run.add_argument(*spellings, default=argparse.SUPPRESS, help=text, **how)
     text = "with --no-optimize, the dataset's own code runs for every sample"
     run.add_argument("--optimize", action=argparse.BooleanOptionalAction, default=argparse.SUPPRESS, help=text)
-    doctor = commands.add_parser("doctor", help="try a script's training loader, and say what to change")
+    run.add_argument("--quiet", action="store_true", help="print no line about each loader at the end")
+    doctor = commands.add_parser("doctor", help="compare a script's loader under torch and surefeed, and advise")
+    doctor.add_argument("--json", action="store_true", help="print the report as JSON")
     doctor.add_argument("--loader", type=_at_least(1), metavar="N", help="try the Nth loader that the script builds")
     doctor.add_argument("--scan", action="store_true", help="load every sample, and list the bad ones in a CSV file")
     doctor.add_argument("--output", metavar="FILE", default="surefeed-scan.csv", help="that file (default %(default)s)")
@@ -105,10 +107,11 @@ def main() -> NoReturn:
                 parser.error(f"can't write a file at {path!r}")
         from surefeed._tools.doctor.script import Request, examine_script
 
-        sys.exit(examine_script(words, given.module is not None, Request(given.loader, *files)))
+        sys.exit(examine_script(words, given.module is not None, Request(given.loader, files[0], files[1], given.json)))
     environment = with_flags(
         {name: getattr(given, name) for name in ("optimize", *(flag[0] for flag in _FLAGS)) if name in given}
     )
+    environment[SUMMARY] = "" if given.quiet else "1"
     line = [sys.executable, *_interpreter_flags(), *(["-m"] if given.module else []), *words]
     if sys.platform == "win32":
         sys.exit(subprocess.call(line, env=environment))

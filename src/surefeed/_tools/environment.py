@@ -7,6 +7,7 @@ from typing import Any
 from surefeed._base import system
 
 VARIABLE = "SUREFEED_INSTALL"
+SUMMARY = "SUREFEED_SUMMARY"  # whether each loader gets a line at the end
 
 
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")

@@ -15,10 +15,7 @@ Hook = Callable[[Any], Any] | None
 
 
 def arm(before_iterating: Hook = None, once_built: Hook = None) -> None:
-    """The first hook gets each loader that is about to be iterated, and may return an iterator to use instead.
-
-    The second gets each loader when it is built.
-    """
+    """The first hook gets each loader that is about to be iterated, and the second each one that is built."""
     sys.meta_path.insert(0, _Watcher(before_iterating, once_built))
 
 
@@ -61,8 +58,9 @@ def _installing(method: Any, before: Hook) -> Any:
         if not install.installation.is_active:
             install.install()
             return getattr(sys.modules[method.__module__].DataLoader, method.__name__)(loader)
-        instead = before(loader) if before else None
-        return method(loader) if instead is None else instead
+        if before:
+            before(loader)
+        return method(loader)
 
     return wrapper
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import IterableDataset
 
+from surefeed import _loader
 from surefeed._base import integrations, system, torch_internals, worker_context
 from surefeed._base.arguments import is_word, whole_number
 from surefeed._base.errors import FallbackWarning, warn
@@ -21,10 +22,12 @@ from surefeed._epoch.iterator import start_iterator
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._executors.start_method import warm_up
 from surefeed._executors.worker_count import DrawnSeed
+from surefeed._introspection.objects import length_of
 from surefeed._loader import DataLoader
 from surefeed._order.samplers import watch_epoch
 from surefeed._tools import environment
 from surefeed._tools.loader_seeds import LoaderSeeds
+from surefeed._tools.summary import Summary
 
 
 class Installation:
@@ -38,6 +41,7 @@ class Installation:
         self._loader_seeds: LoaderSeeds | None = None
         self._seeds: dict[int, int] = {}  # by the loader's id
         self._never_served: set[str] = set()
+        self._summary = Summary() if os.environ.get(environment.SUMMARY) else None
 
     def configure(self, options: Options, num_workers: int | str | None) -> None:
         self.options, self.num_workers = options, num_workers
@@ -101,6 +105,7 @@ class Installation:
         if not self.is_active:
             self.is_active = True
             self._patch(base)
+            base.stats = lambda loader: self._state_of(loader).stats(self.read(loader, is_used=False))
             collate.teach_torch_sparse()
             atexit.register(self._report, os.getpid())
         self._reach_libraries()
@@ -116,7 +121,10 @@ class Installation:
         def iterate(loader: Any) -> Any:
             if system.abilities().passes_descriptors:
                 torch_internals.drop_stock_iterator(loader)
-            return stock_iter(loader)
+            iterator = stock_iter(loader)
+            if self._summary:
+                self._note(self._summary, loader)
+            return iterator
 
         @functools.wraps(stock_check)
         def check(loader: Any) -> None:
@@ -132,6 +140,14 @@ class Installation:
         base.__iter__, base.check_worker_number_rationality = iterate, check
         torch_internals.replace_iterators(lambda loader: self.get_iterator(loader), self._on_foreign_iterator)
 
+    def _note(self, summary: Summary, loader: Any) -> None:
+        is_own = isinstance(loader, DataLoader)
+        state = loader._loader_state if is_own else self._state_of(loader)
+        config = _loader.read(loader) if is_own else self.read(loader, is_used=False)
+        length = length_of(loader.dataset) if config.spec.kind == "map" else None
+        name = type(loader.dataset).__name__ + (f" of {length:,}" if length else "")
+        summary.note(name, state.counters, state.start, state.setup(config)._replace(workers=config.num_workers))
+
     def _on_foreign_iterator(self, loader: Any) -> None:
         if loader.num_workers and system.abilities().passes_descriptors:
             self._never_served.add(type(loader).__name__)
@@ -143,6 +159,8 @@ class Installation:
 
     def _report(self, pid: int) -> None:
         """Scripts often silence warnings."""
+        if self._summary and pid == os.getpid() and os.environ.get("RANK", "0") == "0":
+            self._summary.print()
         if self._never_served and pid == os.getpid():
             print(f"surefeed never served the workers of: {', '.join(sorted(self._never_served))}.", file=sys.stderr)
 

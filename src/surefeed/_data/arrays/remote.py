@@ -160,7 +160,8 @@ class RemoteFiles:
             found = self._system().ls(folder + "/" * self._is_http + self._query, detail=False)
         except Exception as error:  # passed on
             self._fail(name, error)
-        return [re.split(r"/(?=[^/]+/?$)", without_query(path))[-1] for path in found]
+        paths = (without_query(path.replace(self._query, "")) for path in found)  # a link is put behind the query
+        return [re.split(r"/(?=[^/]+/?$)", path)[-1] for path in paths]
 
     def children(self, key: str = "") -> list[str]:
         return [name.rstrip("/") for name in self._listing(joined_to(str(self._path), key), key)]

@@ -1,9 +1,8 @@
-"""The doctor's examination of one loader."""
+"""The doctor's comparison: one loader, read from the same seeds by torch's workers, by surefeed's, and by none."""
 
-import cProfile
-import os
-import pstats
+import itertools
 import re
+import time
 import traceback
 import warnings
 from typing import Any
@@ -11,23 +10,18 @@ from typing import Any
 from surefeed import _loader
 from surefeed._base import system
 from surefeed._base.errors import PACKAGE, LoaderWarning
-from surefeed._batches.spec import Located
+from surefeed._base.generator_states import GENERATORS, generator_state, global_generators, set_generator_state
 from surefeed._config import LoaderConfig
-from surefeed._introspection.objects import attributes_of
-from surefeed._shipping.packer import size_of
+from surefeed._epoch.loader_state import LoaderState
+from surefeed._introspection import reach
 from surefeed._tools import install
-from surefeed._tools.doctor import own_time, repeats
-from surefeed._tools.doctor.comparison import compare
-from surefeed._tools.doctor.ranks import Ranks
+from surefeed._tools.doctor import own_time, readings
+from surefeed._tools.doctor.readings import Reading
 from surefeed._tools.doctor.report import Findings, ProgressBar
-from surefeed._tools.doctor.trials import Trials
 
-_COMPARED_BATCHES = 4
-_MOSTLY_WAITING = 0.5  # of a sample's time, below which it is spent on a core
-_WORTH_MORE = 1.1  # a costlier setting must be this much faster
-
-
-_DECODING = re.compile(r"decod|imread|read_(image|video|audio)|sf_read|decompress", re.I)
+_WORTH_A_CHANGE = 1.2  # times the speed
+_FEWEST_ROWS, _DISTINCT, _REPEATED = 16, 0.9, 0.75
+_HANG_SECONDS = 10.0  # beyond three times what surefeed took
 _SAMPLE_ADVICE = (
     "Mend or remove the bad data, or pass max_skipped_samples= with refill_skipped=True. "
     "`surefeed doctor --scan` lists every bad sample."
@@ -40,198 +34,170 @@ def config_of(loader: Any) -> LoaderConfig:
     return config.with_options(uneven_ranks=None).with_settings(rank=0, world_size=1, auto=None)
 
 
+def first_difference(one: Reading, other: Reading) -> tuple[str, str] | None:
+    """Return the field, and the batch in which it first differs."""
+    for epoch, pair in enumerate(zip(one.epochs, other.epochs)):
+        for number, (own, theirs) in enumerate(zip(*pair)):
+            for field in own | theirs:
+                if own.get(field) != theirs.get(field):
+                    return field, f"batch {number} of epoch {epoch}"
+    return None
+
+
+def repeats(reading: Reading, alone: Reading) -> str:
+    """Say what comes again and again with workers, of the values that differ from each other with none."""
+    for count in (1, 2):
+        pairs = list(zip(reading.epochs, alone.epochs))[:count]
+        batches = [pair for own, theirs in pairs for pair in zip(own, theirs)]
+        for field in batches[0][1] if batches else ():
+            own, theirs = ([row for pair in batches for row in pair[side].get(field, (0, ()))[1]] for side in (0, 1))
+            is_telling = len(theirs) >= _FEWEST_ROWS and len(set(theirs)) >= _DISTINCT * len(theirs)
+            if is_telling and len(set(own)) <= _REPEATED * len(own):
+                where = "from worker to worker" if count == 1 else "from epoch to epoch"
+                found = f"{field} has only {len(set(own))} different values in {len(own)}"
+                return f"it repeats samples or draws {where}: {found}"
+    return ""
+
+
 class Checkup:
-    def __init__(self, config: LoaderConfig, report: Findings, progress: ProgressBar, ranks: Ranks) -> None:
-        self._config, self._ranks = config, ranks
-        self._report, self._progress = report, progress
-        self._cores = system.usable_cores()
-        self._busy_share, self._had_workers = 1.0, False
-        self._baseline: list[Any] | None = None
-        self._unsteady: set[str] = set()
-        self._skipped: dict[Located, str] = {}
+    def __init__(self, config: LoaderConfig, report: Findings, progress: ProgressBar) -> None:
+        self._given, self._report, self._progress = config, report, progress
+        plain = readings.for_trial(config, num_workers=config.num_workers or 2, wants_persistent=config.persistent)
+        self._config = plain.with_options(seed=None, stall_warning_seconds=None)
+        held = [each for _, each in reach.near({"sampler": config.index_sampler}) if isinstance(each, GENERATORS)]
+        self._seeds = [(each, generator_state(each)) for each in (*global_generators().values(), *held)]
+
+    def _restore_seeds(self) -> None:
+        for generator, state in self._seeds:
+            set_generator_state(generator, state)
+
+    def _read(self, config: LoaderConfig, *, compares: bool = True) -> tuple[Reading, LoaderState]:
+        self._restore_seeds()
+        with readings.by_surefeed(config) as (start, state):
+            reading = readings.compare_into(Reading(), start) if compares else Reading()
+            return readings.time_into(reading, start, config.batch_size or 1, config.num_workers), state
 
     def run(self, trace: str | None) -> None:
-        config, report = self._config, self._report
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always", LoaderWarning)
             try:
-                self._trials = Trials(config, self._skipped)
-                self._weigh()
-                caches = repeats.sizes_of_caches(config)
-                self._compare()
-                self._look_for_repeats(caches)
-                if config.options.seed is None:
-                    self._trials.start_unseeded()
-                self._profile()
-                self._count_cores()
-                heard = len(said)
-                self._tune(trace)
-                del said[heard:]  # they would be about settings that the user did not choose
+                self._examine(trace, said)
             except Exception as error:  # finding it is the doctor's job
                 is_of_sample = re.search(r"\bsamples? [\[\d]", "".join(traceback.format_exception_only(error)))
-                report.fault(f"{_describe(error)}\n{_SAMPLE_ADVICE}" if is_of_sample else _describe(error))
-        for warning in said:
-            if issubclass(warning.category, LoaderWarning) and not str(warning.message).startswith("Skipped sample"):
-                report.fault(str(warning.message))
-        if self._skipped:
-            sample, cause = next(iter(self._skipped.items()))
-            report.fault(
-                f"{len(self._skipped)} bad among the samples tried, and skipped. Sample {sample}: "
-                f"{cause.splitlines()[0]:.200}\n{_SAMPLE_ADVICE}"
-            )
+                self._report.fault(f"{_describe(error)}\n{_SAMPLE_ADVICE}" if is_of_sample else _describe(error))
 
-    def _weigh(self) -> None:
-        self._progress.show(0.1, "weighing what is shipped")
-        spec = self._config.spec
-        parts = {f"dataset.{name}": value for name, value in attributes_of(spec.dataset).items()}
-        parts |= {"collate_fn": spec.collate_fn, "worker_init_fn": spec.worker_init_fn}
-        sizes = {name: size_of(value) for name, value in parts.items() if value is not None}
-        largest = sorted(sizes.items(), key=lambda item: -(1 << 62 if item[1] is None else item[1]))[:5]
-        total = size_of(spec.dataset)
-        texts = [f"{name} {_size(size)}" for name, size in [("dataset", total), *largest]]
-        self._report.add("shipped", "; ".join(texts))
+    def _examine(self, trace: str | None, said: list[warnings.WarningMessage]) -> None:
+        """surefeed's workers go first, so that a crash or a hang takes one of them, and the dataset is still unused."""
+        config, report, began = self._config, self._report, time.perf_counter()
+        self._progress.show(0.1, "reading with surefeed's workers")
+        ours, state = self._read(config)
+        for text in (str(each.message) for each in said if issubclass(each.category, LoaderWarning)):
+            if not text.startswith("Skipped sample"):
+                report.fault(text) if self._given.num_workers else report.add("note", f"With workers: {text}")
+        for sample, cause in itertools.islice(state.counters.errors.items(), 1):
+            report.fault(f"Sample {sample} is skipped: {cause.splitlines()[0]:.200}\n{_SAMPLE_ADVICE}")
+        if trace:
+            readings.write_trace(state.counters, trace)
+        self._progress.show(0.3, "reading with torch's workers")
+        theirs = readings.by_torch_in_child(
+            config, self._restore_seeds, _HANG_SECONDS + 3 * (time.perf_counter() - began)
+        )
+        difference = first_difference(ours, theirs)
+        unsteady = difference and first_difference(ours, self._read(config)[0])
+        self._progress.show(0.5, "reading with no workers")
+        alone = self._read_alone()
+        wrong = theirs.failure or repeats(theirs, alone)
+        self._judge(ours, theirs, alone, wrong, difference, bool(unsteady))
+        rows = {
+            "no workers": alone,
+            f"torch, {config.num_workers} workers": theirs,
+            f"surefeed, {config.num_workers} workers": ours,
+        }
+        report.add_speeds({name: each for name, each in rows.items() if not each.failure})
+        report.add("workers", ": ".join(state.start.method))
+        report.add("fast path", state.counters.plan)
+        if not alone.failure:
+            self._profile()
+        self._advise(ours, theirs, alone, state, bool(wrong))
+        report.add("trace", trace and f"{trace} (open it in Perfetto)")
 
-    def _compare(self) -> None:
-        """Workers go first, so that a crash or a hang takes one of them and not the doctor."""
-        self._progress.show(0.2, "comparing workers with num_workers=0")
-        trials, report, is_stream = self._trials, self._report, not self._trials.has_keys
-        theirs = trials.first_batches(2, _COMPARED_BATCHES + 2 if is_stream else _COMPARED_BATCHES)
-        report.add("workers", ": ".join(trials.state.start.method))
-        if trials.state.counters.plan:
-            report.add("fast path", trials.state.counters.plan)
-        if is_stream:  # one worker has the whole stream, as the training process does
-            theirs = trials.first_batches(1, _COMPARED_BATCHES)
-        self._had_workers = trials.state.start.method.name != "none"
+    def _read_alone(self) -> Reading:
+        config = self._config.with_settings(num_workers=0)
         try:
-            ours, again = (trials.first_batches(0, _COMPARED_BATCHES) for _ in range(2))
-        except Exception as error:  # passed on, or reported
-            if self._config.spec.worker_init_fn is None:
+            if self._given.is_own or self._given.num_workers:
+                return self._read(config.with_options(optimize=self._given.is_own and config.options.optimize))[0]
+            self._restore_seeds()
+            start = readings.by_torch(config)
+            return readings.time_into(readings.compare_into(Reading(), start), start, config.batch_size or 1, 0)
+        except Exception as error:  # passed on, unless the dataset needs what only a worker has
+            if config.spec.worker_init_fn is None:
                 raise
-            report.add("data", f"not compared: without worker_init_fn, {_describe(error)}")
-            return
-        if not ours:
-            raise RuntimeError("The loader gives no batch. Check the dataset's length, and drop_last.")
-        self._baseline = ours
-        fields = [field for pair in zip(ours, again) for field in compare(*pair)]
-        self._unsteady = {field for field, is_same in fields if not is_same}
-        if difference := self._first_difference(theirs):
-            if is_stream and any(name == "get_worker_info" for _, _, name in self._calls()):
-                why = "the stream calls get_worker_info(), so a worker may rightly give another order"
-                report.add("data", f"not compared: {why}")
-                return
-            report.add("data", "DIFFERS between workers and num_workers=0")
-            self._report.fault(
-                f"Workers give other data than num_workers=0 under one seed: first {difference}. Look for state "
-                "that the dataset keeps between samples, or for a use of the process's id or of worker_init_fn."
-            )
-            return
-        workers = "one worker" if is_stream else "workers"
-        text = f"the same with {workers} as with num_workers=0, in {len(ours)} batches under one seed"
-        if not self._had_workers:
-            text = "not compared, as the training process did the loading"
-        if not {field for field, _ in fields} - self._unsteady:
-            text = "no field could be compared"
-        if self._unsteady:
-            text += f"; not compared, as no seed fixes them: {', '.join(sorted(self._unsteady)[:4])}"
-        report.add("data", text)
+            return Reading(failure=_describe(error))
 
-    def _look_for_repeats(self, caches: dict[str, int]) -> None:
-        config, trials = self._config, self._trials
-        if cache := repeats.lost_cache(config, caches):
-            self._report.add("note", cache)
-        faults = [repeats.repeated_order(config, trials) if trials.has_keys else None]
-        if self._baseline is not None and config.options.seed is None and not self._report.faults:
-            faults.append(repeats.repeated_draws(trials))
-        if self._ranks.are_comparable:
-            faults.append(repeats.shared_with_other_rank(config, trials, self._ranks))
-        elif self._ranks.world > 1:
-            self._report.add("note", "The ranks are not compared, as a framework shares out this loader's batches.")
-        for fault in filter(None, faults):
-            self._report.fault(fault)
-
-    def _first_difference(self, batches: list[Any]) -> str | None:
-        assert self._baseline is not None
-        for number, pair in enumerate(zip(self._baseline, batches)):
-            for field, is_same in compare(*pair):
-                if not is_same and field not in self._unsteady:
-                    return f"{field} of batch {number}"
-        return "in the number of batches" if len(batches) != len(self._baseline) else None
-
-    def _calls(self) -> Any:
-        profile = cProfile.Profile()
-        profile.runcall(self._trials.first_batches, 0, _COMPARED_BATCHES, optimize=False)
-        return pstats.Stats(profile).stats  # type: ignore[attr-defined]
+    def _judge(
+        self, ours: Reading, theirs: Reading, alone: Reading, wrong: str, difference: Any, is_unsteady: bool
+    ) -> None:
+        report, compared = self._report, sum(min(map(len, pair)) for pair in zip(ours.epochs, theirs.epochs))
+        report.facts["same_as_torch"] = None if theirs.failure else not difference
+        if theirs.failure:
+            report.add("data", "not compared, as torch's loader gives none")
+        elif not difference:
+            report.add("data", f"surefeed's batches are torch's, bit for bit, in all {compared} that were compared")
+        else:
+            why = "no seed fixes it, so it differs from run to run under either loader" if is_unsteady else ""
+            why = "torch's is wrong" if wrong else why or "the cause is not known. `--no-optimize` turns plans off"
+            report.add("data", f"{difference[0]} differs from torch's, first in {difference[1]}: {why}")
+        if own := repeats(ours, alone):
+            report.fault(f"With workers, under either loader, {own}. Look for a fixed seed in worker_init_fn.")
+        elif wrong and self._given.num_workers and not self._given.is_own:
+            report.fault(f"This script is wrong under torch's loader: {wrong}. surefeed's is right.")
+        report.add("torch", f"with workers, {wrong}" if wrong else "its workers show no crash, hang or repeat")
 
     def _profile(self) -> None:
-        if self._baseline is None:
-            return
-        self._progress.show(0.35, "timing samples")
-        calls = self._calls()
-        stats = self._trials.state.stats(self._config)
-        # Time in which other programs had the core is no waiting of the samples'.
-        self._busy_share = 1 - stats.blocked_seconds / (stats.fetch_seconds + stats.collate_seconds)
-        total = sum(entry[2] for entry in calls.values())
-        theirs = [(entry[2], where) for where, entry in calls.items() if not where[0].startswith(PACKAGE)]
-        fetch, collate = (1000 * seconds / stats.samples for seconds in (stats.fetch_seconds, stats.collate_seconds))
-        lines = [f"{fetch:.3g} ms to fetch a sample, {collate:.3g} ms to collate it; {self._busy_share:.0%} on a core"]
-        shares = own_time.shares(lambda: self._trials.first_batches(0, _COMPARED_BATCHES, optimize=False))
-        lines += [f"{share:.0%} {label}" for label, share in shares[:4] if share >= 0.01]
-        self._report.add("time", "\n".join(lines))
-        decoding = sum(seconds for seconds, (_, _, name) in theirs if _DECODING.search(name))
-        if decoding > total / 2:
-            self._report.add(
-                "note",
-                f"{decoding / total:.0%} of the time is decoding. surefeed.cached(function) around the function that "
-                "decodes keeps its results for later epochs; leave random augmentation outside it.",
-            )
+        self._progress.show(0.65, "timing a sample's parts")
+        with readings.by_surefeed(self._config.with_settings(num_workers=0).with_options(optimize=False)) as (start, _):
+            batches = start()
+            next(batches)  # it imports and opens what later ones find ready
+            shares = own_time.shares(lambda: list(itertools.islice(itertools.chain(batches, start()), 4)))
+        self._report.facts["time_shares"] = dict(shares)
+        self._report.add("time", "\n".join(f"{share:.0%} {label}" for label, share in shares))
 
-    def _count_cores(self) -> None:
-        machine, allowed, quota = os.cpu_count() or 1, system.allowed_cores(), system.quota_cores()
-        text = f"{machine} on the machine, {allowed} allowed by affinity, "
-        self._report.add("cores", text + (f"a quota of {quota:g}" if quota else "no quota"))
-        workers = self._config.num_workers
-        if self._cores < min(workers, machine) and self._busy_share > _MOSTLY_WAITING:
-            self._report.fault(
-                f"Too few cores: {'CPU affinity' if allowed == self._cores else 'the CPU quota'} leaves "
-                f"{self._cores} for {workers} workers. Ask the job scheduler or the container for more, "
-                "or find what narrows the affinity (taskset, OMP_PROC_BIND, os.sched_setaffinity)."
-            )
-
-    def _tune(self, trace: str | None) -> None:
-        top = min(self._cores, 32)
-        counts = sorted({0, 1, 2, top // 4, top // 2, top} - ({0} if self._baseline is None else set()))
-        widths = (8, 32) if self._busy_share < _MOSTLY_WAITING else (4,)
-        settings = [(count, 1) for count in counts] + [(counts[-1], width) for width in widths]
-        rates: dict[tuple[int, int], float] = {}
-        lines = ["num_workers  concurrency  samples/s"]
-        for done, (workers, width) in enumerate(settings):
-            self._progress.show(0.45 + 0.55 * done / len(settings), f"num_workers={workers}, concurrency={width}")
+    def _advise(self, ours: Reading, theirs: Reading, alone: Reading, state: LoaderState, is_torch_wrong: bool) -> None:
+        """Each setting that is advised has been measured on surefeed's loader, and comes with the switch to that."""
+        given, config, counters = self._given, self._config, state.counters.totals()
+        now = alone if not given.num_workers else ours if given.is_own else theirs
+        settings = {(given.num_workers, config.options.concurrency)}
+        if config.spec.kind == "map" and not config.spec.worker_init_fn:  # else the data may depend on the workers
+            settings |= {(count, config.options.concurrency) for count in (0, min(system.usable_cores(), 32))}
+            settings |= {(config.num_workers, 8)} if 2 * counters.blocked_seconds > counters.fetch_seconds else set()
+        rates = {(config.num_workers, config.options.concurrency): ours.samples_per_second}
+        for workers, width in sorted(settings - rates.keys()):
+            self._progress.show(0.8, f"trying num_workers={workers}, concurrency={width}")
+            tried = config.with_settings(num_workers=workers).with_options(concurrency=width)
             try:
-                rates[workers, width] = self._trials.rate(workers, width)
-                result = f"{rates[workers, width]:,.0f}"
-            except Exception as error:  # passed on, or reported
-                if width == 1:
+                rates[workers, width] = self._read(tried, compares=False)[0].samples_per_second
+            except Exception as error:  # passed on, unless it only shows that the dataset is not thread-safe
+                if width == config.options.concurrency:
                     raise
-                result = f"fails ({type(error).__name__}): not thread-safe"
-            lines.append(f"{workers:<13}{width:<13}{result}")
-        self._report.add("speed", "\n".join(lines))
-        best = settings[0]
-        for setting, rate in rates.items():
-            if rate > rates[best] * _WORTH_MORE:
-                best = setting
-        if best[1] == 1:
-            self._report.recommend(f"num_workers={best[0]}")
+                self._report.add("note", f"concurrency={width} fails with {type(error).__name__}")
+        best = usual = given.num_workers, config.options.concurrency
+        for setting in sorted(settings & rates.keys()):
+            best = setting if rates[setting] > _WORTH_A_CHANGE * rates[best] else best
+        changes = [] if given.is_own else ["surefeed's loader (`surefeed run` needs no edit)"]
+        changes += [f"num_workers={best[0]}"] * (best[0] != usual[0])
+        changes += [f"concurrency={best[1]}, if the dataset is thread-safe"] * (best[1] != usual[1])
+        gain = rates[best] / now.samples_per_second if now.samples_per_second else None
+        if changes and (
+            gain is None or gain > _WORTH_A_CHANGE or (is_torch_wrong and given.num_workers and not given.is_own)
+        ):
+            measured = f"{rates[best]:,.0f} samples/s" + (f", {gain:.1f} times today's" if gain else "")
+            self._report.advice = (
+                f"Use {' with '.join(changes)}: {measured}. That helps as far as your loop waits for data."
+            )
+        elif 2 * counters.sampler_seconds > counters.seconds:
+            self._report.advice = "None of the loader's settings helps, as the sampler takes most of the time."
         else:
-            self._report.recommend(f"num_workers={best[0]}, concurrency={best[1]}")
-            self._report.add("note", "concurrency needs a dataset that is thread-safe")
-        if trace:
-            self._trials.rate(self._config.num_workers or max(best[0], 1), self._config.options.concurrency)
-            self._trials.write_trace(trace)
-            self._report.add("trace", f"{trace} (open it in Perfetto)")
-
-
-def _size(size: int | None) -> str:
-    return "(for a forked worker only)" if size is None else f"{size} B" if size < 10_000 else system.megabytes(size)
+            self._report.advice = "None of the settings that were tried is faster."
 
 
 def _describe(error: BaseException) -> str:

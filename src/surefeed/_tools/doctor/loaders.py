@@ -26,13 +26,6 @@ class Built:
     def __str__(self) -> str:
         return f"{self.number}: {type(self.loader.dataset).__name__}, built at {self.line}"
 
-    def is_served_by(self, loader: Any) -> bool:
-        """Say whether that loader has this one's dataset, as a copy does that a framework has made since."""
-        inner = loader.dataset
-        if isinstance(inner, IterableDataset) and inner is not self.loader.dataset:
-            inner = getattr(inner, "dataset", None)  # Accelerate wraps a stream
-        return inner is self.loader.dataset
-
     @property
     def shuffles(self) -> bool:
         sampler = self.loader.sampler

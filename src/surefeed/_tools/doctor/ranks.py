@@ -1,22 +1,33 @@
-"""The script's other ranks, while the doctor examines the first one and lets it take some steps.
+"""The script's other ranks, while the doctor examines the first one.
 
-Under torchrun each rank has a doctor, and they agree on every step. Ranks that the script has started itself, as
-Lightning does, have none: they are paused for the examination, run beside the steps, and are then ended.
+Under torchrun each rank has a doctor, and the last one tells the first which samples it has. Ranks that the script has
+started itself, as Lightning does, have none: they are paused for the examination, and are then ended.
 """
 
 import contextlib
 import datetime
+import itertools
 import os
 import pickle
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
 
 from surefeed._base import integrations, torch_internals
+from surefeed._batches import seeds
+from surefeed._batches.digests import digest_of
+from surefeed._config import LoaderConfig
+from surefeed._introspection.objects import length_of
+from surefeed._order.samplers import innermost
+from surefeed._tools.doctor import readings
 
 _ARRIVAL_SECONDS = 60  # for another rank to come to the same point of the script
-_EXAMINATION_SECONDS = 1800
+_KEYS, _STREAM_BATCHES, _SAMPLER_SECONDS = 2000, 4, 2.0
+
+
+_MARKS = "surefeed/doctor/marks"
 
 
 def _started_ranks() -> list[psutil.Process]:
@@ -42,20 +53,10 @@ class Ranks:
         self._rank, self.world = torch_internals.rank_and_world()
         self.is_first = os.environ.get("RANK", "0") == "0"
         self._started = _started_ranks()
-        self._rounds = 0
         is_shared_out_later = any(framework.shares_out_later() for framework in integrations.loaded())
         # Whether this loader gives what its rank trains on, so that it can be compared with another rank's.
         self.are_comparable = self.world > 1 and not is_shared_out_later
         self.have_doctors = self.are_comparable and not self._started and "TORCHELASTIC_RUN_ID" in os.environ
-
-    @property
-    def were_started_here(self) -> bool:
-        return bool(self._started)
-
-    @property
-    def can_step(self) -> bool:
-        """Whether every rank that a step needs will take it too."""
-        return self.world == 1 or self.have_doctors or self.were_started_here
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -70,29 +71,40 @@ class Ranks:
 
     # What the doctors tell each other.
 
-    def publish(self, marks: set[Any]) -> None:
-        """`marks` stand for this rank's samples."""
-        torch_internals.default_store().set(f"surefeed/doctor/marks/{self._rank}", pickle.dumps(marks))
-
-    def marks_of_last(self) -> set[Any]:
+    def publish(self, config: LoaderConfig) -> None:
         """The last rank is no tensor-parallel peer of the first, unless all are."""
-        store, key = torch_internals.default_store(), f"surefeed/doctor/marks/{self.world - 1}"
-        store.wait([key], datetime.timedelta(seconds=_ARRIVAL_SECONDS))
-        marks: set[Any] = pickle.loads(store.get(key))
-        return marks
+        if self.have_doctors and self._rank == self.world - 1:
+            torch_internals.default_store().set(_MARKS, pickle.dumps(_marks_of(config)))
 
-    def all_go_on(self, wants_to: bool) -> bool:
-        """Say whether every doctor wants another step. The first round follows the examination."""
-        if not self.have_doctors:
-            return wants_to
-        seconds = _ARRIVAL_SECONDS if self.is_first or self._rounds else _EXAMINATION_SECONDS
-        keys = [f"surefeed/doctor/round/{self._rounds}/{rank}" for rank in range(self.world)]
-        self._rounds += 1
-        store = torch_internals.default_store()
-        try:
-            store.set(keys[self._rank], b"go" if wants_to else b"end")
-            if wants_to:
-                store.wait(keys, datetime.timedelta(seconds=seconds))
-            return wants_to and all(store.get(key) == b"go" for key in keys)
-        except RuntimeError:  # a rank has ended, or never comes to this step, so the steps are over
-            return False
+    def shared_samples(self, config: LoaderConfig) -> str | None:
+        """Return the fault if another rank trains on this one's samples."""
+        if not self.are_comparable or getattr(innermost(config.index_sampler), "replacement", False):
+            return None
+        own, has_keys = _marks_of(config), config.spec.kind == "map"
+        if self.have_doctors:
+            store = torch_internals.default_store()
+            store.wait([_MARKS], datetime.timedelta(seconds=_ARRIVAL_SECONDS))
+            both = len(own & pickle.loads(store.get(_MARKS)))
+            if both < (self.world if has_keys else _STREAM_BATCHES):  # so many may be padding
+                return None
+            what = "samples" if has_keys else "batches"
+            found = f"Ranks 0 and {self.world - 1} both train on {both:,} of the {len(own):,} {what} compared"
+        elif has_keys and len(own) == length_of(config.spec.dataset) and len(own) > self.world:
+            found = f"Each of the {self.world} ranks trains on all {len(own):,} samples"
+        else:
+            return None
+        cure = "a DistributedSampler with one seed on all ranks" if has_keys else "surefeed.ShardStream"
+        return f"{found}. Unless they share one model, give each its own share, with {cure}."
+
+
+def _marks_of(config: LoaderConfig) -> set[Any]:
+    """Return what stands for this rank's samples: its first indices, or the digests of a stream's first batches."""
+    with seeds.preserved():
+        if config.spec.kind != "map":
+            with readings.by_surefeed(readings.for_trial(config, num_workers=max(config.num_workers, 1))) as (start, _):
+                return set(map(digest_of, itertools.islice(start(), _STREAM_BATCHES)))
+        deadline = time.monotonic() + _SAMPLER_SECONDS
+        keys = [
+            *itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.islice(config.index_sampler, _KEYS))
+        ]
+        return set(map(seeds.key_bytes, itertools.chain(*keys) if config.spec.batched else keys))

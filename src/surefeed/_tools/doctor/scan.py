@@ -26,8 +26,8 @@ from surefeed._epoch.epoch import Epoch
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._order.by_kind import order_type
 from surefeed._pickling.failures import summarize
+from surefeed._tools.doctor.readings import for_trial
 from surefeed._tools.doctor.report import Findings
-from surefeed._tools.doctor.trials import for_trial
 
 _STUCK_SECONDS = 120.0
 _VOTERS, _SHOWN = 2000, 3
