@@ -5,6 +5,7 @@ import re
 import time
 import traceback
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from surefeed import _loader
@@ -71,10 +72,12 @@ class Checkup:
         for generator, state in self._seeds:
             set_generator_state(generator, state)
 
-    def _read(self, config: LoaderConfig, *, compares: bool = True) -> tuple[Reading, LoaderState]:
+    def _read(
+        self, config: LoaderConfig, *, compares: bool = True, after_epoch: Callable[[], Any] = bool
+    ) -> tuple[Reading, LoaderState]:
         self._restore_seeds()
         with readings.by_surefeed(config) as (start, state):
-            reading = readings.compare_into(Reading(), start) if compares else Reading()
+            reading = readings.compare_into(Reading(), start, after_epoch) if compares else Reading()
             return readings.time_into(reading, start, config.batch_size or 1, config.num_workers), state
 
     def run(self, trace: str | None) -> None:
@@ -90,8 +93,9 @@ class Checkup:
         """surefeed's workers go first, so that a crash or a hang takes one of them, and the dataset is still unused."""
         config, report, began = self._config, self._report, time.perf_counter()
         self._progress.show(0.1, "reading with surefeed's workers")
-        ours, state = self._read(config)
-        for text in (str(each.message) for each in said if issubclass(each.category, LoaderWarning)):
+        heard: list[int] = []  # later epochs' warnings may be due to the doctor, which calls no `set_epoch`
+        ours, state = self._read(config, after_epoch=lambda: heard.append(len(said)))
+        for text in (str(each.message) for each in said[: heard[0]] if issubclass(each.category, LoaderWarning)):
             if not text.startswith("Skipped sample"):
                 report.fault(text) if self._given.num_workers else report.add("note", f"With workers: {text}")
         for sample, cause in itertools.islice(state.counters.errors.items(), 1):

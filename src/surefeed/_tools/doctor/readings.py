@@ -48,7 +48,7 @@ class Reading:
 
 def _fields_of(batch: Any) -> dict[str, tuple[int, list[int]]]:
     found = {}
-    for path, part in samples.parts_of(batch):
+    for path, part in samples.leaves_of(batch):
         is_rows = isinstance(part, torch.Tensor) and part.layout == torch.strided and not part.is_nested and part.ndim
         rows = [*map(digests.digest_of, part)] if is_rows else [digests.digest_of(part)]
         form = str(part.dtype) if hasattr(part, "dtype") else ""
@@ -56,7 +56,7 @@ def _fields_of(batch: Any) -> dict[str, tuple[int, list[int]]]:
     return found
 
 
-def compare_into(reading: Reading, start: Epochs) -> Reading:
+def compare_into(reading: Reading, start: Epochs, after_epoch: Callable[[], Any] = bool) -> Reading:
     for _ in range(_EPOCHS):
         began, batches = time.perf_counter(), list[Any]()
         reading.epochs.append(batches)
@@ -65,6 +65,7 @@ def compare_into(reading: Reading, start: Epochs) -> Reading:
             batches.append(_fields_of(batch))
             if len(batches) >= 4 and time.perf_counter() - began > _SECONDS:
                 break
+        after_epoch()
     return reading
 
 

@@ -91,8 +91,10 @@ class _Visit:
             self.progress.clear()
             scan.run(config, self._request.scan, report)
             return report
+        is_map = config.spec.kind == "map"  # its sampler must still be as on the other ranks
+        shared = ranks.shared_samples(config) if is_map else None
         checkup.Checkup(config, report, self.progress).run(self._request.trace)
-        if not report.faults and (shared := ranks.shared_samples(config)):
+        if shared := shared if is_map or report.faults else ranks.shared_samples(config):
             report.fault(shared)
         elif ranks.world > 1 and not ranks.are_comparable:
             report.add("note", "The ranks are not compared, as a framework shares out this loader's batches.")
