@@ -35,6 +35,7 @@ class Base:
         self.records = [Record(name, y / 3) for name, y in zip(self.names, self.y)]
         self.frame = pandas.DataFrame(self.f[:SIZE], columns=list("abcdef")).assign(y=self.y)
         self.texts = self.frame.assign(name=self.names).set_axis(np.arange(SIZE, dtype="i4")[::-1])
+        self.mask = rng.random((SIZE, 600)) < 0.5
         self.wanted, self.hidden = ["c", "a", "y"], torch.randn(SIZE, 40, 500)
 
     def __len__(self):
@@ -78,6 +79,7 @@ BODIES = {
     "writes": "a = torch.tensor(self.x[i]); view, old = a[2:], a + 1; a[1:] += a[:1].clone(); a[a > 3] = 0; view, old",
     "buffers": "row = np.zeros(9); tail = row[4:]; ids = self.lists[i]; row[: len(ids)] = ids; row, tail * 2",
     "own lists": "ids = list(self.lists[i]); ids.append(7); ids[-1], len(ids)",
+    "masks": "self.mask[i], self.mask[i][:9]",
     "parts": "self.hidden[i][0], self.hidden[i][3:5, :2], self.hidden[i].shape[0]",
     "rows": "row = self.frame.loc[i]; row[self.wanted].values.astype('f4'), row.y, row.drop('y').to_numpy()",
     "rows with text": "row = self.texts.loc[i]; row['name'], row['y'], row[['a', 'y']].values.astype('f8'), row.a",

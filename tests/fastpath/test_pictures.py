@@ -131,7 +131,7 @@ def every_transform(version):
 @pytest.mark.parametrize("version", [v1, v2])
 def test_every_transform_of_pictures_is_planned(version):
     for step in every_transform(version):
-        steps = [step, v1.ToTensor(), version.RandomErasing(inplace=True), v1.Lambda(lambda tensor: tensor * 2)]
+        steps = [step, v1.ToTensor(), version.RandomErasing(inplace=True), version.Lambda(lambda tensor: tensor * 2)]
         assert is_planned(
             lambda steps=steps: stock(datasets.CIFAR10, v1.Compose(steps)), sampler=range(130), shuffle=False
         )

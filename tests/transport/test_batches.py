@@ -133,3 +133,10 @@ def test_nothing_is_put_in_dev_shm():
     collate = lambda samples: torch.utils.data.default_collate(samples)
     batches = list(DataLoader(Calling(sample), batch_size=2, num_workers=1, collate_fn=collate))
     assert not any(used.any() for _, used, _ in batches) and batches[3][0][1].eq(7).all()
+
+
+@pytest.mark.parametrize("width", [4, 40_000])
+def test_a_dimension_of_size_one_keeps_its_stride(width):
+    rows = [torch.ones(width, 1).T, torch.ones(3, width)[:1, :2], torch.ones(1, 4)[:, 2]]
+    found = list(DataLoader(rows, None, num_workers=1))
+    assert [(each.stride(), each.tolist()) for each in found] == [(each.stride(), each.tolist()) for each in rows]

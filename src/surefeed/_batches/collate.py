@@ -108,7 +108,9 @@ def stack_tensors(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torc
             is_ordinary(sample) and sample.dtype == first.dtype and sample.shape == first.shape for sample in samples
         ):
             return torch.stack(samples, out=empty_batch(len(samples), first))  # type: ignore[arg-type]
-        return _as_from_torchs_worker(torch.stack(samples).contiguous(), first.dtype)  # type: ignore[arg-type]
+        batch = torch.stack(samples).contiguous()  # type: ignore[arg-type]
+        batch = batch if tensors.has_usual_strides(batch) else batch.clone(memory_format=torch.contiguous_format)
+        return _as_from_torchs_worker(batch, first.dtype)
     except (RuntimeError, TypeError):
         if any(type(sample) is Placed for sample in samples):
             return _join_placed(samples)

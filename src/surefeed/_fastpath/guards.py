@@ -89,7 +89,7 @@ class Guards:
                 or not self.has_plain_settings(value)
             ):
                 raise NotPlain
-        elif not is_atom(value) and not isinstance(value, (enum.Enum, torch.dtype)):
+        elif value is not object and not is_atom(value) and not isinstance(value, (enum.Enum, torch.dtype)):
             raise NotPlain
         return value
 

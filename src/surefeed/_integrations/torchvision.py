@@ -165,7 +165,7 @@ class Support(Integration):
         step = functools.partial(
             Step, transform, namespaces=modules(_V2_CODE if is_v2 else ()), writes=_writes(transform)
         )
-        if name == "Lambda" and not is_v2:
+        if name == "Lambda" and vars(transform).get("types", (object,)) == (object,):
             return step("unknown", inner=transform.lambd)
         if name == "Compose":
             return step("sequence") if type(transform.transforms) in (list, tuple) else None

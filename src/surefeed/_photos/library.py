@@ -61,17 +61,18 @@ def get() -> Library | None:
         library.next_look = float("inf")  # other threads go on with Pillow meanwhile
         try:
             found = _load(library)
-        except (OSError, ImportError) as error:  # Pillow gives the same pixels, and the summary has the cause
-            found = f"The kernels for pictures can't be loaded ({error})"
+            if found is not None and type(found) is not str:
+                found = importlib.import_module("surefeed._photos.check").checked(Library(found))
+        except Exception as error:  # Pillow gives the same pixels, and the summary has the cause
+            found = f"The kernels for pictures can't be loaded ({type(error).__name__}: {error})"
         if found is None:
             library.remark = "The kernels for pictures are being compiled"
             library.next_look = time.monotonic() + _LOOK_AGAIN_SECONDS
         elif type(found) is str:
             library.remark = found
         else:
-            checked = importlib.import_module("surefeed._photos.check").checked(Library(found))
-            library.decoder, library.resizes, library.recolours = checked.decoder, checked.resizes, checked.recolours
-            library.remark, library.kernels = checked.remark, checked.kernels
+            library.decoder, library.resizes, library.recolours = found.decoder, found.resizes, found.recolours
+            library.remark, library.kernels = found.remark, found.kernels
     return library if library.kernels else None
 
 

@@ -1,5 +1,6 @@
 """Tensors as plain buffers, for pickle protocol 5."""
 
+import math
 import pickle
 from typing import Any
 
@@ -101,6 +102,16 @@ def _permute(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
     return tensor.permute(order)
 
 
+def _restride(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    return tensor.as_strided(shape, strides)
+
+
+def has_usual_strides(tensor: torch.Tensor) -> bool:
+    """A contiguous tensor may have any stride in a dimension of size one."""
+    shape = tensor.shape
+    return 1 not in shape or all(step == math.prod(shape[axis + 1 :]) for axis, step in enumerate(tensor.stride()))
+
+
 def _move(tensor: torch.Tensor, device: str) -> torch.Tensor:
     return tensor.to(device)
 
@@ -123,7 +134,7 @@ def reduce_values(tensor: torch.Tensor) -> Any:
         except (TypeError, RuntimeError):
             pass
         else:
-            if array.size and array.flags.c_contiguous:
+            if array.size and array.flags.c_contiguous and has_usual_strides(tensor):
                 return from_code, (PickleBuffer(array), NUMPY_CODES[tensor.dtype], array.shape)
     if tensor.is_quantized:  # the reducer that torch gives multiprocessing drops the scale
         return tensor.__reduce_ex__(5)
@@ -144,6 +155,8 @@ def reduce_values(tensor: torch.Tensor) -> Any:
         if tensor.permute(order).is_contiguous():  # channels-last and transposes keep their strides
             return _permute, (tensor.permute(order), [order.index(d) for d in range(tensor.dim())])
         tensor = tensor.contiguous()
+    if tensor.numel() and not has_usual_strides(tensor):
+        return _restride, (tensor.as_strided((tensor.numel(),), (1,)), tuple(tensor.shape), tensor.stride())
     start = int(tensor.storage_offset()) * tensor.element_size()
     data = storage_bytes(tensor.untyped_storage())[start : start + tensor.nbytes]
     return from_bytes, (PickleBuffer(data), tensor.dtype, tuple(tensor.shape))

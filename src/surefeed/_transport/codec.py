@@ -13,7 +13,7 @@ import torch
 from surefeed._base import memory
 from surefeed._batches import samples
 from surefeed._batches.collate import LARGE_BYTES, is_ordinary
-from surefeed._pickling import views
+from surefeed._pickling import tensors, views
 from surefeed._pickling.pickler import WirePickler
 from surefeed._pickling.tensors import PickleBuffer
 from surefeed._transport.slabs import Slabs
@@ -46,6 +46,8 @@ def _flatten(batch: Any, may_have_views: bool) -> tuple[Any, list[Any]] | None:
             return None
         size += array.nbytes
         if not 0 < array.nbytes < LARGE_BYTES or size > _MAX_PAYLOAD_BYTES or not array.flags.c_contiguous:
+            return None
+        if not tensors.has_usual_strides(part):
             return None
         flat.append((array.shape, array.dtype.char, PickleBuffer(array)))
     return form, flat
