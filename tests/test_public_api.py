@@ -33,10 +33,11 @@ SIGNATURES = {
     "default_collate": "batch",
     "RayCluster": "address=None, **actor_options",
     "ArrayDataset": "source, *, transform=None, batch_transform=None, cache_bytes=1073741824, "
-    "window=None, stride=1, storage_options=None, dtype=None",
-    "ArrayDataset.concatenate": "sources, *, variables=None, along=None, transform=None, batch_transform=None, "
-    "cache_bytes=1073741824, window=None, stride=1, storage_options=None, dtype=None",
-    "ShardStream": "shards, read, *, shuffle=True, shuffle_buffer=0, seed=0, rank=None, num_replicas=None",
+    "window=None, stride=1, storage_options=None, dtype=None, axis=None",
+    "ArrayDataset.concatenate": "sources, *, variables=None, along=None, step=None, transform=None, "
+    "batch_transform=None, cache_bytes=1073741824, window=None, stride=1, storage_options=None, dtype=None",
+    "ShardStream": "shards, read, *, sizes=None, transform=None, shuffle=True, shuffle_buffer=0, seed=0, "
+    "rank=None, num_replicas=None",
     "ShardStream.set_epoch": "self, epoch",
     "Stats.as_dict": "self",
     "ChunkSampler": "dataset, *, seed=0, rank=None, num_replicas=None, drop_last=False",
@@ -58,8 +59,9 @@ STATS = (
 )
 FLAGS = {
     "run": "-m --concurrency --max-skipped-samples --max_skipped_samples --max-restarts --stall-warning-seconds "
+    "--quiet "
     "--seed --num-workers --max-retries --sample-timeout-seconds --max-worker-bytes --refill-skipped --no-optimize",
-    "doctor": "-m --trace --loader --scan",
+    "doctor": "-m --trace --loader --scan --json",
     "": "--version",
 }
 

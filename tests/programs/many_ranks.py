@@ -62,6 +62,9 @@ with pytest.warns(surefeed.LoaderWarning, match="All 2 ranks get the same batche
     list(surefeed.DataLoader(range(8), shuffle=True, seed=0))
 
 
+warnings.filterwarnings("ignore", "Another rank's data have ended")  # the shares below are uneven on purpose
+
+
 def steps(loader, limit=None):
     found = []
     for batch in itertools.islice(loader, limit):

@@ -156,7 +156,7 @@ list(torch.utils.data.DataLoader(Data(), 2))
 def test_the_report_as_json_and_a_script_that_saves_on_its_way_out(tmp_path):
     source = """import atexit, random, torch
 def lookup_label(i):
-    return sum(range(9000))
+    return sum(range(200_000))
 class Data:
     def __len__(self): return 64
     def __getitem__(self, i): return lookup_label(i), random.random()
