@@ -206,7 +206,7 @@ def test_windows_of_a_memory_map_are_batched(tmp_path):
     np.arange(SIZE + 9, dtype="u2").tofile(tmp_path / "tokens")
     make = dataset("ids = torch.from_numpy(self.tokens[i : i + self.width + 1].astype(np.int64)); ids[:-1], ids[1:]")
     make.tokens = np.memmap(tmp_path / "tokens", "u2", "r")
-    assert plan_of(make).endswith("Batched: add, rows, astype, from_numpy, indexing")
+    assert plan_of(make).endswith("Batched: rows, astype, from_numpy, indexing")
 
 
 def test_a_plan_that_loses_its_race_is_dropped():

@@ -135,8 +135,10 @@ def _gathered(node: Node, source: Node, keys: tuple[Any, ...]) -> Batched | None
     if not is_position(start) or not is_position(stop) or int(stop.example) <= int(start.example):
         return None
     size = int(stop.example) - int(start.example)
-    is_same_size = stop.function is operator.add and stop.arguments[0] is start and type(stop.arguments[1]) is int
-    is_same_size = is_same_size and type(stop.example) is int
+    base = stop
+    while base is not start and base.function is operator.add and base.rule and type(base.arguments[1]) is int:
+        base = base.arguments[0]
+    is_same_size = base is start and type(stop.example) is int
 
     def compute(run: Run, array: Any, starts: Any, stops: Any = None) -> Any:
         if stops is not None and (np.asarray(stops, np.int64) - np.asarray(starts, np.int64) != size).any():

@@ -229,6 +229,10 @@ class Run:
         self.looped.append(node)
         if not operands:
             return [function() for _ in range(self.count)]
+        source, key = operands[0], operands[-1]
+        is_lookup = function is operator.getitem and type(source) is Node and source.is_constant and self.count > 1
+        if is_lookup and source.function is None:  # one call waits for memory far less than many do
+            return _checked(node, list(operator.itemgetter(*self._each(key))(source.example)))
         # A container gets objects of its own, as it may be handed on.
         is_container = node.kind in (list, tuple, dict)
         each = [self.items(o) if is_container and type(o) is Node and o.is_new else self._each(o) for o in operands]
