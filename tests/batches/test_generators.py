@@ -90,6 +90,6 @@ def test_albumentations(monkeypatch):
         for seed in (None, 0):
             torch.manual_seed(0)
             loader = DataLoader(dataset, 2, num_workers=2, seed=seed)
-            assert len(set(flat(loader) + flat(loader))) >= 29  # two sums may be equal by chance
+            assert len(set(flat(loader) + flat(loader))) >= 31  # two crops may meet by chance
         stream = Sharded(dataset.function, 16)
         assert len(set(flat(DataLoader(stream, 2, num_workers=2)))) == 16
