@@ -81,7 +81,6 @@ class Gathering:
     def __init__(self) -> None:
         self._number: int | None = None  # which of the loaders that do so it is
         self._saves = self._collective_saves = 0
-        self._seen: dict[int, int] = {}  # for each rank, its count of saves when its state was last taken
 
     def gather(self, state: dict[str, Any], *, on_every_rank: bool, is_collective: bool = False) -> dict[str, Any]:
         """Return rank 0's state with every rank's under "ranks", for a framework that writes only one.
@@ -107,9 +106,11 @@ class Gathering:
             stored: Any = pickle.loads(store.get(keys[other])) if store.check([keys[other]]) else (0, {})
             saves, theirs = stored
             is_same_step = all(theirs.get(name) == state[name] for name in ("epoch", "started", "batches"))
-            is_new = not on_every_rank and saves > self._seen.get(other, 0)
-            if saves == self._collective_saves if is_collective else is_same_step or is_new:
-                self._seen[other] = saves
+            if is_collective:
+                is_of_this_save = saves == self._collective_saves
+            else:  # where every rank saves each time, the counts match even if the ranks are at different steps
+                is_of_this_save = is_same_step or (not on_every_rank and saves == self._saves)
+            if is_of_this_save:
                 ranks.append(theirs)
             elif time.monotonic() > deadline:
                 warn(f"Rank {other} has not saved within {seconds} s, so this stream's state serves rank {rank} only.")
