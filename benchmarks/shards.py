@@ -92,6 +92,77 @@ def _growth(count: int) -> list[Any]:
     return [f"{count:,}", *map(measure.number, seconds), measure.number(len(pickle.dumps(state)) / 1000)]
 
 
+_WEIGHTS, _MIXED, _CUTS = [0.6, 0.3, 0.1], 16_000, [0, 650, 900, SHARDS]
+
+
+def _rows(path: str) -> Iterator[Any]:
+    with open(path) as file:
+        yield from map(json.loads, file)
+
+
+def _mixed_rate(make: Any) -> float:
+    began = time.perf_counter()
+    assert sum(len(batch["tokens"]) for batch in itertools.islice(make(), _MIXED // BATCH)) == _MIXED
+    return _MIXED / (time.perf_counter() - began)
+
+
+def _mixed_state(make: Any) -> Any:
+    loader = make()
+    for step, _ in enumerate(loader, 1):
+        if step == _MIXED * 9 // 10 // BATCH:
+            return loader.state_dict()
+
+
+def _mixed_resume(make: Any, state: Any) -> float:
+    began, loader = time.perf_counter(), make()
+    loader.load_state_dict(state)
+    batches = iter(loader)
+    next(batches)
+    return time.perf_counter() - began
+
+
+def _mixtures(folder: str, paths: list[str], tokenize: Any) -> str:
+    """Three sources of 650, 250 and 100 shards. Each loader has two workers, and tokenises after its shuffle."""
+    import datasets
+    import litdata
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    parts = [paths[start:stop] for start, stop in itertools.pairwise(_CUTS)]
+    for number, part in enumerate(parts):  # LitData reads only its own format, and this conversion is not timed
+        cache = litdata.streaming.Cache(f"{folder}/lit{number}", chunk_size=10 * DOCUMENTS)
+        for index, row in enumerate(itertools.chain.from_iterable(map(_rows, part))):
+            cache[index] = row
+        cache.done()
+        cache.merge()
+
+    def ours() -> Any:
+        sources = [surefeed.ShardStream(part, _rows, transform=tokenize, shuffle_buffer=1000) for part in parts]
+        return surefeed.DataLoader(surefeed.Mixture(sources, _WEIGHTS), BATCH, num_workers=2)
+
+    streams = [
+        datasets.load_dataset("json", data_files=part, split="train", streaming=True, cache_dir=folder)
+        for part in parts
+    ]
+
+    def hugging_face() -> Any:
+        shuffled = [stream.shuffle(0, buffer_size=1000) for stream in streams]
+        mixed = datasets.interleave_datasets(shuffled, _WEIGHTS, seed=0, stopping_strategy="all_exhausted")
+        return StatefulDataLoader(mixed.map(tokenize, remove_columns="text"), BATCH, num_workers=2)
+
+    def lit() -> Any:
+        sources = [litdata.StreamingDataset(f"{folder}/lit{n}", shuffle=True, transform=tokenize) for n in range(3)]
+        mixed = litdata.CombinedStreamingDataset(sources, weights=_WEIGHTS, iterate_over_all=False)
+        return litdata.StreamingDataLoader(mixed, batch_size=BATCH, num_workers=2)
+
+    makers = {"Mixture": ours, "interleave_datasets, torchdata's loader": hugging_face, "LitData": lit}
+    rates = measure.interleaved({name: functools.partial(_mixed_rate, make) for name, make in makers.items()})
+    resumes = measure.interleaved(
+        {name: functools.partial(_mixed_resume, make, _mixed_state(make)) for name, make in makers.items()}
+    )
+    rows = [[name, rates[name], resumes[name]] for name in makers]
+    return measure.table("A mixture of three sources", ["reader", "documents/s", "resume at 90% (s)"], rows)
+
+
 def run() -> Iterator[str]:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     import datasets
@@ -121,5 +192,6 @@ def run() -> Iterator[str]:
             {name: functools.partial(_first_batch, ours, each) for name, each in states.items()}
         )
         yield measure.table("Seconds to the first batch", ["after", "seconds"], found.items())
+        yield _mixtures(folder, paths, functools.partial(_sample, tokenizer))
     header = ["shards", "start (s)", "resume (s)", "resume on other workers (s)", "state (KB)"]
     yield measure.table("With more shards", header, map(_growth, (1000, 10_000, 100_000)))

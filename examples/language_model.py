@@ -1,8 +1,10 @@
-"""Train a tiny language model on two ranks, kill it in mid-epoch, and go on with one rank.
+"""Train a tiny language model on a mixture of three sources. Kill it on two ranks, and go on with three.
 
-It makes its own shards of sums, such as "12+7=19". At the end it checks that each sequence was trained on once.
+It makes its own shards of sums, differences and products, such as "12+7=19", in three formats and unequal sizes.
 """
 
+import collections
+import gzip
 import json
 import os
 import random
@@ -12,32 +14,49 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import pyarrow
+import pyarrow.parquet
 import torch
 import torch.distributed as dist
 
 import surefeed
 
-LENGTH, KILLED_AT = 32, 25
+LENGTH, SEQUENCES, KILLED_AT = 32, 1600, 25
+WEIGHTS = {"sums": 0.6, "differences": 0.3, "products": 0.1}
 
 
 def write_shards(folder: Path) -> None:
     chance = random.Random(0)
-    for shard in range(24):
-        pairs = [(chance.randrange(50), chance.randrange(50)) for _ in range(chance.randrange(200, 400))]
-        (folder / f"{shard}.jsonl").write_text(
-            "".join(json.dumps({"text": f"{a}+{b}={a + b}"}) + "\n" for a, b in pairs)
-        )
+
+    def documents(sign: str, most: int) -> list[dict[str, str]]:
+        pairs = [(chance.randrange(50), chance.randrange(50)) for _ in range(chance.randrange(most // 10, most))]
+        results = {"+": lambda a, b: a + b, "-": lambda a, b: a - b, "*": lambda a, b: a * b}[sign]
+        return [{"text": f"{a}{sign}{b}={results(a, b)}"} for a, b in pairs]
+
+    for shard in range(16):
+        (folder / f"sums{shard}.jsonl").write_text("\n".join(map(json.dumps, documents("+", 1500))))
+    for shard in range(5):
+        lines = "\n".join(map(json.dumps, documents("-", 1500)))
+        (folder / f"differences{shard}.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(documents("*", 200)), folder / "products0.parquet")
+
+
+def texts(path: str) -> Iterator[str]:
+    if path.endswith(".parquet"):
+        yield from pyarrow.parquet.ParquetFile(path).read(use_threads=False)["text"].to_pylist()
+        return
+    with (gzip.open if path.endswith(".gz") else open)(path, "rt") as file:
+        yield from (json.loads(line)["text"] for line in file)
 
 
 def read(path: str) -> Iterator[tuple[torch.Tensor, str]]:
     """Tokenise one shard by bytes, and pack its documents into sequences of one length."""
     tokens: list[int] = []
-    with open(path) as file:
-        for number, line in enumerate(file):
-            tokens += [*json.loads(line)["text"].encode(), 0]
-            if len(tokens) > LENGTH:
-                yield torch.tensor(tokens[: LENGTH + 1]), f"{path}:{number}"
-                del tokens[:LENGTH]
+    for number, text in enumerate(texts(path)):
+        tokens += [*text.encode(), 0]
+        if len(tokens) > LENGTH:
+            yield torch.tensor(tokens[: LENGTH + 1]), f"{Path(path).name}:{number}"
+            del tokens[:LENGTH]
 
 
 class Model(torch.nn.Module):
@@ -52,8 +71,8 @@ class Model(torch.nn.Module):
 def train(rank: int, ranks: int, folder: Path) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store{ranks}", rank=rank, world_size=ranks)
-    stream = surefeed.ShardStream(folder / "*.jsonl", read, shuffle_buffer=128)
-    loader = surefeed.DataLoader(stream, 16, num_workers=2, uneven_ranks="stop")
+    sources = [surefeed.ShardStream(folder / f"{name}*", read, shuffle_buffer=64) for name in WEIGHTS]
+    loader = surefeed.DataLoader(surefeed.Mixture(sources, WEIGHTS.values(), length=SEQUENCES), 16, num_workers=2)
     model = torch.nn.parallel.DistributedDataParallel(Model())
     optimizer, seen = torch.optim.Adam(model.parameters(), 0.01), []
     if (folder / "step.pt").exists():
@@ -61,7 +80,7 @@ def train(rank: int, ranks: int, folder: Path) -> None:
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         loader.load_state_dict(saved["loaders"])  # the list of every rank's state
-        seen = saved["seen"]
+        seen = saved["seen"] if rank == 0 else []
     for step, (tokens, names) in enumerate(loader, 1):
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:])
@@ -74,14 +93,22 @@ def train(rank: int, ranks: int, folder: Path) -> None:
                 saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
                 saved |= {"loaders": [state for state, _ in gathered], "seen": [n for _, own in gathered for n in own]}
                 torch.save(saved, folder / "step.pt")
-                print(f"{ranks} rank(s), step {step}: loss {loss.item():.2f}", flush=True)
-        if ranks > 1 and step == KILLED_AT:
+                print(f"{ranks} ranks, step {step}: loss {loss.item():.2f}", flush=True)
+        if ranks == 2 and step == KILLED_AT:
             os.kill(os.getpid(), signal.SIGKILL)
-    everything = [name for path in folder.glob("*.jsonl") for _, name in read(str(path))]
-    if sorted(seen) != sorted(everything):
-        sys.exit("Some sequences were lost or repeated.")
-    print(f"each of the {len(seen)} sequences was trained on once")
+    dist.all_gather_object(gathered := [None] * ranks, seen)
+    if rank == 0:
+        check([name for own in gathered for name in own])
     dist.destroy_process_group()
+
+
+def check(seen: list[str]) -> None:
+    """The large source must have given no sequence twice. The small one has been repeated."""
+    for source, weight in WEIGHTS.items():
+        counts = collections.Counter(name for name in seen if name.startswith(source))
+        print(f"{source}: {counts.total() / len(seen):.0%} of {len(seen)} sequences, {len(counts)} different ones")
+        if abs(counts.total() / len(seen) - weight) > 0.01 or (source == "sums" and counts.total() > len(counts)):
+            sys.exit("The mixture is not as it should be.")
 
 
 if __name__ == "__main__":
@@ -90,5 +117,5 @@ if __name__ == "__main__":
         try:
             torch.multiprocessing.spawn(train, (2, Path(scratch)), nprocs=2)
         except torch.multiprocessing.ProcessExitedException as killed:
-            print(f"killed by {killed.signal_name}; going on from the checkpoint with one rank", flush=True)
-        train(0, 1, Path(scratch))
+            print(f"killed by {killed.signal_name}; going on from the checkpoint with three ranks", flush=True)
+        torch.multiprocessing.spawn(train, (3, Path(scratch)), nprocs=3)

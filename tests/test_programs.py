@@ -70,9 +70,9 @@ def test_examples(tmp_path, name, words):
     assert words in out and "Warning" not in err
 
 
-def test_the_language_model_is_killed_on_two_ranks_and_goes_on_with_one(tmp_path):
+def test_the_language_model_is_killed_on_two_ranks_and_goes_on_with_three(tmp_path):
     out, _ = run_apart(PROGRAMS.parent.parent / "examples" / "language_model.py", cwd=tmp_path)
-    assert "killed by SIGKILL" in out and "was trained on once" in out
+    assert "killed by SIGKILL" in out and "sums: 60% of 160" in out
 
 
 def test_the_example_on_dirty_images_gets_through_and_the_scan_finds_the_same_files(tmp_path):

@@ -39,6 +39,8 @@ SIGNATURES = {
     "ShardStream": "shards, read, *, sizes=None, transform=None, shuffle=True, shuffle_buffer=0, seed=0, "
     "rank=None, num_replicas=None",
     "ShardStream.set_epoch": "self, epoch",
+    "Mixture": "sources, weights=None, *, length=None, seed=0",
+    "Mixture.set_epoch": "self, epoch",
     "Stats.as_dict": "self",
     "ChunkSampler": "dataset, *, seed=0, rank=None, num_replicas=None, drop_last=False",
     "ChunkSampler.set_epoch": "self, epoch",

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from surefeed._data.cached import cached
     from surefeed._data.per_worker import PerWorker
     from surefeed._data.sharded import EvaluationSampler
+    from surefeed._data.shards.mixture import Mixture
     from surefeed._data.shards.stream import ShardStream
     from surefeed._data.shared_list import SharedList
     from surefeed._epoch.stats import Stats
@@ -28,6 +29,7 @@ __all__ = [
     "EvaluationSampler",
     "FallbackWarning",
     "LoaderWarning",
+    "Mixture",
     "PerWorker",
     "RayCluster",
     "ShardStream",
@@ -45,6 +47,7 @@ _HOMES = {
     "ChunkSampler": "._data.arrays.sampler",
     "DataLoader": "._loader",
     "EvaluationSampler": "._data.sharded",
+    "Mixture": "._data.shards.mixture",
     "PerWorker": "._data.per_worker",
     "RayCluster": "._executors.ray.cluster",
     "ShardStream": "._data.shards.stream",

@@ -154,9 +154,9 @@ def test_a_corrupt_shard_is_named_and_a_pattern_must_match(tmp_path):
             yield from map(json.loads, file)
 
     with pytest.raises(ValueError) as caught:
-        list(DataLoader(ShardStream(tmp_path / "*.jsonl", lines), num_workers=1, max_skipped_samples=5))
+        list(DataLoader(ShardStream(tmp_path / "*.jsonl", lines), num_workers=1))
     assert f"{os.sep}b.jsonl, after 1 of its samples" in " ".join(caught.value.__notes__)
-    with pytest.raises(FileNotFoundError, match="No shard matches"):
+    with pytest.raises(FileNotFoundError, match="No file matches"):
         ShardStream(tmp_path / "*.parquet", lines)
 
 

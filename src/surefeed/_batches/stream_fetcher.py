@@ -22,6 +22,7 @@ from surefeed._batches.spec import (
     JoinedTails,
     Key,
     Located,
+    OnFailure,
     ShardPlans,
     Tail,
 )
@@ -100,7 +101,7 @@ class StreamFetcher(Fetcher):
         self._served = [streams[path] for path, _ in config.shard_plans if path in streams]
         for path, plan in config.shard_plans:
             if path in streams:
-                streams[path].serve(plan, self._retrier.call if self._retrier else None)
+                streams[path].serve(plan, OnFailure(self._retrier.call if self._retrier else None, config.may_skip))
 
     def seed(self, position: int, key: Key) -> None:
         if self.config.options.seed is not None:

@@ -131,6 +131,15 @@ def save(
 ) -> dict[str, Any]:
     """`is_left`: the program has named another epoch than that of `progress`."""
     between = progress is None or progress.finished or is_left
+    if progress and not between:
+        shards = {
+            path: each.saved(progress.start.shard_plans[path]) for path, each in progress.start.shard_streams.items()
+        }
+    else:
+        streams = config.spec.shard_streams()
+        shards = {
+            path: each.saved(None, progress.shards_read(path) if progress else None) for path, each in streams.items()
+        }
     if progress is None or between:
         cursors = progress.position.cursors if progress and (config.persistent or not config.num_workers) else ()
         reading = progress.position.reading.for_next_epoch() if progress else Reading()
@@ -143,7 +152,6 @@ def save(
     keys: list[Any] = []
     if sampler_state is None and progress.order.keeps_keys:
         sampler_state, keys, exhausted = progress.order.state_before(position.batches)
-    streams = config.spec.shard_streams() if between else start.shard_streams
     return {
         "format": FORMAT,
         **shape(config),
@@ -173,7 +181,7 @@ def save(
         "reading": position.reading._asdict() | {"left_out": list(position.reading.left_out)},
         "handed_out": _saved_digests(position.handed_out),
         "carried": copy.deepcopy(start.carried) if start.carried else {},
-        "shards": {path: each.saved(start.shard_plans.get(path)) for path, each in streams.items()},
+        "shards": shards,
         "stream_ranks": start.stream_ranks,
         "draws_by_rank": start.draws_by_rank,
         "workers": [cursor and _saved_cursor(cursor) for cursor in position.cursors],

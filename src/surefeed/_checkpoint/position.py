@@ -1,9 +1,10 @@
 """How far an epoch has been handed out."""
 
+import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from surefeed._batches.spec import Cursor, Key, Reading, ShardPlans, State
+from surefeed._batches.spec import Cursor, Earlier, Key, Reading, ShardPlans, State
 from surefeed._order.order import END, Order
 
 
@@ -103,6 +104,13 @@ class Progress:
 
     def last_trained_on(self) -> Position:
         return self._previous if self._previous and self.holds_one_back and self.holds_one_back() else self.position
+
+    def shards_read(self, path: str) -> Earlier | None:
+        """Return how far the stream at this path has been handed out. That is known only of the dataset itself."""
+        if path != "dataset" or path not in self.start.shard_plans:
+            return None
+        saved = [cursor.state if cursor and cursor.batches else None for cursor in self.last_trained_on().cursors]
+        return self.start.shard_plans[path], [pickle.loads(each)[1] if type(each) is bytes else None for each in saved]
 
     def finish(self) -> None:
         self.publish()

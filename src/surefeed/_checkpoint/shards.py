@@ -37,7 +37,8 @@ def fitted(config: LoaderConfig, plans: ShardPlans, states: list[dict[str, Any]]
     begun = next((state for state in states if state["started"]), None)
     here = {"rank": config.rank, "world_size": config.world_size, "batch_size": config.batch_size}
     if begun is None or (own and not own["started"]):
-        return (own or states[0]) | here | {"workers": []}
+        plan = plans.between_epochs([_plan_of(state) for state in ([own] if own else states)])
+        return (own or states[0]) | here | {"workers": [], "shards": {"dataset": plan}}
 
     plans.check(_plan_of(begun))
     for state in states:

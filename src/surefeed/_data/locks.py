@@ -37,7 +37,8 @@ class ByteLocks:
             import fcntl
 
             commands = {"wait": fcntl.LOCK_EX, "try": fcntl.LOCK_EX | fcntl.LOCK_NB, "free": fcntl.LOCK_UN}
-            fcntl.lockf(self._shared.file.fd, commands[command], 1, 2 * byte)  # neighbours would be merged
+            place = self._shared.offset + 2 * byte  # locks on neighbouring bytes would be merged
+            fcntl.lockf(self._shared.file.fd, commands[command], 1, place)
 
     def try_lock(self, byte: int) -> bool:
         """False if another process has it."""

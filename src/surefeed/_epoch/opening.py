@@ -7,7 +7,7 @@ import torch
 from surefeed._base import integrations, torch_internals
 from surefeed._batches import seeds
 from surefeed._batches.seeds import workers_seed
-from surefeed._batches.spec import EpochConfig
+from surefeed._batches.spec import EpochConfig, ShardPlans
 from surefeed._checkpoint import older
 from surefeed._checkpoint.format import Resume, stream_ranks
 from surefeed._checkpoint.loader_position import LoaderPosition
@@ -36,7 +36,7 @@ def open_epoch(config: LoaderConfig, position: LoaderPosition, kept_seed: int | 
         for library in integrations.loaded():
             library.follow_epoch(dataset, number)
     streams = config.spec.shard_streams()
-    plans = {path: each.begin(within.state["shards"].get(path) if within else None) for path, each in streams.items()}
+    plans = {path: _shard_plan(config, position, path, each) for path, each in streams.items()}
     told, own = (None, None) if "dataset" in streams else _dataset_epoch(dataset, position.told_epoch, within)
     order = order_type(config)(config, number, position.rank_seeds(config), position.has_resumed)
     if resume and not within:
@@ -81,6 +81,15 @@ def open_epoch(config: LoaderConfig, position: LoaderPosition, kept_seed: int | 
         carried=older.put_carried(config, resume.state) if resume else {},
     )
     return Progress(number, order, start), epoch_config
+
+
+def _shard_plan(config: LoaderConfig, position: LoaderPosition, path: str, plans: ShardPlans) -> dict[str, Any]:
+    resume, progress, batch_size = position.resume, position.progress, config.batch_size or 1
+    saved = resume.state["shards"].get(path) if resume else None
+    if resume and resume.started:
+        return plans.begin(saved, None, batch_size)
+    earlier = (saved, [None]) if saved else progress.shards_read(path) if progress else None
+    return plans.begin(None, earlier, batch_size)
 
 
 def _dataset_epoch(dataset: Any, told: int | None, within: Resume | None) -> tuple[int | None, int | None]:

@@ -131,3 +131,30 @@ def test_filters_of_hdf5plugin_work_in_fresh_workers(tmp_path):
     dataset = ArrayDataset.concatenate(tmp_path / "x.h5", variables="x")
     loader = DataLoader(dataset, 9000, num_workers=1, multiprocessing_context="spawn")
     assert torch.equal(next(iter(loader)), torch.arange(9000) // 100)
+
+
+def test_the_same_data_has_the_same_keys_in_each_format(tmp_path):
+    data = field(range(4)).assign_coords(lead=("time", np.arange(4.0)))
+    for source in (data, *(write(data, tmp_path / str(kind), kind) for kind in (2, 3, "netcdf4"))):
+        assert list(ArrayDataset.concatenate([source])[0]) == ["a", "b"]
+
+
+def test_a_calendar_without_leap_years():
+    def year(number):
+        days = xarray.date_range(f"{number}-01-01", periods=365, calendar="noleap", use_cftime=True)
+        return xarray.Dataset({"x": ("time", np.arange(365) + 1000 * number)}, {"time": days})
+
+    windows = ArrayDataset.concatenate([year(2001), year(2000)], variables=["x", "time"], along="time", window=2)
+    assert len(windows) == 729 and windows[364]["x"].tolist() == [2000364, 2001000]
+    assert windows[364]["time"].diff().item() == 86400 * 10**6
+
+
+def test_packed_rows_that_were_never_written_are_nan(tmp_path):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("time", 3), file.createDimension("place", 2)
+        variable = file.createVariable("x", "i2", ("time", "place"))
+        variable.scale_factor, variable.add_offset = 0.5, 3.0
+        variable.set_auto_scale(False)
+        variable[:2] = [[2, 4], [-32767, 6]]
+    found = ArrayDataset.concatenate(tmp_path / "a.nc", variables="x")[[0, 1, 2]]
+    np.testing.assert_array_equal(found, [[4, 5], [-16380.5, 6], [np.nan, np.nan]])

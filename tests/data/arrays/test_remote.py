@@ -13,8 +13,9 @@ import pytest
 import torch
 import xarray
 import zarr
+from support import run
 
-from surefeed import ArrayDataset, DataLoader
+from surefeed import ArrayDataset, DataLoader, ShardStream
 
 VALUES = np.arange(1, 25).reshape(12, 2)
 VALUES[8:] = 0  # a chunk that is never written
@@ -175,3 +176,38 @@ def test_a_password_stays_out_of_errors(url):
     with pytest.raises(FileNotFoundError, match="missing") as caught:
         ArrayDataset(f"{url}/plain/missing.npy".replace("://", "://reader:made-up@"))
     assert "made-up" not in str(caught.value) and caught.value.__cause__ is None
+
+
+def test_shards_by_a_pattern_of_urls(url):
+    stream = ShardStream(f"{url}/plain/years/*/*.npy", lambda shard: [shard], shuffle=False)
+    assert list(stream) == [f"{url}/plain/years/{year}/rows.npy" for year in range(3)]
+
+
+COLLECTING_MEANWHILE = """
+import asyncio, gc, sys, fsspec.asyn, h5py, surefeed
+from fsspec.implementations.http import HTTPFileSystem
+
+gc.disable()
+stock = HTTPFileSystem._cat_file
+
+async def collect():
+    gc.collect()
+
+async def cat_file(*arguments, **keywords):
+    asyncio.run_coroutine_threadsafe(collect(), fsspec.asyn.get_loop())
+    await asyncio.sleep(0.2)
+    return await stock(*arguments, **keywords)
+
+async def within_a_loop():
+    return surefeed.ArrayDataset.concatenate(sys.argv[1], variables="x")[1].tolist()
+
+garbage = [h5py.h5p.create(h5py.h5p.FILE_ACCESS)]
+garbage.append(garbage)
+del garbage
+HTTPFileSystem._cat_file = cat_file
+print(surefeed.ArrayDataset.concatenate(sys.argv[1], variables="x")[0].tolist(), asyncio.run(within_a_loop()))
+"""
+
+
+def test_a_collection_on_fsspecs_thread_does_not_hang_a_read_of_hdf5(url):
+    assert run("-c", COLLECTING_MEANWHILE, f"{url}/plain/rows.h5", seconds=60) == ("[1, 2] [3, 4]\n", "")

@@ -2,6 +2,7 @@
 
 import os
 import time
+import weakref
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -12,17 +13,20 @@ from surefeed._data.arrays.chunk_store import EMPTY, LOADING, READY, SharedChunk
 from surefeed._data.arrays.pieces import Pieces
 from surefeed._data.arrays.readers import Reader
 
-_DECODING_THREADS = 8  # they mostly wait, for a server or in a library's own pool
+_MOST_THREADS = 16  # of all caches together. They mostly wait, for a server or in a library's own pool
 _READ_AHEAD_THREADS = 4
 _WAIT_SECONDS = 0.0005
 _WASTE_FACTOR = 3
 _EVICTIONS_JUDGED = 16
 
 
+_pools: "weakref.WeakValueDictionary[int, ThreadPoolExecutor]" = weakref.WeakValueDictionary()  # by process
+
+
 class _Threads:
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.pool = ThreadPoolExecutor(_DECODING_THREADS + _READ_AHEAD_THREADS, "surefeed-chunks")
+        self.pool = _pools.setdefault(self.pid, ThreadPoolExecutor(_MOST_THREADS, "surefeed-chunks"))
         self.ahead: set[Future[None]] = set()
 
 
@@ -57,6 +61,15 @@ class ChunkCache:
 
     def gather(self, pieces: Pieces) -> None:
         """Copy each piece to its batch."""
+        try:
+            self._gather(pieces)
+        except BaseException:  # passed on. Ctrl-C may have fallen between claiming a slot and filling it.
+            if self.store:
+                with self.store.lock().threads, self.store.lock():
+                    self.store.give_up_claims()
+            raise
+
+    def _gather(self, pieces: Pieces) -> None:
         chunks, places = pieces.chunks, np.arange(len(pieces.chunks))
         store = self.store
         while store and len(places := self._copy_cached(store, pieces, places)):
@@ -145,13 +158,14 @@ class ChunkCache:
                 "Check that the chunk is whole, and that its storage answers."
             ) from error
 
-    def _fill_ahead(self, store: SharedChunkStore, slot: int, chunk: int) -> None:
+    def _fill_ahead(self, store: SharedChunkStore) -> None:
         """A chunk that can't be read stays absent, so that the batch which needs it gets the error."""
-        with store.writing(slot, np.empty(0, np.int64)) as discard:
-            try:
-                self._fill(store, slot, chunk)
-            except OSError:
-                discard()
+        if claimed := self._claim_next(store):
+            with store.writing(claimed[0], np.empty(0, np.int64)) as discard:
+                try:
+                    self._fill(store, *claimed)
+                except OSError:
+                    discard()
 
     def _check_ahead(self) -> None:
         """Raises what has gone wrong with the cache itself in a thread."""
@@ -165,8 +179,8 @@ class ChunkCache:
         if store.head["full"] or store.head["taken"] >= store.head["queued"]:
             return
         threads = self._pool()
-        while len(threads.ahead) < _READ_AHEAD_THREADS and (claimed := self._claim_next(store)):
-            threads.ahead.add(threads.pool.submit(self._fill_ahead, store, *claimed))
+        for _ in range(min(_READ_AHEAD_THREADS - len(threads.ahead), store.head["queued"] - store.head["taken"])):
+            threads.ahead.add(threads.pool.submit(self._fill_ahead, store))
 
     def _claim_next(self, store: SharedChunkStore) -> tuple[int, int] | None:
         with store.lock().threads, store.lock():

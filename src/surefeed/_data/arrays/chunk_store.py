@@ -9,6 +9,7 @@ Invariants:
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,7 +60,7 @@ class SharedChunkStore:
         forking.abandon_in_child(self)
 
     def abandon(self) -> None:
-        self._writing: set[int] = set()
+        self._writing: dict[int, int] = {}  # the thread that has claimed each slot
 
     def __reduce__(self) -> Any:
         return SharedChunkStore, (*self.sizes, self._file)
@@ -90,7 +91,7 @@ class SharedChunkStore:
 
     def _let_go(self, slot: int) -> None:
         self._locks.unlock(slot + 1)
-        self._writing.discard(slot)
+        self._writing.pop(slot, None)
 
     # Everything below needs `lock`.
 
@@ -106,18 +107,27 @@ class SharedChunkStore:
         self._locks.unlock(slot + 1)
         return True
 
+    def give_up_claims(self) -> None:
+        """Empty the slots that this thread has claimed and will not fill."""
+        for slot in [slot for slot, thread in self._writing.copy().items() if thread == threading.get_ident()]:
+            self.slot["state"][slot] = EMPTY
+            self._let_go(slot)
+
     def claim(self, chunk: int, rows: int, *, ahead: bool) -> int | None:
         """A slot to decode a chunk into, now LOADING. Reading `ahead` takes none that is still of use."""
         slot = self._choose(chunk, ahead)
         self.head["full"] = ahead and slot is None  # until a chunk is used up, or others are announced
-        if slot is None or not self._reserve(slot) or not self._locks.try_lock(slot + 1):
+        if slot is None or not self._reserve(slot):
+            return None
+        self._writing[slot] = threading.get_ident()
+        if not self._locks.try_lock(slot + 1):
+            del self._writing[slot]
             return None
         table, head = self.slot, self.head
         if table["state"][slot] == READY and not table["planned"][slot]:
             head["evicted"] += 1
             head["wasted"] += table["rows"][slot]
             head["used"] += table["served"][slot]
-        self._writing.add(slot)
         table["version"][slot] += 1
         table["state"][slot] = LOADING
         table["chunk"][slot], table["rows"][slot], table["served"][slot] = chunk, rows, 0

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import math
 import os
 import posixpath
 import sys
@@ -22,6 +23,7 @@ from surefeed._data.arrays.remote import RemoteFiles, is_installed, require
 
 _MAX_OPEN = 32
 _DEFAULT_FILL = 9.969209968386869e36  # NetCDF's float for what was never written, which xarray leaves as it is
+_DEFAULT_FILLS = {"i2": -32767, "i4": -2147483647, "f4": _DEFAULT_FILL, "f8": _DEFAULT_FILL}
 
 
 @functools.cache
@@ -100,8 +102,8 @@ class VariableReader(Reader):
             raise ValueError(
                 f"{self.name} lies in other files, which HDF5 can't reach by URL. Name those, or download all."
             )
-        is_plain_float = container.kind == "netcdf" and self.dtype.char in "fd" and "scale_factor" not in array.encoding
-        self._unwritten = self.dtype.type(_DEFAULT_FILL) if is_plain_float else None
+        self._unwritten = _unwritten_value(array) if container.kind == "netcdf" else None
+        self._is_packed = container.kind == "netcdf" and "scale_factor" in array.encoding
         self._axes = tuple(array.dims) if container.kind == "netcdf" else None
         if self._axes:
             rows = array.encoding.get("preferred_chunks", {}).get(self._axes[0])
@@ -123,7 +125,25 @@ class VariableReader(Reader):
                 raise OSError(f"its shape has changed to {array.shape}")
             out[...] = np.asarray(array[start:stop])
         if self._unwritten is not None:
-            out[out == self._unwritten] = np.nan
+            is_unwritten = out == self._unwritten
+            # A packed variable may use that number for its least value, so only whole rows of it count.
+            out[is_unwritten.reshape(len(out), -1).all(axis=1) if self._is_packed else is_unwritten] = np.nan
+
+
+def _unwritten_value(array: Any) -> Any:
+    """Return what xarray makes of NetCDF's default for places that were never written, if that is a float."""
+    encoding = array.encoding
+    if array.dtype.char not in "fd":
+        return None
+    if "scale_factor" not in encoding:
+        return array.dtype.type(_DEFAULT_FILL)
+    stored = np.dtype(encoding["dtype"])
+    if "_FillValue" in encoding or stored.str[1:] not in _DEFAULT_FILLS or math.prod(array.shape[1:]) == 1:
+        return None
+    value = np.array([_DEFAULT_FILLS[stored.str[1:]]], stored).astype(array.dtype)
+    value *= encoding["scale_factor"]
+    value += encoding.get("add_offset", 0)
+    return value[0]
 
 
 def hdf5_arrays(group: Any, prefix: str = "", above: tuple[Any, ...] = ()) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """From a list of files, or a glob pattern, to the readers of each."""
 
-import glob
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +8,6 @@ from typing import Any
 import torch
 
 from surefeed._base import progress
-from surefeed._data import patterns
 from surefeed._data.arrays import labels, readers, remote, zarr_groups, zarrs
 from surefeed._data.arrays.containers import Container, open_variables
 from surefeed._data.arrays.labels import Entry
@@ -26,19 +24,6 @@ def _natural(path: str) -> tuple[list[Any], str]:
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", path))], path
 
 
-def _matches(source: Any, options: Options) -> list[str]:
-    pattern = remote.normalize(source)
-    if not remote.is_url(pattern):
-        found = patterns.local_matches(pattern)
-    elif glob.has_magic(remote.without_query(pattern)):
-        found = remote.RemoteFiles(pattern, options).matches()
-    else:
-        found = [pattern]
-    if not found:
-        raise FileNotFoundError(f"No file matches {remote.shown(pattern)}.")
-    return sorted(found, key=_natural)
-
-
 def keys_of(variables: str | Iterable[str] | None) -> list[str] | None:
     keys = None if variables is None else [variables] if isinstance(variables, str) else list(variables)
     if keys is not None and not (keys and all(isinstance(key, str) for key in keys)):
@@ -49,7 +34,7 @@ def keys_of(variables: str | Iterable[str] | None) -> list[str] | None:
 def open_each(sources: Any, keys: Sequence[str] | None, along: str | None, options: Options) -> list[Any]:
     """Return for each source a reader, or a dict of them."""
     if is_address(sources):
-        sources = _matches(sources, options)
+        sources = sorted(remote.matches(remote.normalize(sources), options), key=_natural)
     elif isinstance(sources, (set, frozenset)) or not hasattr(sources, "__len__"):  # such as Path.glob(), in no order
         sources = list(sources)
         if all(map(is_address, sources)):

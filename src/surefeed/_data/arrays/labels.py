@@ -1,6 +1,7 @@
 """What a NetCDF file or a Zarr group says about a variable's axes, and which variables make a sample."""
 
 import hashlib
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -33,6 +34,9 @@ def coordinate(values: Any, attributes: Mapping[str, Any]) -> Coordinate:
     values = np.array(values)
     if values.dtype.kind == "M":
         return Coordinate(values.astype("M8[us]").astype(np.int64), Units("microseconds since 1970-01-01", "standard"))
+    if values.dtype.hasobject and values.size and hasattr(values.flat[0], "calendar"):  # cftime's, as for "noleap"
+        units = Units("microseconds since 1970-01-01", values.flat[0].calendar)
+        return Coordinate(np.asarray(sys.modules["cftime"].date2num(values, *units), np.int64), units)
     if values.dtype.kind in "biuf":
         values = _seen.setdefault((values.dtype.str, hashlib.blake2b(values.tobytes()).digest()), values)
     return Coordinate(values, units_of(attributes))
@@ -49,7 +53,7 @@ class Entry(NamedTuple):
 
     shape: tuple[int, ...]
     axes: tuple[str, ...] | None
-    is_usual: bool  # it is taken if no variables are named: it holds numbers, and is no coordinate of NetCDF's
+    is_usual: bool  # it is taken if no variables are named: it holds numbers, and is no coordinate
     is_time: bool = False  # it is a coordinate of times
 
 

@@ -153,6 +153,9 @@ def of_xarray(data: Any, name: str, keys: Any, along: str | None, read: Callable
         own = Labels(tuple(map(str, array.dims)), coordinates, labels.units_of({**bounds.get(key, {}), **array.attrs}))
         if key in choice.static:
             found[key] = Static(f"{name}:{key}", array.values, own)
+        elif array.dtype.kind in "MO" and key in coordinates and coordinates[key].units:  # xarray has decoded times
+            found[key] = NumpyReader(f"{name}:{key}", coordinates[key].values)
+            found[key].labels = own._replace(units=coordinates[key].units)
         else:
             found[key] = read(array, f"{name}:{key}")
             found[key].labels = own
@@ -163,21 +166,25 @@ class NpyFileReader(Reader):
     """Holds the path, so that no pickle copies the data."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
-        self._array: Any = None
-        array = self._open()
+        try:
+            array = np.load(path, mmap_mode="r")
+        except (ValueError, EOFError) as error:
+            raise ValueError(f"{path} can't be read as a .npy file of numbers: {error}") from None
         super().__init__(path, array.shape, array.dtype)
-        self._layout = array.shape, array.dtype, array.offset, array.strides
-        self._array = None  # NumPy's mapping holds a descriptor
+        self._path, self._layout = path, (array.shape, array.dtype, array.offset, array.strides)
+        self._array: np.ndarray | None = None
 
-    def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        """For one file of many: its mapping holds no descriptor."""
+    def _open(self) -> np.ndarray:
+        """NumPy's own mapping would hold a descriptor, and a program may have thousands of files."""
         array = self._array
         if array is None:
             array = self._map() if system.abilities().passes_descriptors else np.load(self._path, mmap_mode="r")
-            if system.abilities().passes_descriptors and len(_mapped) < _MAX_MAPPED:
+            if len(_mapped) < _MAX_MAPPED:
                 self._array = _mapped[id(array)] = array
-        out[...] = array[start:stop]
+        return array
+
+    def read(self, start: int, stop: int, out: np.ndarray) -> None:
+        out[...] = self._open()[start:stop]
 
     def _map(self) -> np.ndarray:
         shape, dtype, offset, strides = self._layout
@@ -190,14 +197,6 @@ class NpyFileReader(Reader):
             )
         array.flags.writeable = False
         return array
-
-    def _open(self) -> Any:
-        if self._array is None:
-            try:
-                self._array = np.load(self._path, mmap_mode="r")
-            except (ValueError, EOFError) as error:
-                raise ValueError(f"{self._path} can't be read as a .npy file of numbers: {error}") from None
-        return self._array
 
     def take(self, rows: np.ndarray) -> torch.Tensor:
         return as_tensor(np.ascontiguousarray(self._open()[rows], self.dtype))

@@ -10,6 +10,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, TypeVar
 from urllib.parse import unquote, urlsplit
 from urllib.request import url2pathname
@@ -75,6 +76,22 @@ def retrying(read: Callable[[], _T]) -> _T:
     return result
 
 
+def matches(pattern: str, options: Mapping[str, Any] | None) -> list[str]:
+    """Return the paths or URLs that match a glob pattern, in no order. Raises FileNotFoundError if none does."""
+    if not is_url(pattern):
+        folder = pattern  # one that exists is taken as it is, brackets and all
+        while folder and not os.path.exists(folder) and folder != os.path.dirname(folder):
+            folder = os.path.dirname(folder)
+        found = glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
+    elif glob.has_magic(without_query(pattern)):
+        found = RemoteFiles(pattern, options).matches()
+    else:
+        found = [pattern]
+    if not found:
+        raise FileNotFoundError(f"No file matches {shown(pattern)}.")
+    return found
+
+
 class RemoteFiles:
     """The file or folder at a URL. `name` leaves out its secrets."""
 
@@ -93,6 +110,7 @@ class RemoteFiles:
         system, self._path = importlib.import_module("fsspec.core").url_to_fs(self._url, **options)
         self._reduced = system.__reduce__()  # with what fsspec's configuration has added
         self._made: tuple[int, Any] | None = None
+        self._has_loop = system.async_impl
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_made": None}
@@ -130,6 +148,24 @@ class RemoteFiles:
             return _cut(self._system().cat_file(self._place(key), start=start, end=end), start, end)
         except Exception as error:  # passed on
             self._fail(key, error)
+
+    def read_on_this_thread(self, start: int, end: int) -> bytes:
+        """As `read`, but it never waits for fsspec's thread. Only one thread at a time may call it.
+
+        h5py holds its lock while it reads. If fsspec's thread collected an object of h5py's, it would wait for that
+        lock, and the two would wait for each other. So these requests have an event loop that runs only in here.
+        """
+        if not self._has_loop:
+            return self.read("", start, end)
+        make, (kind, arguments, options) = self._reduced[:2]
+        loop = _loop_of_process(os.getpid())
+        system = make(kind, arguments, options | {"loop": loop})
+        _systems.setdefault((os.getpid(), id(system)), system)
+        try:
+            with collector_paused():  # a host's name is looked up on yet another thread
+                return _cut(_run(loop, system._cat_file(self._place(""), start=start, end=end)), start, end)
+        except Exception as error:  # passed on
+            self._fail("", error)
 
     async def read_async(self, key: str, start: int | None, end: int | None) -> bytes:
         system = self._system()
@@ -189,6 +225,19 @@ class RemoteFiles:
         return found
 
 
+@functools.cache
+def _loop_of_process(_pid: int) -> asyncio.AbstractEventLoop:
+    return asyncio.new_event_loop()
+
+
+def _run(loop: asyncio.AbstractEventLoop, request: Any) -> Any:
+    """A thread that has a running event loop, as in a notebook, can't run another."""
+    if asyncio._get_running_loop() is None:
+        return loop.run_until_complete(request)
+    with ThreadPoolExecutor(1, "surefeed-request") as thread:
+        return thread.submit(loop.run_until_complete, request).result()
+
+
 class _RangeFile(io.RawIOBase):
     """It keeps the latest blocks, as HDF5 reads its index in many small steps."""
 
@@ -209,13 +258,11 @@ class _RangeFile(io.RawIOBase):
     def _range(self, start: int, end: int) -> bytes:
         """A server may send less than was asked for."""
         data, end = b"", min(end, self._size)
-        # h5py holds its lock meanwhile. If fsspec's thread collected one of h5py's objects, it would wait for that.
-        with collector_paused():
-            while start + len(data) < end:
-                more = retrying(functools.partial(self._files.read, "", start + len(data), end))
-                if not more:
-                    raise OSError(f"{self._files.name} ends after {start + len(data):,} of its {self._size:,} bytes.")
-                data += more
+        while start + len(data) < end:
+            more = retrying(functools.partial(self._files.read_on_this_thread, start + len(data), end))
+            if not more:
+                raise OSError(f"{self._files.name} ends after {start + len(data):,} of its {self._size:,} bytes.")
+            data += more
         return data
 
     def _block(self, number: int) -> bytes:

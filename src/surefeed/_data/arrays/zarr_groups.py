@@ -52,12 +52,16 @@ def open_variables(place: Any, present: Sequence[str] | None, keys: Sequence[str
     wanted = [key for key in keys or present or () if present is None or key in present]
     entries = dict.fromkeys(present or (), Entry((), None, False))
     coordinates = [path for key in wanted for path in coordinate_keys(key).values()]
+    # As in xarray, a variable is also a coordinate if another one names it as such.
+    named = [(key, str(reader.attributes.get("coordinates", ""))) for key in wanted if (reader := stored(key))]
+    auxiliary = {posixpath.join(posixpath.dirname(key), name) for key, text in named for name in text.split()}
     for key in dict.fromkeys([*wanted, *coordinates]):
         if reader := stored(key):
             is_time = reader.axes == (posixpath.basename(key),) and " since " in str(reader.attributes.get("units"))
-            entries[key] = Entry((reader.length, *reader.sample_shape), reader.axes or None, True, is_time)
+            is_usual = not reader.axes or (key not in coordinates and key not in auxiliary)
+            entries[key] = Entry((reader.length, *reader.sample_shape), reader.axes or None, is_usual, is_time)
     if along and along in entries and (reader := stored(along)):
-        entries[along] = Entry((reader.length,), reader.axes, True)
+        entries[along] = Entry((reader.length,), reader.axes, False)
     choice = labels.choose(name, keys, entries, along)
     coordinate = functools.cache(lambda key: labels.coordinate(_whole(opened(key)), stored(key).attributes))  # type: ignore[union-attr]
     found: dict[str, Reader] = {}

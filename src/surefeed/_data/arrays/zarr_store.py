@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-from collections.abc import AsyncIterator, Iterator, MutableMapping
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from surefeed._data.arrays.remote import RemoteFiles
@@ -36,29 +36,37 @@ def _read_only(*_: Any) -> Any:
     raise PermissionError("ArrayDataset only reads")
 
 
-class _Zarr2Keys(_Absence, MutableMapping[str, bytes]):
-    __setitem__ = __delitem__ = _read_only
+def _zarr_2_store(files: RemoteFiles, absence: _Absence) -> Any:
+    base: Any = importlib.import_module("zarr.storage").Store
 
-    def __getitem__(self, key: str) -> bytes:
-        try:
-            return self.files.read(key)
-        except OSError as error:
-            self.accept(key, error)
-            raise KeyError(key) from None
+    class RemoteStore(base):  # type: ignore[misc]
+        __setitem__ = __delitem__ = _read_only
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.files.children())
+        def __getitem__(self, key: str) -> bytes:
+            try:
+                return files.read(key)
+            except OSError as error:
+                absence.accept(key, error)
+                raise KeyError(key) from None
 
-    def __len__(self) -> int:
-        return len(self.files.children())
+        def getitems(self, keys: list[str], **_: Any) -> dict[str, bytes]:
+            """Zarr's own method asks whether each chunk is there before it reads it, which would download it twice."""
+            return {key: data for key in keys if (data := self.get(key)) is not None}
+
+        def __iter__(self) -> Iterator[str]:
+            return iter(files.children())
+
+        def __len__(self) -> int:
+            return len(files.children())
+
+    return RemoteStore()
 
 
 def open_store(files: RemoteFiles) -> tuple[Any, _Absence]:
     """The store, and what knows of the refusals that it has met."""
-    if importlib.import_module("zarr").__version__.startswith("2."):
-        keys = _Zarr2Keys(files)
-        return keys, keys
     absence = _Absence(files)
+    if importlib.import_module("zarr").__version__.startswith("2."):
+        return _zarr_2_store(files, absence), absence
     base: Any = importlib.import_module("zarr.abc.store").Store
 
     class RemoteStore(base):  # type: ignore[misc]

@@ -1,12 +1,13 @@
 """The list of shards that the user gives, and the names by which messages and checkpoints know them."""
 
 import os
+import pathlib
 import re
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from surefeed._data import patterns
+from surefeed._data.arrays import remote
 from surefeed._introspection.objects import is_plain
 
 _MOST_SHARDS = 10_000_000
@@ -36,15 +37,12 @@ def _expanded(pattern: str) -> list[str]:
 
 def listed(shards: Any) -> list[Any]:
     if isinstance(shards, (str, os.PathLike)):
-        pattern = os.path.expanduser(shards)
+        pattern = str(shards) if hasattr(shards, "protocol") else os.path.expanduser(shards)
         if _RANGE.search(pattern) and not os.path.exists(pattern):
             return listed(_expanded(pattern))
-        found = patterns.local_matches(pattern)
         if os.path.isdir(pattern):
             raise IsADirectoryError(f"{pattern!r} is a folder. Give a pattern, such as {os.path.join(pattern, '*')!r}.")
-        if not found:
-            hint = " Give URLs as a list." if "://" in pattern else ""
-            raise FileNotFoundError(f"No shard matches the pattern {_SIGNATURE.sub('', pattern)!r}.{hint}")
+        found = remote.matches(remote.normalize(pattern) if remote.is_url(pattern) else pattern, None)
         return sorted(found)
     if isinstance(shards, (set, frozenset)) or not isinstance(shards, Iterable):
         raise TypeError(f"shards must be a glob pattern, or a list in a fixed order, not {type(shards).__name__}")
@@ -53,7 +51,12 @@ def listed(shards: Any) -> list[Any]:
         found.sort(key=os.fspath)
     if not found:
         raise ValueError("shards is empty")
-    return found
+    return [_with_home_folder(shard) for shard in found]
+
+
+def _with_home_folder(shard: Any) -> Any:
+    is_in_home = isinstance(shard, (str, pathlib.Path)) and str(shard).startswith("~/")
+    return type(shard)(os.path.expanduser(shard)) if is_in_home else shard
 
 
 def name_of(shard: Any) -> str:

@@ -6,6 +6,7 @@ from torch.utils.data import get_worker_info
 from surefeed._data.shared_file import SharedFile
 
 EPOCH_BITS = 24
+NEXT_PASS = 1 << EPOCH_BITS  # what is added to an epoch's number for each further pass within that epoch
 _EPOCH_MASK = (1 << EPOCH_BITS) - 1
 _SLOTS = 256
 

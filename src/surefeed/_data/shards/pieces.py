@@ -30,6 +30,10 @@ class Piece(NamedTuple):
         start = self.start if self.start < 0 else self.start + which * self.stride
         return self._replace(start=start, stride=self.stride * parts, pending=self.pending[which::parts])
 
+    def size_left(self, sizes: Sequence[float]) -> float:
+        """It is too large where `sizes` are in bytes, and the piece has been begun."""
+        return len(self.pending) + (0 if self.start < 0 else max(sizes[self.shard] - self.start, 0) / self.stride)
+
     def plain(self) -> Any:
         return self.shard if self == Piece(self.shard) else [*self[:3], list(self.pending), list(self.known)]
 
@@ -64,20 +68,25 @@ def _dealt(sizes: Sequence[float], order: Sequence[int], replicas: int) -> tuple
     return ranks, [total for total, _ in totals]
 
 
-def share_by_size(order: Sequence[int], sizes: Sequence[float], rank: int, replicas: int) -> list[Any]:
-    """Return one rank's pieces, in this order. The largest shards are split until the shares are even."""
-    # Large shards go first, though not in the same order in each epoch.
-    weights = {shard: sizes[shard] * (1 + place / len(order)) for place, shard in enumerate(order)}
-    turns, split = sorted(order, key=weights.__getitem__, reverse=True), 0
+def share_by_size(pieces: Sequence[Any], sizes: Sequence[float], rank: int, replicas: int) -> list[Any]:
+    """Return one rank's pieces, in this order. The largest are split until the shares are even."""
+    own_sizes = [sizes[piece] if isinstance(piece, int) else piece_from(piece).size_left(sizes) for piece in pieces]
+    # Large pieces go first, though not in the same order in each epoch.
+    weights = [size * (1 + place / len(pieces)) for place, size in enumerate(own_sizes)]
+    turns, split = sorted(range(len(pieces)), key=weights.__getitem__, reverse=True), 0
     while True:
-        ranks, totals = _dealt(sizes, turns[split:], replicas)
-        if max(totals) - min(totals) <= _UNEVEN * sum(sizes) / replicas:
+        ranks, totals = _dealt(own_sizes, turns[split:], replicas)
+        if max(totals) - min(totals) <= _UNEVEN * sum(own_sizes) / replicas:
             break
         split += 1 + split // 2
-    own = [shard for shard in order if ranks.get(shard, rank) == rank]
-    return [
-        shard if shard in ranks else Piece(shard).part((rank + shard) % replicas, replicas).plain() for shard in own
-    ]
+    own = []
+    for place, plain in enumerate(pieces):
+        if place not in ranks:
+            piece = piece_from(plain)
+            own.append(piece.part((rank + piece.shard) % replicas, replicas).plain())
+        elif ranks[place] == rank:
+            own.append(plain)
+    return own
 
 
 def in_buffer(state: dict[str, Any]) -> list[tuple[int, int]]:

@@ -7,13 +7,13 @@ So the state needs only the block's runs of samples, and how many of them have b
 from collections.abc import Callable
 from typing import Any
 
+from surefeed._batches.spec import OnFailure
 from surefeed._data.shards import pieces
-from surefeed._data.shards.shard_reader import ShardReader
+from surefeed._data.shards.shard_reader import ShardChanged, ShardReader
+from surefeed._pickling.failures import summarize
 
 _SHARDS_MIXED = 4
 _TURNS_IN_BLOCK = 16
-
-Take = Callable[[Callable[[int], list[Any]], int], list[Any]]
 
 
 class Reader:
@@ -23,11 +23,11 @@ class Reader:
         open_piece: Callable[[Any], ShardReader],
         size: int,
         shuffle: tuple[int, ...],
-        take: Take,
+        on_failure: OnFailure,
         transform: Callable[[Any], Any] | None,
     ) -> None:
-        """`shuffle` is the seed, the pass, and the reader's number. `take(function, count)` may try again."""
-        self._own, self._open_piece, self._shuffle, self._take = own, open_piece, shuffle, take
+        """`shuffle` is the seed, the pass, and the reader's number."""
+        self._own, self._open_piece, self._shuffle, self._on_failure = own, open_piece, shuffle, on_failure
         self._size, self._transform = max(size, 1), transform
         self._turn = max(1, self._size // _TURNS_IN_BLOCK)
         self._width = _SHARDS_MIXED if size > 1 else 1
@@ -40,6 +40,9 @@ class Reader:
         self._saved: dict[str, Any] | None = None  # as it was when the block had been read
         self._loaded: dict[str, Any] | None = None
         self._failure: Exception | None = None
+        # An error for each shard whose rest is left out. It is raised when the next block begins.
+        self._cut_off: list[Exception] = []
+        self._to_raise: list[Exception] = []
         self.has_given = False
 
     def __iter__(self) -> "Reader":
@@ -58,10 +61,27 @@ class Reader:
         except Exception as error:  # passed on
             self._failure = error
             raise
+        if self._to_raise:  # the loader counts it as a skipped sample, and goes on
+            raise self._to_raise.pop(0)
         if not self._block:
             raise StopIteration
         self._given, self.has_given = self._given + 1, True
         return self._transform(self._block.pop()) if self._transform else self._block.pop()
+
+    def _take(self, shard: ShardReader, count: int) -> list[Any]:
+        retry = self._on_failure.retry
+        return retry(shard.take, count) if retry else shard.take(count)
+
+    def _take_or_cut_off(self, shard: ShardReader, count: int) -> list[Any]:
+        try:
+            return self._take(shard, count)
+        except Exception as error:  # passed on, now or as a skipped sample
+            if not self._on_failure.may_skip or isinstance(error, ShardChanged):
+                raise
+            text = f"The shard {shard.name} is left out after {shard.count} samples, as it raised {summarize(error)}"
+            self._cut_off.append(OSError(text))
+            self._cut_off[-1].__cause__ = error
+            return shard.cut_off()
 
     def _read_turn(self) -> bool:
         """Add samples of the shard whose turn it is to the next block. Returns False if there is no shard left."""
@@ -71,7 +91,7 @@ class Reader:
         if not self._open:
             return False
         place, shard = next(iter(self._open.items()))
-        found = self._take(shard.take, min(self._turn, self._size - len(self._next)))
+        found = self._take_or_cut_off(shard, min(self._turn, self._size - len(self._next)))
         del self._open[place]
         (self._ended if shard.has_ended else self._open)[place] = shard
         self._next += found
@@ -81,7 +101,9 @@ class Reader:
 
     def _begin_block(self) -> None:
         while len(self._next) < self._size and self._read_turn():
-            pass
+            if self._cut_off and self._size == 1:  # with no buffer, a state can't hold a sample that has been read
+                break
+        self._to_raise, self._cut_off = self._to_raise + self._cut_off, []
         self._blocks, self._given, self._block, self._next = self._blocks + 1, 0, self._next, []
         if self._size > 1:
             self._saved = self._now()
@@ -120,12 +142,13 @@ class Reader:
             if shard.seeks:
                 shard.taken = min((ordinal for at, ordinal in waiting if at == place), default=taken)
                 shard.count, shard.checksum = count, checksum  # for a state that is saved before it is read on
-            while shard.taken < taken + has_ended and not shard.has_ended:
-                found = self._take(shard.take, min(self._turn, taken + has_ended - shard.taken))
+            checks_end = has_ended and not self._on_failure.may_skip  # else the shard may have been cut off there
+            while shard.taken < taken + checks_end and not shard.has_ended:
+                found = self._take(shard, min(self._turn, taken + checks_end - shard.taken))
                 for ordinal, sample in enumerate(found, shard.taken - len(found)):
                     if (place, ordinal) in waiting:
                         waiting[place, ordinal] = sample
-            if shard.has_ended != has_ended:
+            if shard.has_ended != checks_end:
                 raise shard.has_changed()
             if not has_ended:
                 self._open[place] = shard

@@ -18,6 +18,10 @@ def _checksum(sample: Any, before: int) -> int:
     return (before * 1_000_003 + digest_of(sample, reads_objects=False)) % _PRIME
 
 
+class ShardChanged(ValueError):
+    """A shard gives other samples than it did before."""
+
+
 class ShardReader:
     """It opens the shard at the first need, and again after a failure."""
 
@@ -25,7 +29,7 @@ class ShardReader:
         self, piece: Piece, shard: Any, name: str, read: Callable[..., Any], seed: int, *, seeks: bool
     ) -> None:
         """If `read` `seeks`, it takes the number of the first sample that is wanted."""
-        self.piece, self._shard, self._name, self._read, self._seed = piece, shard, name, read, seed
+        self.piece, self._shard, self.name, self._read, self._seed = piece, shard, name, read, seed
         self.taken = self.count = self.checksum = 0  # of the piece's samples; of the shard's, and their checksum
         self.has_ended, self.seeks = False, seeks
         self._known = [piece.known]
@@ -46,10 +50,17 @@ class ShardReader:
                 with self._drawing_alike():
                     self._fill(wanted)
         except Exception as error:  # passed on, with the shard's name
-            add_note(error, f"Raised by the shard {self._name}, after {self.count} of its samples.")
+            add_note(error, f"Raised by the shard {self.name}, after {self.count} of its samples.")
             self.expect(self.count, self.checksum)
             self._iterator = self._generators = None
             raise
+        found, self._found = self._found, []
+        return found
+
+    def cut_off(self) -> list[Any]:
+        """End the piece where `take` has failed, and return the samples that were read before that."""
+        self.has_ended = True
+        self.count, self.checksum = max(self._known)
         found, self._found = self._found, []
         return found
 
@@ -103,9 +114,9 @@ class ShardReader:
                 raise self.has_changed()
         return sample
 
-    def has_changed(self) -> ValueError:
-        return ValueError(
-            f"The shard {self._name} gives other samples than when it was read before, so going on would repeat "
+    def has_changed(self) -> ShardChanged:
+        return ShardChanged(
+            f"The shard {self.name} gives other samples than when it was read before, so going on would repeat "
             "some and miss others. Put the shard back as it was, and have read() give the same samples each time. "
             "To start the epoch afresh, load {}."
         )

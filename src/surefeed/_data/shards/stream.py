@@ -11,6 +11,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from surefeed._base import integrations
 from surefeed._base.arguments import whole_number
 from surefeed._batches import seeds
+from surefeed._batches.spec import OnFailure
+from surefeed._data.arrays import remote
 from surefeed._data.sharded import Place
 from surefeed._data.shards import names, pieces
 from surefeed._data.shards.plans import Plans, Settings
@@ -37,7 +39,7 @@ class ShardStream(IterableDataset[Any]):
     surefeed's loader it resumes on any number of ranks and workers.
 
     Args:
-        shards: A glob pattern, a range such as `part-{000..099}.tar`, or a list of paths, URLs or other plain values.
+        shards: A glob pattern or a range such as `part-{000..099}.tar`, of paths or URLs. Or a list of plain values.
         read: Takes one shard, and yields its samples. It must give the same ones each time. If it has a
             parameter `start`, a resume passes the number of the first sample that it needs.
         sizes: Each shard's number of samples, by which the ranks get even shares. With a pattern, the default is
@@ -77,7 +79,10 @@ class ShardStream(IterableDataset[Any]):
                 f"sizes must have a number of samples for each of the {len(self.shards)} shards, in a list's order."
             )
         # Only files that every rank has listed for itself are sure to be there for all, and so to be dealt alike.
-        is_listed = has_no_order or (isinstance(shards, (str, os.PathLike)) and "{" not in os.fspath(shards))
+        is_pattern = (
+            isinstance(shards, (str, os.PathLike)) and "{" not in str(shards) and not remote.is_url(str(shards))
+        )
+        is_listed = has_no_order or is_pattern
         self._file_sizes = {shard: float(os.path.getsize(shard)) for shard in self.shards} if is_listed else {}
         self.shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer)
         self.seed = whole_number("seed", seed, None)
@@ -115,18 +120,18 @@ class ShardStream(IterableDataset[Any]):
         plans, info = self.__surefeed_shards__(), get_worker_info()
         plan = plans.for_next_pass()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        seed = seeds.derive(b"shards", self.seed, plan["epoch"])
-        seeks = _takes_start(self.read)
+        shuffle = self.seed, plan["epoch"], plan["rank"] * workers + worker
+        reader = self._reader(plans.pieces_of(plan)[worker::workers], shuffle, plans.on_failure)
+        plans.note_reader(reader)
+        return reader
+
+    def _reader(self, own: list[Any], shuffle: tuple[int, int, int], on_failure: OnFailure) -> Reader:
+        """Return one pass over these pieces. `shuffle` has its seed, its number, and the number of its reader."""
+        seed, seeks = seeds.derive(b"shards", *shuffle[:2]), _takes_start(self.read)
 
         def open_piece(plain: Any) -> ShardReader:
             piece = pieces.piece_from(plain)
             shard = self.shards[piece.shard]
             return ShardReader(piece, shard, names.name_of(shard), self.read, seed, seeks=seeks)
 
-        shuffle = self.seed, plan["epoch"], plan["rank"] * workers + worker
-        own = plans.pieces_of(plan)[worker::workers]
-        reader = Reader(
-            own, open_piece, self.shuffle_buffer if self.shuffle else 0, shuffle, plans.take, self.transform
-        )
-        plans.note_reader(reader)
-        return reader
+        return Reader(own, open_piece, self.shuffle_buffer if self.shuffle else 0, shuffle, on_failure, self.transform)
