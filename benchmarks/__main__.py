@@ -22,6 +22,7 @@ SECTIONS = (
     "startup",
     "waiting",
     "pauses",
+    "verdicts",
     "shards",
     "arrays",
     "windows",

@@ -57,7 +57,7 @@ STATS = (
     "samples batches seconds samples_per_second wait_fraction fetch_seconds collate_seconds send_seconds "
     "slowest_samples shared_memory_bytes restarts skipped_samples start_method start_reason skipped retries "
     "sample_timeouts batches_left num_workers num_workers_reason cache_hits cache_misses cache_bytes plan verdict "
-    "wait_seconds sampler_seconds start_seconds blocked_seconds copy_seconds last_epoch"
+    "wait_seconds sampler_seconds start_seconds blocked_seconds copy_seconds last_epoch pool_seconds"
 )
 FLAGS = {
     "run": "-m --concurrency --max-skipped-samples --max_skipped_samples --max-restarts --stall-warning-seconds "

@@ -3,6 +3,7 @@ import io
 import itertools
 import json
 import random
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from support import Calling, Sharded, Stateful, flat, noise
 from torch.utils import data
 
 import surefeed
-from surefeed import DataLoader, LoaderWarning
+from surefeed import DataLoader, LoaderWarning, Mixture, ShardStream
 
 
 def through_a_file(state):
@@ -292,8 +293,51 @@ def test_states_of_format_3_still_open(name):
     check_saved_state("format_3.json", name, saved_in_format_3()[name])
 
 
+class LargeState:
+    def __init__(self):
+        self.total, self.asked = 0, torch.zeros(()).share_memory_()
+
+    def __len__(self):
+        return 80
+
+    def __getitem__(self, index):
+        self.total += index + random.randrange(5)
+        return self.total
+
+    def state_dict(self):
+        self.asked += 1
+        return {"total": self.total, "table": " " * 40_000, "costly": time.sleep(0.02)}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+@pytest.mark.parametrize("stop", [7, 40])
+def test_a_large_state_of_a_map_style_dataset_is_seldom_taken_and_resumes_exactly(stop):
+    def make():
+        return DataLoader(LargeState(), 2, shuffle=True, seed=0, num_workers=2, persistent_workers=True)
+
+    with make() as first, make() as second:
+        batches = iter(first)
+        list(itertools.islice(batches, stop + (stop == 40)))
+        second.load_state_dict(first.state_dict())
+        assert flat(second) == (flat(batches) or flat(first)) and first.dataset.asked < 20
+
+
+def mixture(workers):
+    sources = [
+        ShardStream(range(n, 4), lambda shard: range(9 * shard, 9 * shard + 9), shuffle_buffer=4) for n in (0, 3)
+    ]
+    return DataLoader(Mixture(sources, [2, 1], length=30), 2, num_workers=workers)
+
+
 def saved_in_format_4():
-    return {**saved_loaders(), **saved_in_format_3(), **{name: make() for name, make in saved_datasets.LOADERS.items()}}
+    large = DataLoader(LargeState(), 8, seed=0, num_workers=1)
+    return {"mixture": mixture(2), "large state": large} | {
+        **saved_loaders(),
+        **saved_in_format_3(),
+        **{name: make() for name, make in saved_datasets.LOADERS.items()},
+    }
 
 
 @pytest.mark.filterwarnings("ignore::surefeed.LoaderWarning")

@@ -10,6 +10,7 @@ from support import Calling
 import surefeed
 from surefeed import DataLoader
 from surefeed._base import cuda
+from surefeed._epoch.verdict import Figures, Setup, judge
 
 
 def computing(index):
@@ -55,6 +56,12 @@ def test_the_limit_is_named(words, monkeypatch):
     for _ in loader:
         time.sleep(0.2 * ("not the limit" in words))
     assert loader.stats().verdict.startswith(words) and words in str(loader.stats()).splitlines()[0]
+
+
+@pytest.mark.parametrize("pool_seconds, cores, is_named", [(8, 2, True), (0, 2, False), (8, 64, False)])
+def test_pools_of_threads_are_named_where_they_take_each_others_cores(pool_seconds, cores, is_named):
+    figures = Figures(100, 10, seconds=5, wait_seconds=5, fetch_seconds=10, pool_seconds=pool_seconds)
+    assert ("OPENBLAS_NUM_THREADS=1" in judge(figures, Setup(workers=2, cores=cores)).text) == is_named
 
 
 def test_the_last_epoch_stands_beside_the_totals():

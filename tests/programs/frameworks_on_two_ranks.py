@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from surefeed import DataLoader, ShardStream
+from surefeed._checkpoint.other_ranks import Gathering
 
 folder = sys.argv[1]
 dist.init_process_group("gloo")
@@ -89,6 +90,13 @@ for own_rank, is_peer in ((0, True), (rank, not rank)):
         assert not is_peer
     else:
         assert is_peer and flat(loader) == list(range(2, 8))
+
+# Both ranks save twice at one step, and rank 1 is late. Its second state must not pass for the next step's.
+gathering = Gathering()
+for batches, delays in ((1, (0, 0)), (1, (0, 0.2)), (2, (0.6, 1.2))):
+    time.sleep(delays[rank])
+    state = gathering.gather({"epoch": 0, "started": True, "batches": batches}, on_every_rank=False)
+    assert rank or [each["batches"] for each in state["ranks"]] == [batches] * 2
 
 uneven = ShardStream([3, 40], range)
 assert len(set(of_both(len(flat(DataLoader(uneven, uneven_ranks="stop")))))) == 1

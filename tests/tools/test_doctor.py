@@ -25,7 +25,7 @@ for batch in torch.utils.data.DataLoader(Data(), batch_size=int(sys.argv[1]), nu
 def doctor(folder, *options, status, base="Dataset", setup="", label="i"):
     script = write(folder / "train.py", SCRIPT.format(base=base, setup=setup, label=label))
     out, err = run("-m", "surefeed", "doctor", *options, script, 4, status=status)
-    assert len(out.splitlines()) <= 40 and "trained" not in out and "[##" in err
+    assert len(out.splitlines()) <= 40 and "trained" not in out and "surefeed doctor: reading" in err
     return " ".join(out.split())
 
 

@@ -87,13 +87,13 @@ def string_hash() -> int:
     return hash("surefeed")
 
 
-def usage_so_far() -> tuple[float, int]:
-    """Return this process's CPU seconds, and how often it has given up its core to wait."""
+def usage_so_far() -> tuple[float, int, float]:
+    """Return this process's CPU seconds, how often it has given up its core to wait, and this thread's CPU seconds."""
     if sys.platform == "win32":  # it keeps no such count, so each look counts as one
-        return time.process_time(), time.perf_counter_ns()
+        return time.process_time(), time.perf_counter_ns(), time.thread_time()
     import resource
 
-    return time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+    return time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw, time.thread_time()
 
 
 def ranks_on_machine() -> int:

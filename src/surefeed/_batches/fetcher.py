@@ -167,8 +167,9 @@ class Fetcher(abc.ABC):
             self._note_blocked(result, before, system.usage_so_far())
         return result
 
-    def _note_blocked(self, result: BatchResult, before: tuple[float, int], after: tuple[float, int]) -> None:
+    def _note_blocked(self, result: BatchResult, before: tuple[float, ...], after: tuple[float, ...]) -> None:
         """A process that never gave up its core has not waited, however long others have kept it from running."""
+        result.pool_seconds = max(0.0, (after[0] - before[0]) - (after[2] - before[2]))
         if after[1] > before[1]:
             idle = perf_counter() - result.started - (after[0] - before[0])
             result.blocked_seconds = max(0.0, min(idle, result.fetch_seconds))

@@ -58,8 +58,17 @@ class MapFetcher(Fetcher):
         self.retrier = Retrier(options.max_retries, self.status, rewinder) if options.max_retries else None
         if config.cursor and states.is_exact(config.cursor.state):
             states.resume(dataset, config.cursor.state, lambda _: None)
+            self._replay(config.cursor)
         if options.concurrency > 1 and options.seed is not None:  # so that workers do not begin with the same draws
             seeds.seed_held(self._held, options.seed, config.epoch, -1 - config.worker_id, b"")
+
+    def _replay(self, cursor: Cursor) -> None:
+        """Make again, and drop, the batches that followed the state."""
+        config = self.config
+        for epoch, position, key, omit in cursor.replay:
+            self.config = config._replace(epoch=epoch)
+            self.make(BatchRequest(0, position, key, tuple(omit)))
+        self.config, self._cheap = config, states.CheapStates()
 
     def load(self, index: Key) -> Any:
         """One sample, awaited and retried."""
@@ -112,7 +121,7 @@ class MapFetcher(Fetcher):
             result.retries = self.retrier.take_count()
         if self._stateful:
             dataset, is_here = self.spec.dataset, not self.config.num_workers and self.config.options.concurrency == 1
-            state = self._cheap.take(dataset, None) if is_here else states.snapshot(dataset, None)
+            state = self._cheap.take(dataset, None) if is_here else self._cheap.take_now_and_then(dataset)
             result.cursor = Cursor(state=state, ask=(lambda _: states.snapshot(dataset, None)) if is_here else None)
 
     def _fill(self, request: BatchRequest, result: BatchResult) -> None:

@@ -112,6 +112,8 @@ class Cursor(NamedTuple):
     anchor: Anchor | None = None  # a worker leaves it out for as long as it stays the same
     is_trusted: bool = False  # its state is surefeed's own or one that the user has loaded, and needs no check
     ask: "Callable[[int], State] | None" = None  # in the training process: the state now, if it is at so many samples
+    # The batches that a map-style dataset has made since its state was taken: epoch, position, key, omitted places.
+    replay: tuple[Any, ...] = ()
 
 
 ReadingKind = Literal["watched", "unwatched", "copies", "one", "alike", "always alike", "format 3"]
@@ -279,6 +281,7 @@ class BatchResult:
     is_last = False  # the worker has passed max_worker_bytes, and waits to be replaced
     started = fetch_seconds = collate_seconds = send_seconds = 0.0
     blocked_seconds = 0.0  # in which it waited and used no core, if that was measured
+    pool_seconds = 0.0  # of CPU time, which the process's other threads used meanwhile
 
 
 def name_index(index: Key) -> str:

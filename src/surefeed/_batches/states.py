@@ -14,6 +14,7 @@ from surefeed._pickling.pickler import WirePickler, dumps
 
 _CHEAP_BYTES, _CHEAP_SECONDS, _MOST_SLOW = 32 << 10, 0.0003, 8
 _LARGE_SECONDS = 0.05
+TIME_SHARE = 0.015  # which costly states may take
 
 
 def is_stateful(thing: Any) -> bool:
@@ -61,7 +62,7 @@ class CheapStates:
     def __init__(self) -> None:
         self.is_cheap = True
         self.seconds = 0.0  # that the quickest state took, or a guess if it was too large to finish
-        self._slow_in_a_row = 0
+        self._slow_in_a_row, self._next_due = 0, 0.0
 
     def take(self, outer: Any, iterator: Any) -> State:
         """Returns None once states have proved to be costly."""
@@ -77,6 +78,14 @@ class CheapStates:
         self.seconds = min(self.seconds or seconds, seconds)
         self._slow_in_a_row = self._slow_in_a_row + 1 if seconds > _CHEAP_SECONDS else 0
         self.is_cheap = self._slow_in_a_row < _MOST_SLOW
+        return state
+
+    def take_now_and_then(self, outer: Any) -> State:
+        """As `take`, but a costly state is still taken at intervals, and the first time."""
+        state = self.take(outer, None)
+        if state is None and not self.is_cheap and (began := perf_counter()) >= self._next_due:
+            state = snapshot(outer, None)
+            self._next_due = began + (perf_counter() - began) / TIME_SHARE
         return state
 
 

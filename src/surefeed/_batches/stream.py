@@ -21,7 +21,6 @@ from surefeed._batches.format_3 import SavedCheck
 from surefeed._batches.sample_runner import Raised
 from surefeed._batches.spec import Anchor, Cursor, EpochConfig, State
 
-_ANCHOR_SHARE = 0.015  # of the time, which anchors may take
 _SHORTEST_ANCHOR_SECONDS = 0.001
 
 
@@ -172,7 +171,7 @@ class Stream:
     def _renew_anchor(self) -> None:
         """It comes before a batch, so that a replay from it always has samples to be checked by."""
         began, cost = time.perf_counter(), max(self._cheap.seconds, _SHORTEST_ANCHOR_SECONDS)
-        if self.ended or not (self._needs_anchor or (began - self._anchored_at) * _ANCHOR_SHARE > cost):
+        if self.ended or not (self._needs_anchor or (began - self._anchored_at) * states.TIME_SHARE > cost):
             return
         if self.is_untouched and self._anchor and self._anchor.samples == self.samples:
             state = self._anchor.state  # a generator reads a loaded state only at its first step

@@ -7,7 +7,7 @@ from typing import Any
 
 from surefeed._base import integrations
 from surefeed._batches.spec import Anchor, Cursor, Reading, State
-from surefeed._checkpoint.position import HandedOut, Position, Progress
+from surefeed._checkpoint.position import HandedOut, Position
 from surefeed._config import LoaderConfig
 from surefeed._introspection import reach
 from surefeed._order import resharding
@@ -74,6 +74,7 @@ def _saved_cursor(cursor: Cursor) -> dict[str, Any]:
         "state": _opened(state),
         "check": None if cursor.check is None or state else list(cursor.check),
         "has_old_check": cursor.has_old_check,
+        "replay": copy.deepcopy([*map(list, cursor.replay)]) if cursor.replay else [],
         "anchor": anchor and [*anchor[:2], _opened(anchor.state), pickle.loads(anchor.generators or pickle.dumps([]))],
     }
 
@@ -90,7 +91,7 @@ def _loaded_cursor(saved: dict[str, Any]) -> Cursor:
     check, anchor = None if saved["check"] is None else tuple(saved["check"]), saved["anchor"]
     anchor = anchor and Anchor(anchor[0], anchor[1], _closed(anchor[2]), pickle.dumps(anchor[3]) if anchor[3] else None)
     place = saved["batches"], saved["samples"], saved["ended"]
-    return Cursor(*place, _closed(saved["state"]), check, saved["has_old_check"], anchor)
+    return Cursor(*place, _closed(saved["state"]), check, saved["has_old_check"], anchor, replay=tuple(saved["replay"]))
 
 
 def packed(state: dict[str, Any]) -> dict[str, Any]:
@@ -121,7 +122,7 @@ def _saved_digests(last: HandedOut | None) -> list[list[Any]]:
 
 def save(
     config: LoaderConfig,
-    progress: Progress | None,
+    progress: Position | None,
     next_epoch: int,
     rank_seeds: RankSeeds | None,
     draws: dict[str, list[int]],
@@ -132,23 +133,20 @@ def save(
     """`is_left`: the program has named another epoch than that of `progress`."""
     between = progress is None or progress.finished or is_left
     if progress and not between:
-        shards = {
-            path: each.saved(progress.start.shard_plans[path]) for path, each in progress.start.shard_streams.items()
-        }
+        shards = {path: each.saved(progress.shard_plans[path]) for path, each in progress.shard_streams.items()}
     else:
         streams = config.spec.shard_streams()
         shards = {
             path: each.saved(None, progress.shards_read(path) if progress else None) for path, each in streams.items()
         }
     if progress is None or between:
-        cursors = progress.position.cursors if progress and (config.persistent or not config.num_workers) else ()
-        reading = progress.position.reading.for_next_epoch() if progress else Reading()
+        cursors = progress.published.cursors if progress and (config.persistent or not config.num_workers) else ()
+        reading = progress.published.reading.for_next_epoch() if progress else Reading()
         order = order_type(config)(config, next_epoch, rank_seeds)
-        progress = Progress(next_epoch, order)
-        progress.begin_at(Position(cursors=cursors, reading=reading))
+        progress = Position(next_epoch, order, cursors=cursors, reading=reading)
     origin = progress.order.origin or progress.order.capture(with_global=not between)
-    position, start = progress.last_trained_on(), progress.start
-    sampler_state, exhausted = position.sampler_state, position.exhausted
+    position = progress.last_trained_on()
+    key, sampler_state, exhausted = position.sampler
     keys: list[Any] = []
     if sampler_state is None and progress.order.keeps_keys:
         sampler_state, keys, exhausted = progress.order.state_before(position.batches)
@@ -166,24 +164,24 @@ def save(
         "rank_seeds": progress.order.rank_seeds and list(progress.order.rank_seeds),
         "sharding": resharding.describe(config),
         "earlier": [*map(list, progress.order.earlier)],
-        "base_seed": start.base_seed,
-        "pipe_seed": start.pipe_seed,
-        "dataset_epoch": start.dataset_epoch,
+        "base_seed": position.base_seed,
+        "pipe_seed": position.pipe_seed,
+        "dataset_epoch": position.dataset_epoch,
         "order": {
             "origin": origin and _saved_origin(origin),
             "state": _opened(sampler_state),
             "keys": copy.deepcopy(keys) if keys else [],
             "exhausted": exhausted,
-            "check": None if position.key is END else check_of(position.key),
+            "check": None if key is END else check_of(key),
         },
         "draws": {name: list(checks) for name, checks in draws.items()},
         "generator_keys": generator_keys and dict(generator_keys),
         "reading": position.reading._asdict() | {"left_out": list(position.reading.left_out)},
         "handed_out": _saved_digests(position.handed_out),
-        "carried": copy.deepcopy(start.carried) if start.carried else {},
+        "carried": copy.deepcopy(position.carried) if position.carried else {},
         "shards": shards,
-        "stream_ranks": start.stream_ranks,
-        "draws_by_rank": start.draws_by_rank,
+        "stream_ranks": position.stream_ranks,
+        "draws_by_rank": position.draws_by_rank,
         "workers": [cursor and _saved_cursor(cursor) for cursor in position.cursors],
         "next_worker": position.next_worker,
     }
@@ -227,25 +225,21 @@ class Resume:
             earlier=tuple(Stretch(replicas, samples) for replicas, samples in self.state["earlier"]),
         )
 
-    def position(self, config: LoaderConfig, width: int) -> Position:
-        state, cursors = self.state, self._cursors(config, width)
+    def move(self, position: Position, config: LoaderConfig, width: int) -> None:
+        """Put a new epoch's position where this state has it."""
+        state, order = self.state, self.state["order"]
+        position.cursors, position.reading = self._cursors(config, width), self.reading
         if not self.started:
-            return Position(cursors=cursors, reading=self.reading)
-        handed_out = None
+            return
         for worker, batch, columns in state["handed_out"]:
-            handed_out = HandedOut.after(handed_out, worker, batch, tuple(map(bytes.fromhex, columns)))
-        return Position(
-            reading=self.reading,
-            handed_out=handed_out,
-            batches=self.batches,
-            ahead=tuple(state["ahead"]),
-            skipped=state["skipped"],
-            sampler_state=None if state["order"]["keys"] else _closed(state["order"]["state"]),
-            exhausted=state["order"]["exhausted"],
-            cursors=cursors,
-            next_worker=state["next_worker"],
-            skipped_samples=dict.fromkeys(state["skipped_samples"], 0),
+            position.note_digests(worker, batch, tuple(map(bytes.fromhex, columns)))
+        position.batches, position.ahead, position.next_worker = (
+            self.batches,
+            tuple(state["ahead"]),
+            state["next_worker"],
         )
+        position.sampler = END, None if order["keys"] else _closed(order["state"]), order["exhausted"]
+        position.skipped, position.skipped_samples = state["skipped"], dict.fromkeys(state["skipped_samples"], 0)
 
     def saved_cursors(self) -> list[Cursor | None]:
         return [worker and _loaded_cursor(worker) for worker in self.state["workers"]]
@@ -260,4 +254,4 @@ class Resume:
         fits = len(saved) == width and self.state["rank"] == config.rank
         if not fits or any(library.streams_in(config.spec.dataset) for library in integrations.loaded()):
             return (None,) * width
-        return tuple(Cursor(state=c.state) if c and c.state else None for c in saved)
+        return tuple(Cursor(state=c.state, replay=c.replay) if c and c.state else None for c in saved)

@@ -1,6 +1,6 @@
 """Where a loader is: which epoch comes next, how far the latest has come, and the state that is to be resumed.
 
-Only the methods here change any of that. The latest epoch's `Progress` is written by that epoch alone.
+Only the methods here change any of that. The latest epoch's `Position` is written by that epoch alone.
 """
 
 import copy
@@ -12,7 +12,7 @@ from surefeed._base.errors import Notices, warn
 from surefeed._batches.spec import Reading
 from surefeed._checkpoint import other_ranks, validation
 from surefeed._checkpoint.format import Resume, packed, save, unpacked
-from surefeed._checkpoint.position import Progress
+from surefeed._checkpoint.position import Position
 from surefeed._config import LoaderConfig
 from surefeed._introspection.objects import length_of
 from surefeed._order import sampler_draws
@@ -32,7 +32,7 @@ class LoaderPosition:
         self.resume: Resume | None = None  # takes effect at the next iter()
         self.has_resumed = False
         self.keeps_workers = True  # False after a state is loaded: persistent ones are further on than it
-        self.progress: Progress | None = None
+        self.progress: Position | None = None
         self.draws = DrawHistory()
         self._is_left = False  # `set_epoch` has named another epoch than that of `progress`
         self._unnamed_seeds: tuple[int, int] | None = None
@@ -74,7 +74,7 @@ class LoaderPosition:
         if self.resume is None:
             self._clock.set(epoch)
 
-    def begin_epoch(self, progress: Progress) -> None:
+    def begin_epoch(self, progress: Position) -> None:
         self._set_progress(progress)  # before the clock moves, so that a signal handler's state never skips this epoch
         self.told_epoch = None
         self._clock.set(progress.epoch + 1)
@@ -126,12 +126,12 @@ class LoaderPosition:
             self._clock.set(self.resume.epoch + 1)
             self.resume = None
 
-    def _set_progress(self, progress: Progress | None) -> None:
+    def _set_progress(self, progress: Position | None) -> None:
         self.progress, self._is_left = progress, False
 
     def next_reading(self) -> Reading:
         """Return how the workers of the coming epoch read a stream, after what earlier epochs have proved."""
-        return self.progress.position.reading.for_next_epoch() if self.progress else Reading()
+        return self.progress.published.reading.for_next_epoch() if self.progress else Reading()
 
     # Ranks.
 

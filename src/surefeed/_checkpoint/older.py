@@ -38,7 +38,7 @@ def _from_format_3(state: dict[str, Any]) -> dict[str, Any]:
     reading = Reading()._asdict() | {"kind": kind, "left_out": []}
     for worker in state["workers"] if isinstance(state.get("workers"), list) else ():
         if isinstance(worker, dict):
-            worker["anchor"] = None
+            worker["anchor"], worker["replay"] = None, []
             worker["has_old_check"] = worker.get("check") is not None
             own: Any = worker.get("state")
             is_of_shards = "dataset" in state.get("shards", ()) and isinstance(own, list) and isinstance(own[-1], dict)

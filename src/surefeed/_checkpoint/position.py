@@ -1,11 +1,14 @@
-"""How far an epoch has been handed out."""
+"""The position of an epoch: how it began, and how far it has been handed out."""
 
+import dataclasses
 import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from surefeed._batches.spec import Cursor, Earlier, Key, Reading, ShardPlans, State
 from surefeed._order.order import END, Order
+
+SamplerAfter = tuple[Key, State, bool]  # a batch's key, the sampler's state after it, and whether the sampler had ended
 
 
 class HandedOut(NamedTuple):
@@ -32,40 +35,6 @@ class HandedOut(NamedTuple):
         return found[::-1]
 
 
-class Position(NamedTuple):
-    """The position after a batch. It is replaced whole, so that a signal handler never sees half of one."""
-
-    batches: int = 0  # all before this position are handed out
-    ahead: tuple[int, ...] = ()  # and these later ones, with in_order=False
-    skipped: int = 0
-    key: Key = END  # of the batch before `batches`
-    sampler_state: State = None
-    exhausted: bool = False
-    cursors: tuple[Cursor | None, ...] = ()
-    next_worker: int = 0
-    # The epoch's skipped samples, in a dict that only grows. Each has the count of skips that it brought about.
-    skipped_samples: dict[str, int] = {}
-    reading: Reading = Reading("unwatched")
-    handed_out: HandedOut | None = None
-
-    @property
-    def skipped_so_far(self) -> list[str]:
-        return [name for name, count in self.skipped_samples.copy().items() if count <= self.skipped]
-
-
-class Start(NamedTuple):
-    """What was settled when an epoch began, and is needed to go on within it."""
-
-    base_seed: int = 0
-    pipe_seed: int | None = None
-    dataset_epoch: int | None = None
-    shard_streams: dict[str, ShardPlans] = {}  # by their paths in the dataset
-    shard_plans: dict[str, dict[str, Any]] = {}
-    stream_ranks: dict[str, str] | None = None
-    draws_by_rank: bool = False  # as in formats 1 and 2, a stream's draws follow from the rank and not from its seeds
-    carried: dict[str, Any] = {}  # from a state of format 3
-
-
 class Drawn(Protocol):
     """A batch, with the sampler as it was once its key had been drawn."""
 
@@ -76,41 +45,65 @@ class Drawn(Protocol):
     exhausted: bool
 
 
-class Progress:
-    """Where one epoch is. Only that epoch writes it, and it outlives the epoch's workers.
+@dataclasses.dataclass(eq=False)
+class Position:
+    """Only its epoch writes it, and it outlives that epoch's workers.
 
-    Its attributes follow each step. `position` is what a checkpoint sees, and is replaced whole by `publish`.
+    Its attributes follow each step. A checkpoint is made from `published`, a copy that `publish` replaces whole after
+    each batch, so that a signal handler never sees half a step.
     """
 
-    def __init__(self, epoch: int, order: Order, start: Start = Start()) -> None:  # noqa: B008
-        self.epoch, self.order, self.start = epoch, order, start
-        self.finished = False
-        self.holds_one_back: Callable[[], bool] | None = (
-            None  # whether the caller has a batch that its loop has not seen
-        )
-        self._previous: Position | None = None
-        self.begin_at(Position())
+    # What was settled when the epoch began.
+    epoch: int
+    order: Order
+    base_seed: int = 0
+    pipe_seed: int | None = None
+    dataset_epoch: int | None = None
+    shard_streams: dict[str, ShardPlans] = dataclasses.field(default_factory=dict)  # by their paths in the dataset
+    shard_plans: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    stream_ranks: dict[str, str] | None = None
+    draws_by_rank: bool = False  # as in formats 1 and 2, a stream's draws follow from the rank and not from its seeds
+    carried: dict[str, Any] = dataclasses.field(default_factory=dict)  # from a state of format 3
 
-    def begin_at(self, position: Position) -> None:
-        self.batches, self.skipped, self.cursors = position.batches, position.skipped, position.cursors
-        self.skipped_samples = dict(position.skipped_samples)
-        self.reading, self.handed_out = position.reading, position.handed_out
-        self.not_yet_drawn = set(position.ahead)  # handed out before the resume
+    # What moves with the batches.
+    batches: int = 0  # all before this position are handed out
+    ahead: tuple[int, ...] = ()  # and these later ones, with in_order=False
+    sampler: SamplerAfter = (END, None, False)  # after the batch before `batches`
+    cursors: tuple[Cursor | None, ...] = ()  # each worker's place in its copy of the dataset
+    next_worker: int = 0
+    reading: Reading = Reading("unwatched")
+    handed_out: HandedOut | None = None
+    skipped: int = 0
+    # The epoch's skipped samples, in a dict that only grows. Each has the count of skips that it brought about.
+    skipped_samples: dict[str, int] = dataclasses.field(default_factory=dict)
+    finished: bool = False
+    holds_one_back: Callable[[], bool] | None = None  # whether the caller has a batch that its loop has not seen
+
+    def __post_init__(self) -> None:
+        self.begin()
+
+    def begin(self) -> None:
+        """The attributes have been set to where the epoch starts."""
+        self.not_yet_drawn = set(self.ahead)  # handed out before the resume
         self._only_counts = not self.order.is_shared
-        self._last = position.key, position.sampler_state, position.exhausted
-        self._ahead: dict[int, tuple[Key, State, bool]] = {}
-        self.next_worker = position.next_worker
-        self.position = position
+        self._ahead: dict[int, SamplerAfter] = {}
+        self.published: Position = self
+        self.publish()
+        self._previous: Position | None = None
 
-    def last_trained_on(self) -> Position:
-        return self._previous if self._previous and self.holds_one_back and self.holds_one_back() else self.position
+    @property
+    def skipped_so_far(self) -> list[str]:
+        return [name for name, count in self.skipped_samples.copy().items() if count <= self.skipped]
+
+    def last_trained_on(self) -> "Position":
+        return self._previous if self._previous and self.holds_one_back and self.holds_one_back() else self.published
 
     def shards_read(self, path: str) -> Earlier | None:
         """Return how far the stream at this path has been handed out. That is known only of the dataset itself."""
-        if path != "dataset" or path not in self.start.shard_plans:
+        if path != "dataset" or path not in self.shard_plans:
             return None
         saved = [cursor.state if cursor and cursor.batches else None for cursor in self.last_trained_on().cursors]
-        return self.start.shard_plans[path], [pickle.loads(each)[1] if type(each) is bytes else None for each in saved]
+        return self.shard_plans[path], [pickle.loads(each)[1] if type(each) is bytes else None for each in saved]
 
     def finish(self) -> None:
         self.publish()
@@ -154,30 +147,18 @@ class Progress:
         if self._only_counts:
             self.batches += 1
         elif batch.position == self.batches and not self._ahead:
-            self.batches, self._last = batch.position + 1, last
+            self.batches, self.sampler = batch.position + 1, last
         else:
             self._ahead[batch.position] = last
         if self.not_yet_drawn:
             self.not_yet_drawn.discard(batch.position)
         while self._ahead and self.batches in self._ahead:
-            self._last = self._ahead.pop(self.batches)
+            self.sampler = self._ahead.pop(self.batches)
             self.batches += 1
 
     def publish(self) -> None:
-        ahead = (*self._ahead, *self.not_yet_drawn) if self._ahead or self.not_yet_drawn else ()
-        key, state, exhausted = self._last
-        fields = (
-            self.batches,
-            ahead,
-            self.skipped,
-            key,
-            state,
-            exhausted,
-            self.cursors,
-            self.next_worker,
-            self.skipped_samples,
-            self.reading,
-            self.handed_out,
-        )
-        # This happens once a batch, and the constructor takes three times as long.
-        self._previous, self.position = self.position, tuple.__new__(Position, fields)
+        if self.ahead or self._ahead or self.not_yet_drawn:
+            self.ahead = (*self._ahead, *self.not_yet_drawn)
+        copy = object.__new__(Position)
+        vars(copy).update(vars(self), published=None, _previous=None)
+        self._previous, self.published = self.published, copy

@@ -46,6 +46,7 @@ _WORKER_FIELDS = {
     "state": (list, _NONE),
     "check": (list, _NONE),
     "has_old_check": bool,
+    "replay": list,
     "anchor": (list, _NONE),
 }
 _READING_FIELDS = {"kind": str, "field": int, "left_out": list, "batches_before": int, "clean_epochs": int}
@@ -106,6 +107,8 @@ def _check_whole(state: dict[str, Any]) -> None:
         _check_fields(worker, _WORKER_FIELDS, "workers.")
         if (anchor := worker["anchor"]) and (len(anchor) != 4 or [*map(type, anchor[:2])] != [int, int]):
             raise _damaged("workers.anchor")
+        for batch in worker["replay"]:
+            _check_list("workers.replay", batch if isinstance(batch, list) else [], object, 4)
         _check_list("workers.state", worker["state"] and [None] * len(worker["state"]), object, 2)
     if state["started"] and not state["workers"]:
         raise _damaged("workers", "is empty")

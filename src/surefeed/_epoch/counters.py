@@ -25,6 +25,7 @@ class Counters:
         self.restarts = self.retries = self.sample_timeouts = self.skipped_samples = 0
         self.seconds = self.wait_seconds = self.sampler_seconds = self.start_seconds = self.copy_seconds = 0.0
         self.fetch_seconds = self.blocked_seconds = self.collate_seconds = self.send_seconds = 0.0
+        self.pool_seconds = 0.0
         self.num_workers = 0
         self.has_one_reader = False
         self.plan = ""
@@ -73,6 +74,7 @@ class Counters:
         """Count what only some results have, whether or not their batches are handed out."""
         self.retries += result.retries
         self.blocked_seconds += result.blocked_seconds
+        self.pool_seconds += result.pool_seconds
         if result.plan:
             self.plan = result.plan
             library.note_summary(result.plan)

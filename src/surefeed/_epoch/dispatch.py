@@ -344,7 +344,7 @@ class Dispatcher:
         batch = self._schedule.arrive(result)
         if batch is None:
             return False
-        self._workers.note_result(batch.worker, result)
+        self._workers.note_result(batch.worker, batch.request, result)
         self._has_delivered = True
         return bool(result.private_bytes) or (self._is_suspecting and self._history.is_open)
 

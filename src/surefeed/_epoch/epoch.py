@@ -24,7 +24,6 @@ from surefeed._batches import planned
 from surefeed._batches.spec import BatchResult, Reading
 from surefeed._batches.stream_fetcher import OtherOrder
 from surefeed._checkpoint.format import Resume
-from surefeed._checkpoint.position import Position
 from surefeed._config import LoaderConfig
 from surefeed._epoch import advice
 from surefeed._epoch.changes import ChangesWithinEpoch
@@ -170,17 +169,18 @@ class Epoch:
         """The number of workers is known, so the position can be."""
         config, position, progress = self.config, self._state.position, self.progress
         if position.resume:
-            start = position.resume.position(config, dispatcher.width)
+            position.resume.move(progress, config, dispatcher.width)
         else:
-            start = Position(cursors=(None,) * dispatcher.width, reading=position.next_reading())
-        is_own_stream = "dataset" in progress.start.shard_streams
-        is_watched = config.spec.kind == "stream" and dispatcher.has_workers and not is_own_stream
-        progress.begin_at(start if is_watched else start._replace(reading=Reading("unwatched")))
+            progress.cursors, progress.reading = (None,) * dispatcher.width, position.next_reading()
+        is_watched = config.spec.kind == "stream" and dispatcher.has_workers and "dataset" not in progress.shard_streams
+        if not is_watched:
+            progress.set_reading(Reading("unwatched"))
+        progress.begin()
         position.begin_epoch(progress)
         self._skips = SkipBudget(config.options.max_skipped_samples, self.progress, self._counters)
         self._changes = ChangesWithinEpoch(config.spec, self._state.notices) if dispatcher.has_workers else None
         self._is_training = torch.is_grad_enabled()
-        dispatcher.begin(progress.position, self._skips, generators)
+        dispatcher.begin(progress, self._skips, generators)
         state = self._state
         self._readers = None
         if is_watched:
@@ -392,7 +392,7 @@ class Epoch:
         """A loop that takes exactly `len(loader)` batches has run to its end too."""
         sampler = self.config.index_sampler
         is_open = not self.progress.finished and samplers.is_stock(sampler)
-        if is_open and self.progress.position.batches == length_of(sampler):
+        if is_open and self.progress.published.batches == length_of(sampler):
             self._note_whole_pass()
 
     def _end(self, reason: str, *, at_once: bool = False) -> None:
@@ -425,7 +425,7 @@ class Epoch:
         """An epoch's number matters only where the order or the draws follow from it."""
         nested = samplers.nested(self.config.index_sampler)
         counts = self.config.options.seed is not None or any(map(samplers.counts_its_passes, nested))
-        return bool(self.progress.position.batches or (counts and self.progress.epoch != number))
+        return bool(self.progress.published.batches or (counts and self.progress.epoch != number))
 
     def shared_bytes(self) -> int:
         usage = self._dispatcher.usage() if self._dispatcher else None

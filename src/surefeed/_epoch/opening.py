@@ -11,7 +11,7 @@ from surefeed._batches.spec import EpochConfig, ShardPlans
 from surefeed._checkpoint import older
 from surefeed._checkpoint.format import Resume, stream_ranks
 from surefeed._checkpoint.loader_position import LoaderPosition
-from surefeed._checkpoint.position import Progress, Start
+from surefeed._checkpoint.position import Position
 from surefeed._config import LoaderConfig
 from surefeed._order import samplers
 from surefeed._order.by_kind import order_type
@@ -22,7 +22,7 @@ _USUAL_BATCH_SIZE = 8
 _CYCLE = 1 << 20
 
 
-def open_epoch(config: LoaderConfig, position: LoaderPosition, kept_seed: int | None) -> tuple[Progress, EpochConfig]:
+def open_epoch(config: LoaderConfig, position: LoaderPosition, kept_seed: int | None) -> tuple[Position, EpochConfig]:
     """`kept_seed` is the seed of persistent workers that go on from the epoch before."""
     resume, dataset, options = position.resume, config.spec.dataset, config.options
     within = resume if resume and resume.started else None
@@ -70,7 +70,9 @@ def open_epoch(config: LoaderConfig, position: LoaderPosition, kept_seed: int | 
         may_be_spent=position.has_resumed,
         fresh_seed=_seed_for_rest_of_stream(config, within) if within and not is_replay else None,
     )
-    start = Start(
+    progress = Position(
+        epoch=number,
+        order=order,
         base_seed=base_seed,
         pipe_seed=pipe_seed,
         dataset_epoch=own,
@@ -80,7 +82,7 @@ def open_epoch(config: LoaderConfig, position: LoaderPosition, kept_seed: int | 
         draws_by_rank=draws_by_rank,
         carried=older.put_carried(config, resume.state) if resume else {},
     )
-    return Progress(number, order, start), epoch_config
+    return progress, epoch_config
 
 
 def _shard_plan(config: LoaderConfig, position: LoaderPosition, path: str, plans: ShardPlans) -> dict[str, Any]:

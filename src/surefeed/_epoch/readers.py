@@ -9,7 +9,7 @@ from time import perf_counter
 from surefeed._base.errors import Notices
 from surefeed._batches import digests
 from surefeed._batches.spec import BatchResult, Cursor, Reading, ReadingKind
-from surefeed._checkpoint.position import HandedOut, Progress
+from surefeed._checkpoint.position import HandedOut, Position
 from surefeed._epoch.advice import EpochStarts
 from surefeed._epoch.dispatch import Dispatcher
 from surefeed._epoch.overlap import Overlap, Verdict
@@ -35,7 +35,7 @@ class Readers:
     """Serves one epoch of a stream that has workers."""
 
     def __init__(
-        self, dispatcher: Dispatcher, progress: Progress, starts: EpochStarts, notices: Notices, ranks: int
+        self, dispatcher: Dispatcher, progress: Position, starts: EpochStarts, notices: Notices, ranks: int
     ) -> None:
         self._dispatcher, self._progress, self._starts, self._notices = dispatcher, progress, starts, notices
         self._width = dispatcher.width

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from surefeed._base.errors import add_note, warn
 from surefeed._batches.spec import BatchResult, Key, Located
-from surefeed._checkpoint.position import Progress
+from surefeed._checkpoint.position import Position
 from surefeed._config import LoaderConfig
 from surefeed._epoch.counters import Counters
 from surefeed._epoch.schedule import PendingBatch
@@ -17,7 +17,7 @@ _LAST_RESORTS = 16
 class SkipBudget:
     """An epoch's `max_skipped_samples`."""
 
-    def __init__(self, limit: int, progress: Progress, counters: Counters) -> None:
+    def __init__(self, limit: int, progress: Position, counters: Counters) -> None:
         self._limit, self._progress, self._counters = limit, progress, counters
 
     @property

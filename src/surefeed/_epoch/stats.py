@@ -86,6 +86,9 @@ class Stats:
     last_epoch: Figures = dataclasses.field(default_factory=Figures)
     """The counts and the seconds of the latest epoch alone, under the same names."""
 
+    pool_seconds: float = 0.0
+    """The CPU time of other threads, such as those of BLAS, while samples were loaded."""
+
     def as_dict(self) -> dict[str, float]:
         """Return every number by its name, for TensorBoard or W&B. The latest epoch's begin with "last_epoch/"."""
         last = self.last_epoch

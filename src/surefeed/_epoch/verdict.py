@@ -1,4 +1,7 @@
-"""What limits a loop, by how much, and the one change that would help most. No I/O happens here."""
+"""What limits a loop, by how much, and the one change that would help most. No I/O happens here.
+
+`benchmarks/verdicts.py` follows each piece of advice, and shows the loop faster. No other advice is given.
+"""
 
 import dataclasses
 import math
@@ -6,6 +9,7 @@ from typing import NamedTuple
 
 _NEGLIGIBLE = 0.1  # of the loop's time
 _WORTH_A_WORKER_SECONDS = 0.0004  # for a batch; a cheaper one takes longer to send than to make
+_POOL_SHARE = 0.2  # of the samples' time, which other threads must have used
 _WORTH_A_CACHE_SECONDS = 0.0002  # for a sample
 
 
@@ -24,6 +28,7 @@ class Figures:
     collate_seconds: float = 0.0
     send_seconds: float = 0.0
     copy_seconds: float = 0.0
+    pool_seconds: float = 0.0
 
     def since(self, earlier: "Figures") -> "Figures":
         return Figures(*(now - then for now, then in zip(vars(self).values(), vars(earlier).values())))
@@ -52,45 +57,31 @@ class Verdict(NamedTuple):
     text: str
 
 
-def _more_workers(setup: Setup, otherwise: str) -> str:
-    return f"Set num_workers={setup.cores}" if max(setup.workers, 1) < setup.cores else otherwise
-
-
 def _of_the_samples(figures: Figures, setup: Setup) -> tuple[str, str, str]:
-    """Return the limit, its cause in words, and the advice, where the loop waits for batches to be made."""
+    """Return the limit, its cause in words, and any advice, where the loop waits for batches to be made."""
     each, computing = 1000 / max(figures.samples, 1), figures.fetch_seconds - figures.blocked_seconds
     joining = figures.collate_seconds + figures.send_seconds
+    more_workers = f"Set num_workers={setup.cores}" if max(setup.workers, 1) < setup.cores else ""
     if setup.has_one_reader:
         advice = "Have __iter__ take its share by get_worker_info(), or use surefeed.ShardStream"
         return "reader", "the stream's single reader", advice
     if figures.fetch_seconds + figures.collate_seconds < _WORTH_A_WORKER_SECONDS * figures.batches:
-        advice = (
-            "Set num_workers=0, as these are cheaper to make than to send"
-            if setup.workers
-            else "Workers would only slow it"
-        )
-        return (
-            "batches",
-            f"the number of batches, at {1000 * figures.wait_seconds / figures.batches:.3g} ms each",
-            advice,
-        )
+        cause = f"the number of batches, at {1000 * figures.wait_seconds / figures.batches:.3g} ms each"
+        return "batches", cause, "Set num_workers=0, as these are cheaper to make than to send" if setup.workers else ""
     if joining > figures.fetch_seconds:
-        cheaper = (
-            "Make collate_fn cheaper" if setup.has_own_collation else "Have each sample hold fewer or smaller arrays"
-        )
-        advice = _more_workers(setup, cheaper)
-        return "collation", f"collation, at {joining * each:.3g} ms a sample", advice
+        cheaper = "Make collate_fn cheaper" if setup.has_own_collation else "Have each sample hold fewer arrays"
+        return "collation", f"collation, at {joining * each:.3g} ms a sample", more_workers or cheaper
+    has_pools = figures.pool_seconds > _POOL_SHARE * figures.fetch_seconds and setup.concurrency == 1
+    if has_pools and 2 * setup.workers > setup.cores > 1 and figures.pool_seconds > figures.blocked_seconds / 2:
+        cause = "a pool of threads in each worker, such as BLAS has, as the pools take each other's cores"
+        return "threads", cause, "Start Python with OMP_NUM_THREADS=1 and OPENBLAS_NUM_THREADS=1"
     if figures.blocked_seconds > computing or setup.concurrency > 1:
         cause = f"the samples' waiting, at {(figures.blocked_seconds or figures.fetch_seconds) * each:.3g} ms each"
-        advice = f"Set concurrency={min(8 * setup.concurrency, 256)} if the dataset is thread-safe, or add workers"
-        return "waiting", cause, advice
-    hint = (
-        ", as with surefeed.cached"
-        if computing > _WORTH_A_CACHE_SECONDS * figures.samples and not setup.has_cache
-        else ""
-    )
-    advice = _more_workers(setup, f"Every core is in use, so do less for each sample{hint}")
-    return "cpu", f"the samples' CPU time, at {computing * each:.3g} ms each", advice
+        advice = f"Set concurrency={8 * setup.concurrency} if the dataset is thread-safe"
+        return "waiting", cause, advice if setup.concurrency == 1 else more_workers
+    is_worth_a_cache = computing > _WORTH_A_CACHE_SECONDS * figures.samples and not setup.has_cache
+    advice = "Every core is in use, so keep what each epoch repeats with surefeed.cached" if is_worth_a_cache else ""
+    return "cpu", f"the samples' CPU time, at {computing * each:.3g} ms each", more_workers or advice
 
 
 def judge(figures: Figures, setup: Setup) -> Verdict:
@@ -111,13 +102,11 @@ def judge(figures: Figures, setup: Setup) -> Verdict:
     elif limit == "start":
         cause = f"starting {'workers' if setup.workers else 'the epoch'}, at {seconds:.3g} s"
         can_keep = setup.workers and not setup.is_persistent
-        advice = "Set persistent_workers=True" if can_keep else "Make the epochs longer, or the dataset's start cheaper"
+        advice = "Set persistent_workers=True" if can_keep else ""
     elif limit == "copy":
         cause = f"the copy to the device, at {1000 * seconds / figures.batches:.3g} ms a batch"
-        advice = "Send fewer bytes, such as uint8, and convert them on the device"
+        advice = ""
     else:
         limit, cause, advice = _of_the_samples(figures, setup)
-    return Verdict(
-        limit,
-        f"The limit is {cause}, which costs {min(seconds / figures.seconds, 1):.0%} of the loop's time. {advice}.",
-    )
+    text = f"The limit is {cause}, which costs {min(seconds / figures.seconds, 1):.0%} of the loop's time."
+    return Verdict(limit, f"{text} {advice}." if advice else text)

@@ -5,11 +5,11 @@ It knows nothing of pending batches. Whenever a worker is replaced, `dispatch` s
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from surefeed._batches import format_3, seeds
-from surefeed._batches.spec import BatchResult, Cursor, EpochConfig, Reading
+from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Reading
 from surefeed._config import LoaderConfig
 from surefeed._executors.ladder import Ladder, OneKey
 from surefeed._executors.protocol import Executor, Fault, Leftovers, Rung, Usage
@@ -167,10 +167,14 @@ class WorkerGroup:
     def note_started(self, worker: int) -> None:
         self._places[worker].is_starting = False
 
-    def note_result(self, worker: int, result: BatchResult) -> None:
+    def note_result(self, worker: int, request: Callable[[], BatchRequest], result: BatchResult) -> None:
         place = self._places[worker]
         place.has_produced = True
         if result.cursor:
+            has_no_state = result.cursor.state is None and result.cursor.ask is None
+            if has_no_state and self._order.is_shared and place.cursor and place.cursor.state:
+                batch = self.epoch_config.epoch, *request()[1:4]
+                result.cursor = place.cursor._replace(replay=(*place.cursor.replay, batch))
             if result.cursor.anchor is None and place.cursor and place.cursor.anchor:
                 result.cursor = result.cursor._replace(anchor=place.cursor.anchor)
             place.cursor = result.cursor

@@ -1,11 +1,11 @@
 """Every message between processes."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypedDict, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from surefeed._batches.spec import Conduct, Cursor, EpochConfig, Skip, Tail
+from surefeed._batches.spec import EpochConfig
 from surefeed._pickling.failures import Failure
 
 # From the training process to the server, and its replies.
@@ -135,23 +135,7 @@ class SlabsDropped(NamedTuple):
     slabs: list[int]
 
 
-class Extras(TypedDict, total=False):
-    """The fields of `BatchResult` that most batches lack."""
-
-    error: Failure
-    skips: tuple[Skip, ...]
-    end: bool
-    cursor: Cursor
-    tail: Tail
-    digests: tuple[bytes, ...]
-    conduct: Conduct
-    has_other_order: bool
-    retries: int
-    plan: str
-    blocked_seconds: float
-    slow: tuple[tuple[float, str], ...]
-    private_bytes: int
-    is_last: bool
+Extras = dict[str, Any]  # the fields of `BatchResult` that most batches lack, by name
 
 
 class BatchReady(NamedTuple):

@@ -18,6 +18,8 @@ from surefeed._worker.memory_watch import MemoryWatch
 from surefeed._worker.tripwire import Tripwire
 
 _new: Any = tuple.__new__  # a NamedTuple's own constructor takes three times as long
+# The fields of a result that most batches lack. They travel as they are, and only if they are set.
+_EXTRAS = frozenset("end tail retries blocked_seconds pool_seconds plan slow digests conduct has_other_order".split())
 _IDLE, _SENDING = float(Stage.IDLE), float(Stage.SENDING)
 
 
@@ -67,24 +69,9 @@ class Sender:
             self._wire.check()
         if result.error is not None or result.skips:
             self._report_errors(request, result, extras)
-        if result.end:
-            extras["end"] = True
-        if result.tail:
-            extras["tail"] = result.tail
-        if result.retries:
-            extras["retries"] = result.retries
-        if result.blocked_seconds:
-            extras["blocked_seconds"] = result.blocked_seconds
-        if result.plan:
-            extras["plan"] = result.plan
-        if result.slow:
-            extras["slow"] = result.slow
-        if result.digests:
-            extras["digests"] = result.digests
-        if result.conduct:
-            extras["conduct"] = result.conduct
-        if result.has_other_order:
-            extras["has_other_order"] = True
+        for name in vars(result).keys() & _EXTRAS:
+            if value := vars(result)[name]:
+                extras[name] = value
         if self._memory and (size := self._memory.measure(began)):
             extras["private_bytes"], limit = size, self._memory.limit
             self.is_done = extras["is_last"] = limit is not None and size > limit and self._fetcher.hand_over(result)

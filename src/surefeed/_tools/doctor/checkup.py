@@ -18,7 +18,7 @@ from surefeed._introspection import reach
 from surefeed._tools import install
 from surefeed._tools.doctor import own_time, readings
 from surefeed._tools.doctor.readings import Reading
-from surefeed._tools.doctor.report import Findings, ProgressBar
+from surefeed._tools.doctor.report import Findings, show_step
 
 _WORTH_A_CHANGE = 1.2  # times the speed
 _FEWEST_ROWS, _DISTINCT, _REPEATED = 16, 0.9, 0.75
@@ -61,8 +61,8 @@ def repeats(reading: Reading, alone: Reading) -> str:
 
 
 class Checkup:
-    def __init__(self, config: LoaderConfig, report: Findings, progress: ProgressBar) -> None:
-        self._given, self._report, self._progress = config, report, progress
+    def __init__(self, config: LoaderConfig, report: Findings) -> None:
+        self._given, self._report = config, report
         plain = readings.for_trial(config, num_workers=config.num_workers or 2, wants_persistent=config.persistent)
         self._config = plain.with_options(seed=None, stall_warning_seconds=None)
         held = [each for _, each in reach.near({"sampler": config.index_sampler}) if isinstance(each, GENERATORS)]
@@ -92,7 +92,7 @@ class Checkup:
     def _examine(self, trace: str | None, said: list[warnings.WarningMessage]) -> None:
         """surefeed's workers go first, so that a crash or a hang takes one of them, and the dataset is still unused."""
         config, report, began = self._config, self._report, time.perf_counter()
-        self._progress.show(0.1, "reading with surefeed's workers")
+        show_step("reading with surefeed's workers")
         heard: list[int] = []  # later epochs' warnings may be due to the doctor, which calls no `set_epoch`
         ours, state = self._read(config, after_epoch=lambda: heard.append(len(said)))
         for text in (str(each.message) for each in said[: heard[0]] if issubclass(each.category, LoaderWarning)):
@@ -102,13 +102,13 @@ class Checkup:
             report.fault(f"Sample {sample} is skipped: {cause.splitlines()[0]:.200}\n{_SAMPLE_ADVICE}")
         if trace:
             readings.write_trace(state.counters, trace)
-        self._progress.show(0.3, "reading with torch's workers")
+        show_step("reading with torch's workers")
         theirs = readings.by_torch_in_child(
             config, self._restore_seeds, _HANG_SECONDS + 3 * (time.perf_counter() - began)
         )
         difference = first_difference(ours, theirs)
         unsteady = difference and first_difference(ours, self._read(config)[0])
-        self._progress.show(0.5, "reading with no workers")
+        show_step("reading with no workers")
         alone = self._read_alone()
         wrong = theirs.failure or repeats(theirs, alone)
         self._judge(ours, theirs, alone, wrong, difference, bool(unsteady))
@@ -158,7 +158,7 @@ class Checkup:
         report.add("torch", f"with workers, {wrong}" if wrong else "its workers show no crash, hang or repeat")
 
     def _profile(self) -> None:
-        self._progress.show(0.65, "timing a sample's parts")
+        show_step("timing a sample's parts")
         with readings.by_surefeed(self._config.with_settings(num_workers=0).with_options(optimize=False)) as (start, _):
             batches = start()
             next(batches)  # it imports and opens what later ones find ready
@@ -176,7 +176,7 @@ class Checkup:
             settings |= {(config.num_workers, 8)} if 2 * counters.blocked_seconds > counters.fetch_seconds else set()
         rates = {(config.num_workers, config.options.concurrency): ours.samples_per_second}
         for workers, width in sorted(settings - rates.keys()):
-            self._progress.show(0.8, f"trying num_workers={workers}, concurrency={width}")
+            show_step(f"trying num_workers={workers}, concurrency={width}")
             tried = config.with_settings(num_workers=workers).with_options(concurrency=width)
             try:
                 rates[workers, width] = self._read(tried, compares=False)[0].samples_per_second

@@ -55,19 +55,5 @@ class Findings:
         return "\n".join(lines)
 
 
-class ProgressBar:
-    """A bar on standard error: redrawn on a terminal, a line for each step elsewhere."""
-
-    def __init__(self) -> None:
-        self._redraws = sys.stderr.isatty()
-
-    def show(self, fraction: float, what: str) -> None:
-        line = f"[{'#' * round(20 * fraction):<20}] {fraction:4.0%} {what}"
-        if self._redraws:
-            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
-        else:
-            print(line, file=sys.stderr, flush=True)
-
-    def clear(self) -> None:
-        if self._redraws:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+def show_step(what: str) -> None:
+    print(f"surefeed doctor: {what}", file=sys.stderr, flush=True)

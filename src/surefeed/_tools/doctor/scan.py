@@ -108,7 +108,7 @@ class _Scan:
                     form, nan = epoch.next()
                 except StopIteration:
                     return
-                place = number if self._keys is None else epoch.progress.position.batches - 1
+                place = number if self._keys is None else epoch.progress.published.batches - 1
                 self._by_form[form].append(place)
                 if nan:
                     self._found[place].append(f"{nan} holds NaN")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from surefeed._base import system
 from surefeed._tools import inherit
-from surefeed._tools.doctor.report import Findings, ProgressBar
+from surefeed._tools.doctor.report import Findings, show_step
 
 if TYPE_CHECKING:
     from surefeed._config import LoaderConfig
@@ -32,7 +32,6 @@ class _Visit:
         self._request, self._pid = request, os.getpid()
         self._busy = threading.Lock()
         self.loaders: Loaders | None = None
-        self.progress = ProgressBar()
         self.status: int | None = None
         self.out = os.fdopen(os.dup(1), "w", errors="backslashreplace")
         if request.as_json:  # what the script prints goes to standard error
@@ -73,7 +72,6 @@ class _Visit:
         try:
             with ranks.paused():
                 report = self._report(chosen, config, ranks)
-            self.progress.clear()
             print(report.as_json() if self._request.as_json else report, file=self.out, flush=True)
             self.status = 1 if report.faults else 0
         finally:
@@ -88,12 +86,11 @@ class _Visit:
         others = [f"--loader {built}" for built in self.loaders.built if built is not chosen]
         report.add("others", "\n".join(others[:_OTHERS_NAMED]))
         if self._request.scan:
-            self.progress.clear()
             scan.run(config, self._request.scan, report)
             return report
         is_map = config.spec.kind == "map"  # its sampler must still be as on the other ranks
         shared = ranks.shared_samples(config) if is_map else None
-        checkup.Checkup(config, report, self.progress).run(self._request.trace)
+        checkup.Checkup(config, report).run(self._request.trace)
         if shared := shared if is_map or report.faults else ranks.shared_samples(config):
             report.fault(shared)
         elif ranks.world > 1 and not ranks.are_comparable:
@@ -108,7 +105,7 @@ def examine_script(words: list[str], is_module: bool, request: Request) -> int:
         return 2
     visit = _Visit(request)
     inherit.arm(visit.on_iterating, visit.on_built)
-    visit.progress.show(0, "running the script up to its loader")
+    show_step("running the script up to its loader")
     sys.argv[:] = words
     sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(words[0]))
     try:
@@ -122,7 +119,6 @@ def examine_script(words: list[str], is_module: bool, request: Request) -> int:
     visit.on_end()
     if visit.status is not None:
         return visit.status
-    visit.progress.clear()
     if visit.loaders and visit.loaders.built:
         print(f"{words[0]} has no loader {request.loader}. It built:", *visit.loaders.built, sep="\n", file=sys.stderr)
     else:
