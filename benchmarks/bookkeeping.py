@@ -9,7 +9,7 @@ from typing import Any
 
 import surefeed
 from surefeed._batches.spec import BatchResult
-from surefeed._epoch.counters import Counters
+from surefeed._epoch.stats import Counters
 
 from . import measure, peers
 from .workloads import Rows

@@ -15,8 +15,8 @@ from torch import nn
 
 import surefeed
 from surefeed._base import cuda
-from surefeed._epoch.device.pinning import Pinner
-from surefeed._fastpath.tables import Deferred, Table
+from surefeed._epoch.device import Pinner
+from surefeed._plans.floats import Deferred, Table
 
 from . import measure
 

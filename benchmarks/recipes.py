@@ -33,7 +33,7 @@ def run(module: str = "recipe_datasets") -> Iterator[str]:
     if not importlib.util.find_spec("torchvision"):
         yield "Not measured: this run had no torchvision.\n"
         return
-    library = importlib.import_module("surefeed._photos.library")
+    library = importlib.import_module("surefeed._pictures.library")
     recipes = importlib.import_module(f"benchmarks.{module}")
     measure.compile_package()
     while not library.get() and "being compiled" in library.summary():

@@ -16,7 +16,7 @@ from PIL import Image
 from support import Calling, flat, segfault
 
 from surefeed import DataLoader, WorkerDiedError, cached
-from surefeed._batches import retries
+from surefeed._batches import failures
 
 falls_back = pytest.mark.filterwarnings("ignore::surefeed.FallbackWarning")
 
@@ -156,6 +156,6 @@ def test_the_passing_failures_of_common_clients():
         ]
 
     lost = [httpx.ReadTimeout(""), urllib3.exceptions.ProtocolError(), aiohttp.ServerDisconnectedError()]
-    assert all(map(retries.may_pass, [*lost, *status(503), *status(429)])) and not any(
-        map(retries.may_pass, status(404))
+    assert all(map(failures.may_pass, [*lost, *status(503), *status(429)])) and not any(
+        map(failures.may_pass, status(404))
     )

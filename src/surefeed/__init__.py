@@ -4,23 +4,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from surefeed import _integrations
-from surefeed._base import forking, integrations
+from surefeed._base import integrations, processes
 from surefeed._base.errors import FallbackWarning, LoaderWarning, WorkerDiedError
 
 if TYPE_CHECKING:
+    from surefeed._arrays.dataset import ArrayDataset
+    from surefeed._arrays.sampler import ChunkSampler
     from surefeed._batches.collate import default_collate
-    from surefeed._data.arrays.dataset import ArrayDataset
-    from surefeed._data.arrays.sampler import ChunkSampler
+    from surefeed._cli.install import install
     from surefeed._data.cached import cached
     from surefeed._data.per_worker import PerWorker
-    from surefeed._data.sharded import EvaluationSampler
-    from surefeed._data.shards.mixture import Mixture
-    from surefeed._data.shards.stream import ShardStream
-    from surefeed._data.shared_list import SharedList
+    from surefeed._data.shared_memory import SharedList
     from surefeed._epoch.stats import Stats
-    from surefeed._executors.ray.cluster import RayCluster
+    from surefeed._executors.ray_cluster import RayCluster
     from surefeed._loader import DataLoader
-    from surefeed._tools.install import install
+    from surefeed._position.samplers import EvaluationSampler
+    from surefeed._streams.mixture import Mixture
+    from surefeed._streams.stream import ShardStream
 
 __all__ = [
     "ArrayDataset",
@@ -43,19 +43,19 @@ __all__ = [
 
 # These load on first use, so that the command line and Ray's actors never import torch.
 _HOMES = {
-    "ArrayDataset": "._data.arrays.dataset",
-    "ChunkSampler": "._data.arrays.sampler",
+    "ArrayDataset": "._arrays.dataset",
+    "ChunkSampler": "._arrays.sampler",
     "DataLoader": "._loader",
-    "EvaluationSampler": "._data.sharded",
-    "Mixture": "._data.shards.mixture",
+    "EvaluationSampler": "._position.samplers",
+    "Mixture": "._streams.mixture",
     "PerWorker": "._data.per_worker",
-    "RayCluster": "._executors.ray.cluster",
-    "ShardStream": "._data.shards.stream",
-    "SharedList": "._data.shared_list",
+    "RayCluster": "._executors.ray_cluster",
+    "ShardStream": "._streams.stream",
+    "SharedList": "._data.shared_memory",
     "Stats": "._epoch.stats",
     "cached": "._data.cached",
     "default_collate": "._batches.collate",
-    "install": "._tools.install",
+    "install": "._cli.install",
 }
 
 
@@ -72,5 +72,5 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-forking.register_handlers()
+processes.register_handlers()
 integrations.register(_integrations.TABLE)

@@ -1,6 +1,6 @@
 """`python -m surefeed`."""
 
-from surefeed._tools.command import main
+from surefeed._cli.command import main
 
 if __name__ == "__main__":
     main()

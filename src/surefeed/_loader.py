@@ -10,19 +10,17 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from surefeed._base import integrations, torch_internals
-from surefeed._base.arguments import is_word, whole_number
-from surefeed._base.options import NAMES, Options
+from surefeed._base.options import NAMES, Options, is_word, whole_number
 from surefeed._batches.collate import default_collate
-from surefeed._checkpoint.loader_position import LoaderPosition
-from surefeed._config import LoaderConfig, clash, given_options, options_of
+from surefeed._config import Auto, DrawnSeed, LoaderConfig, clash, draw_seed, given_options, options_of
 from surefeed._epoch.iterator import LoaderIterator, start_iterator
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._epoch.stats import Stats
-from surefeed._executors.ray.cluster import RayCluster
-from surefeed._executors.start_method import warm_up
-from surefeed._executors.worker_count import Auto, DrawnSeed, draw_seed
-from surefeed._order.samplers import nested, watch_epoch
-from surefeed._order.shuffle import Shuffle
+from surefeed._executors.ladder import warm_up
+from surefeed._executors.ray_cluster import RayCluster
+from surefeed._position.loader_position import LoaderPosition
+from surefeed._position.samplers import nested, watch_epoch
+from surefeed._position.shuffle import Shuffle
 
 T_co = TypeVar("T_co", covariant=True)
 _Base = torch.utils.data.DataLoader

@@ -8,12 +8,12 @@ import pytest
 from support import Calling, Stateful, first_time, flat, noise
 
 from surefeed import DataLoader, LoaderWarning
-from surefeed._batches import retries
+from surefeed._batches import failures
 
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(retries, "_FIRST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(failures, "_FIRST_WAIT_SECONDS", 0.01)
 
 
 def http_error(status):
@@ -32,8 +32,8 @@ def test_which_errors_may_pass():
     lasting = [FileNotFoundError("timeout.jpg"), PermissionError(), http_error(404), ValueError("timed out")]
     lasting += [OSError("image file is truncated (512 bytes not processed)"), caused_by(FileNotFoundError())]
     lasting += [OSError("cannot identify image file 'presets/timeout/503.png'")]
-    assert [retries.may_pass(error) for error in passing + lasting] == [True] * len(passing) + [False] * len(lasting)
-    assert retries.wait_before(0) < retries.wait_before(1) < retries.wait_before(2) < retries.wait_before(99) < 40
+    assert [failures.may_pass(error) for error in passing + lasting] == [True] * len(passing) + [False] * len(lasting)
+    assert failures.wait_before(0) < failures.wait_before(1) < failures.wait_before(2) < failures.wait_before(99) < 40
 
 
 def flaky(folder, times, function=noise):
@@ -122,5 +122,5 @@ def test_each_sample_of_a_batched_read_has_its_own_retries(tmp_path):
 
 def test_a_download_that_boto3_has_given_up_on_may_pass():
     errors = pytest.importorskip("s3transfer.exceptions")
-    assert retries.may_pass(errors.RetriesExceededError(ConnectionResetError()))
-    assert not retries.may_pass(errors.RetriesExceededError(PermissionError()))
+    assert failures.may_pass(errors.RetriesExceededError(ConnectionResetError()))
+    assert not failures.may_pass(errors.RetriesExceededError(PermissionError()))

@@ -19,7 +19,7 @@ from torch.utils import data
 
 import surefeed
 from surefeed import DataLoader, LoaderWarning, WorkerDiedError
-from surefeed._batches import states
+from surefeed._batches import stream
 
 pytestmark = pytest.mark.filterwarnings("ignore:This stream has no exact state", "ignore:torch.distributed is")
 
@@ -115,7 +115,7 @@ def by_signal_inside_iter(loader, resumed, folder):
 @pytest.mark.parametrize("seed", range(96))
 def test_a_resume_gives_the_samples_of_an_undisturbed_run(seed, tmp_path, monkeypatch):
     chance, kind = random.Random(seed), list(KINDS)[seed % len(KINDS)]
-    monkeypatch.setattr(states, "TIME_SHARE", chance.choice([1e-9, 1000]))
+    monkeypatch.setattr(stream, "TIME_SHARE", chance.choice([1e-9, 1000]))
     options = {"batch_size": chance.choice([3, 8]), "num_workers": chance.choice([0, 2])}
     make = lambda: DataLoader(**KINDS[kind]() | options)
     undisturbed = make()
@@ -141,7 +141,7 @@ def test_a_resume_gives_the_samples_of_an_undisturbed_run(seed, tmp_path, monkey
 
 
 def test_a_loop_that_never_saves_does_not_ask_for_a_large_state(monkeypatch):
-    monkeypatch.setattr(states, "TIME_SHARE", 1e-9)
+    monkeypatch.setattr(stream, "TIME_SHARE", 1e-9)
     dataset, sampler = Buffered(600), Remembering()
     assert len(flat(DataLoader(dataset, 2))) == 600 and len(flat(DataLoader(range(40), sampler=sampler))) == 40
     assert dataset.asked == 1 and sampler.asked == 2
@@ -178,7 +178,7 @@ def test_a_dead_workers_stream_goes_on_only_where_that_is_checked(tmp_path, monk
                 yield self.function(index)
                 self.done += 1
 
-    monkeypatch.setattr(states, "TIME_SHARE", share)
+    monkeypatch.setattr(stream, "TIME_SHARE", share)
     sample = dying_at(150, tmp_path / "died")
     dataset = (
         Late(sample, 200) if fault == "counts after its yield" else (Forgetful if fault else Buffered)(200, 1, sample)

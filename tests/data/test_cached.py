@@ -10,7 +10,7 @@ from PIL import Image
 from support import Calling, assert_same, first_time, flat
 
 from surefeed import DataLoader, LoaderWarning, cached
-from surefeed._data.shared_file import SharedFile
+from surefeed._data.shared_memory import SharedFile
 
 
 def test_values_are_equal_and_the_callers_own():

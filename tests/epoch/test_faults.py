@@ -7,8 +7,7 @@ import pytest
 from surefeed._base.options import Options
 from surefeed._batches.status import Activity, Stage
 from surefeed._epoch.faults import History, Made, Situation, decide, decide_made
-from surefeed._executors.handle import Report
-from surefeed._executors.protocol import Fault, Rung
+from surefeed._executors.protocol import Fault, Report, Rung
 
 FORK, FRESH, HERE = Rung.FORK, Rung.FRESH, Rung.HERE
 

@@ -5,7 +5,7 @@ from torch.utils.data import DataLoader as Stock
 import surefeed
 from surefeed._batches.spec import BatchResult
 from surefeed._config import LoaderConfig, Options
-from surefeed._epoch import prefetch
+from surefeed._epoch import schedule
 from surefeed._epoch.schedule import Schedule
 
 
@@ -53,7 +53,7 @@ def config_of(kind=surefeed.DataLoader, **options):
 
 def test_a_wait_is_covered_within_the_budget_of_memory():
     def depth(batch_seconds, waited, megabytes=0, is_other_idle=False, delivered=10_000):
-        result, policy, config = BatchResult(), prefetch.Prefetch(), config_of()
+        result, policy, config = BatchResult(), schedule.Prefetch(), config_of()
         result.fetch_seconds, result.buffers = batch_seconds, [np.empty(megabytes << 20, "u1")] * bool(megabytes)
         policy.note_wait(config, waited, result, result if is_other_idle else None)
         return policy.depth(config, delivered)
@@ -65,7 +65,7 @@ def test_a_wait_is_covered_within_the_budget_of_memory():
 
 def test_it_deepens_only_where_that_cannot_show():
     def allowed(kind=surefeed.DataLoader, shares=False, **options):
-        return prefetch.may_deepen(config_of(kind, **options), shares)
+        return schedule.may_deepen(config_of(kind, **options), shares)
 
     assert allowed(shuffle=True) and allowed(Stock, shuffle=True)
     assert allowed(shuffle=True, persistent_workers=True, seed=0)

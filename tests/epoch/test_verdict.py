@@ -10,7 +10,7 @@ from support import Calling
 import surefeed
 from surefeed import DataLoader
 from surefeed._base import cuda
-from surefeed._epoch.verdict import Figures, Setup, judge
+from surefeed._epoch.stats import Figures, Setup, judge
 
 
 def computing(index):

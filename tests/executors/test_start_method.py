@@ -12,8 +12,8 @@ from surefeed import DataLoader, FallbackWarning, PerWorker
 from surefeed._base import system
 from surefeed._executors import evidence
 from surefeed._executors.evidence import Evidence
+from surefeed._executors.ladder import WorkerOptions, choose
 from surefeed._executors.protocol import StartMethod
-from surefeed._executors.start_method import WorkerOptions, choose
 from surefeed._loader import read
 
 LINUX = system.abilities()

@@ -14,7 +14,7 @@ from exactness import SIZE, is_planned, plan_of
 from torch.nn.utils.rnn import pad_sequence
 
 import surefeed
-from surefeed._fastpath.race import Race
+from surefeed._plans.entry import Race
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning", "ignore::DeprecationWarning")
 Record = collections.namedtuple("Record", "text score")

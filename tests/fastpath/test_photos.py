@@ -15,8 +15,8 @@ from PIL import Image, ImageEnhance
 from support import run
 
 import surefeed
-from surefeed._photos import check, library, machine_code
-from surefeed._photos.photo import Photo
+from surefeed._pictures import library, photo
+from surefeed._pictures.photo import Photo
 
 pytestmark = [
     pytest.mark.skipif(
@@ -82,7 +82,7 @@ def test_the_hue_of_every_colour(found):
         factor, shift = ((-0.5, -127), (-0.01, -2), (0.0, 0), (0.3, 76))[start >> 22]
         assert (
             Photo.of_picture(found, picture).recoloured("hue", factor).tobytes()
-            == check.shifted(picture, shift).tobytes()
+            == photo.shifted(picture, shift).tobytes()
         )
 
 
@@ -128,14 +128,14 @@ def test_a_region_of_a_jpeg(found, is_damaged):
 def test_a_step_that_differs_from_pillow_is_turned_off(found, monkeypatch):
     resize = Image.Image.resize
     monkeypatch.setattr(Image.Image, "resize", lambda picture, size, *_: resize(picture, size, 0))
-    checked = check.checked(library.Library(found.kernels))
+    checked = photo.checked(library.Library(found.kernels))
     assert (checked.resizes, checked.recolours) == (False, True) and "Pillow" in checked.remark
 
 
 def test_a_damaged_cache_is_compiled_again(tmp_path):
     (file := tmp_path / "kernels").write_bytes(b"0\n{}")
     with pytest.raises(FileNotFoundError):
-        machine_code.load(file)
+        library.load(file)
     assert not file.exists()
 
 

@@ -7,7 +7,7 @@ import pytest
 from support import flat
 
 from surefeed import DataLoader
-from surefeed._order.permutation import Permutation
+from surefeed._position.shuffle import Permutation
 
 
 @pytest.mark.timeout(20)

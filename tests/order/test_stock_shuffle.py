@@ -3,7 +3,7 @@ import torch
 from torch.utils.data import RandomSampler
 
 from surefeed import DataLoader
-from surefeed._order import stock_shuffle
+from surefeed._position import shuffle
 
 
 def two_epochs(kind, size, **options):
@@ -20,6 +20,6 @@ def test_the_order_and_the_draws_around_it_are_those_of_torch(size, options):
 
 def test_it_is_taken_with_this_torch_but_not_once_the_program_has_changed_the_sampler(monkeypatch):
     sampler = RandomSampler(range(5000))
-    assert type(stock_shuffle.iterate(sampler)) is not type(iter(sampler))
+    assert type(shuffle.iterate(sampler)) is not type(iter(sampler))
     monkeypatch.setattr(RandomSampler, "__iter__", lambda self: reversed(range(len(self))))
-    assert next(stock_shuffle.iterate(sampler)) == 4999
+    assert next(shuffle.iterate(sampler)) == 4999

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import surefeed
-from surefeed._base import worker_context
+from surefeed._base import processes
 
 
 class Tokens(torch.utils.data.Dataset):
@@ -15,7 +15,7 @@ class Tokens(torch.utils.data.Dataset):
         return 24
 
     def __getitem__(self, index):
-        assert bool(worker_context.current()) == INSTALLED
+        assert bool(processes.current_worker()) == INSTALLED
         with open("loaded", "a") as file:
             file.write("x")
         return {"input_ids": torch.randint(20, (6,)), "labels": index % 2}

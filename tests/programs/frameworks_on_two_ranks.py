@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from surefeed import DataLoader, ShardStream
-from surefeed._checkpoint.other_ranks import Gathering
+from surefeed._position.validation import Gathering
 
 folder = sys.argv[1]
 dist.init_process_group("gloo")

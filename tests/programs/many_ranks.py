@@ -11,7 +11,7 @@ from support import Calling, Stateful, flat
 from torch.utils import data
 
 import surefeed
-from surefeed._epoch import votes
+from surefeed._epoch import agreement
 
 dist.init_process_group("gloo")
 rank, world = dist.get_rank(), dist.get_world_size()
@@ -79,7 +79,7 @@ class Skipping(data.IterableDataset):
 
 
 for options in ({}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}):
-    votes._MOST_MESHED = 0 if "persistent_workers" in options else 16  # through gloo, as between machines
+    agreement._MOST_MESHED = 0 if "persistent_workers" in options else 16  # through gloo, as between machines
     make = lambda: surefeed.DataLoader(Stateful(int, 12 + 8 * rank), 2, uneven_ranks="stop", **options)  # noqa: B023
     whole, loader, resumed = steps(make()), make(), make()
     head = steps(loader, 2)

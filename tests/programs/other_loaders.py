@@ -7,9 +7,9 @@ import torch
 from fastai.data.load import DataLoader as FastLoader
 from support import Calling, Stateful, flat
 
-from surefeed._base import worker_context
+from surefeed._base import processes
 
-served = Calling(lambda index: index * bool(worker_context.current()), 12)
+served = Calling(lambda index: index * bool(processes.current_worker()), 12)
 assert sorted(flat(FastLoader(served, bs=2, num_workers=2, shuffle=True))) == list(range(12))
 
 from torchdata.stateful_dataloader import StatefulDataLoader  # noqa: E402

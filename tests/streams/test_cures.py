@@ -13,7 +13,7 @@ from torch.utils.data import ChainDataset, IterableDataset, get_worker_info
 
 from surefeed import DataLoader, LoaderWarning
 from surefeed._batches import digests
-from surefeed._epoch import readers
+from surefeed._epoch import sharing
 
 
 class From(IterableDataset):
@@ -113,7 +113,7 @@ def test_fresh_workers_and_ray_are_cured_too(Loader):
 
 
 def test_long_streams_are_cured_without_being_read_to_their_end(monkeypatch):
-    monkeypatch.setattr(readers, "_AHEAD_SAMPLES", 4000)
+    monkeypatch.setattr(sharing, "_AHEAD_SAMPLES", 4000)
     torch.manual_seed(0)
     for stream in lambda: torch.randperm(60_000).tolist(), lambda: (r for f in share(files(12, 30_000)) for r in f):
         rows = flat(DataLoader(From(stream), 500, num_workers=2))

@@ -5,8 +5,7 @@ import threading
 
 import pytest
 
-from surefeed._transport.channel import Channel
-from surefeed._transport.messages import Advice, Stop
+from surefeed._transport.messages import Advice, Channel, Stop
 
 
 @pytest.mark.timeout(20)

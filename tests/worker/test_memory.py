@@ -7,7 +7,7 @@ import torch
 from support import Calling, Sharded, Stateful, flat, noise
 
 from surefeed import DataLoader, LoaderWarning
-from surefeed._epoch import memory_account
+from surefeed._epoch import tuner
 
 
 def leaking():
@@ -56,7 +56,7 @@ def test_a_stream_with_no_state_says_that_it_cannot_be_replaced():
 
 
 def test_growth_gets_one_warning_that_names_the_records(monkeypatch):
-    monkeypatch.setattr(memory_account, "_WARN_BYTES", 50_000_000)
+    monkeypatch.setattr(tuner, "_WARN_BYTES", 50_000_000)
 
     class Records(Calling):
         def __getitem__(self, index):

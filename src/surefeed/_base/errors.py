@@ -1,14 +1,16 @@
 """The public errors and warnings, and how a warning reaches the user."""
 
 import contextlib
+import functools
 import os
 import re
 import sys
+import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from surefeed._base import worker_context
+from surefeed._base import processes
 
 
 class WorkerDiedError(RuntimeError):
@@ -34,7 +36,7 @@ PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 def warn(message: str, category: type[Warning] = LoaderWarning) -> None:
     """Warn at the nearest caller outside this package and torch's loader."""
-    if category is LoaderWarning and (worker := worker_context.current()):
+    if category is LoaderWarning and (worker := processes.current_worker()):
         worker.warn(message)
         return
     frame, level = sys._getframe(), 1
@@ -84,3 +86,24 @@ class Notices:
         if topic not in self._given:
             warn(text, category)
             self._given.add(topic)
+
+
+# A progress bar on standard error.
+
+
+@functools.cache
+def _bar_type() -> Any:
+    import tqdm
+
+    class Bar(tqdm.tqdm):
+        monitor_interval = 0  # its thread would rule out forking
+
+    Bar.set_lock(threading.RLock())  # the default is a semaphore in /dev/shm
+    return Bar
+
+
+def progress_bar(
+    items: Iterable[Any] | None, what: str, unit: str, *, total: int | None = None, delay: float = 0
+) -> Any:
+    """It shows after `delay` seconds."""
+    return _bar_type()(items, what, total, unit=unit, delay=delay, mininterval=0.5, leave=False)

@@ -2,7 +2,8 @@
 
 import sys
 import types
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 
@@ -203,3 +204,15 @@ def loaded(among: Collection[str] | None = None) -> list[Integration]:
 def is_instance(thing: Any, module: str, name: str) -> bool:
     """Imports nothing."""
     return issubclass(type(thing), getattr(sys.modules.get(module), name, ()))
+
+
+# Who is calling, for the frameworks that tell a loader or a sampler too little.
+
+
+def frames_in(*modules: str) -> Iterator[FrameType]:
+    """This thread's frames that run code of these modules, innermost first."""
+    frame = sys._getframe(1) if any(name in sys.modules for name in modules) else None
+    while frame:
+        if frame.f_globals.get("__name__") in modules:
+            yield frame
+        frame = frame.f_back

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from surefeed._base import forking, system
+from surefeed._base import processes, system
 
 SLAB_NAME = "surefeed-slab"
 
@@ -24,7 +24,7 @@ class Descriptor:
         if inherited:
             _inherited.add(self)
         else:
-            forking.abandon_in_child(self)
+            processes.abandon_in_child(self)
 
     def fileno(self) -> int:
         return self.fd
@@ -61,14 +61,14 @@ def above_standard(fd: int) -> int:
 
 
 def pipe() -> tuple[Descriptor, Descriptor]:
-    with forking.lock:
+    with processes.lock:
         read, write = map(above_standard, os.pipe())
         return Descriptor(read), Descriptor(write)
 
 
 def shared_file(name: str, size: int = 0, *, inherited: bool = False) -> Descriptor:
     """A file with no path, so that it goes with its last user and needs no room in /dev/shm."""
-    with forking.lock:
+    with processes.lock:
         fd = _memfd(name)
         if fd is None:
             with tempfile.TemporaryFile(prefix=name) as file:

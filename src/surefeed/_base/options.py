@@ -1,12 +1,43 @@
-"""The arguments that torch's loader does not have. Each is declared here once, with its default and its check."""
+"""The checks of arguments, and the options that torch's loader does not have."""
 
 import dataclasses
 import functools
+import json
 import numbers
+import operator
+import os
 from collections.abc import Callable
 from typing import Any
 
-from surefeed._base.arguments import byte_count, is_word, whole_number
+from surefeed._base import system
+from surefeed._base.errors import PACKAGE
+
+# Checks that the public classes share for their arguments.
+
+
+def whole_number(name: str, value: Any, minimum: int | None = 0) -> int:
+    """`value` as an int. NumPy and torch integers pass; floats and bools don't."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {number}")
+    return number
+
+
+def byte_count(name: str, value: Any, minimum: int = 0) -> int:
+    """As `whole_number`, but 256e6 passes too."""
+    return whole_number(name, int(value) if isinstance(value, float) and value % 1 == 0 else value, minimum)
+
+
+def is_word(value: Any, word: str) -> bool:
+    return isinstance(value, str) and value.strip().lower() == word
+
+
+# The arguments that torch's loader does not have. Each is declared here once, with its default and its check.
 
 MAX_CONCURRENCY = 8192
 
@@ -108,3 +139,23 @@ class Options:
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Options))
+
+
+# The environment through which `surefeed run` gives its flags to a script and to all that it starts.
+
+VARIABLE = "SUREFEED_INSTALL"
+SUMMARY = "SUREFEED_SUMMARY"  # whether each loader gets a line at the end
+
+
+_STARTUP = os.path.join(PACKAGE, "_cli", "startup")
+
+
+def with_flags(given: dict[str, Any]) -> dict[str, str]:
+    folders = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
+    path = os.pathsep.join(dict.fromkeys([_STARTUP, *folders]))
+    secret = {"PYTHONHASHSEED": system.new_hash_seed()}  # one that workers can share
+    return {**secret, **os.environ, "PYTHONPATH": path, VARIABLE: json.dumps(flags() | given)}
+
+
+def flags() -> dict[str, Any]:
+    return dict(json.loads(os.environ.get(VARIABLE) or "{}"))

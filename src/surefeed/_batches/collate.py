@@ -7,10 +7,48 @@ from typing import Any
 import numpy as np
 import torch
 
-from surefeed._base import integrations, torch_internals, worker_context
-from surefeed._batches import forms
-from surefeed._batches.sparse import stack_sparse
-from surefeed._pickling import tensors
+from surefeed._base import integrations, processes, torch_internals
+from surefeed._batches.samples import form_difference
+from surefeed._objects import tensors
+from surefeed._objects.tensors import COMPRESSED_LAYOUTS, compressed_parts, sparse_from_parts
+
+# Batches of sparse samples.
+#
+# Compressed samples keep their layout if all have the same layout, block size and number of stored values. Every
+# other batch is COO.
+
+
+def stack_sparse(samples: Sequence[torch.Tensor]) -> torch.Tensor:
+    first = samples[0]
+    if any(sample.shape != first.shape for sample in samples):
+        raise RuntimeError("stack expects each tensor to be equal size")
+    if any(sample.requires_grad for sample in samples):
+        return stack_sparse([sample.detach() for sample in samples]).requires_grad_()
+    shape = (len(samples), *first.shape)
+    if first.layout in COMPRESSED_LAYOUTS and all(sample.layout == first.layout for sample in samples):
+        compressed, plain, values = zip(*map(compressed_parts, samples))
+        if len({part.shape for part in values}) == 1:
+            return sparse_from_parts(first.layout, shape, [torch.stack(p) for p in (compressed, plain, values)])
+    coos = [_as_coo(sample) for sample in samples]
+    if len({coo.sparse_dim() for coo in coos}) > 1:
+        coos = [coo.to_dense().to_sparse() for coo in coos]
+    indices, values = zip(*map(torch_internals.coo_parts, coos))
+    owners = torch.repeat_interleave(torch.tensor([len(part) for part in values], device=first.device))
+    parts = torch.cat([owners[None], torch.cat(indices, dim=1)]), torch.cat(values)
+    return sparse_from_parts(torch.sparse_coo, shape, parts, all(coo.is_coalesced() for coo in coos))
+
+
+def _as_coo(sample: torch.Tensor) -> torch.Tensor:
+    if sample.layout == torch.sparse_coo:
+        return sample
+    if sample.layout == torch.strided:
+        return sample.to_sparse()
+    if sample.dim() - sample.dense_dim() == 2:
+        return sample.to_sparse(layout=torch.sparse_coo)
+    return sample.to_dense().to_sparse(sample.dim() - sample.dense_dim())  # torch can't convert batched ones
+
+
+# Default collation: torch's results, sooner, and for sparse samples too.
 
 LARGE_BYTES = 32 * 1024
 _WORTH_A_LOOK_BYTES = 8 * 1024  # to check a smaller sample takes longer than to copy it once more
@@ -62,7 +100,7 @@ class Placed:
 def empty_batch(count: int, like: torch.Tensor | np.ndarray) -> torch.Tensor:
     shape = (count, *like.shape)
     dtype = tensors.TORCH_TYPES[like.dtype] if isinstance(like, np.ndarray) else like.dtype
-    allocate = worker_context.allocator()
+    allocate = processes.batch_allocator()
     memory = allocate(count * like.nbytes) if allocate else None
     if memory is None:
         return torch.empty(shape, dtype=dtype, device="cpu")
@@ -101,7 +139,7 @@ def stack_tensors(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torc
     if first.layout is not torch.strided:
         return stack_sparse(samples) if first.layout in tensors.SPARSE_LAYOUTS else torch.stack(list(samples))
     try:
-        if worker_context.current() is None:
+        if processes.current_worker() is None:
             return torch.stack(samples)  # type: ignore[arg-type]
         is_large = first.nbytes >= _WORTH_A_LOOK_BYTES and first.nbytes * len(samples) >= LARGE_BYTES
         if is_large and all(
@@ -123,7 +161,7 @@ def stack_tensors(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torc
 
 def _resizable(array: np.ndarray) -> torch.Tensor:
     """A tensor in NumPy's memory can't grow in place. A worker's batch is copied anyway."""
-    return torch.from_numpy(array) if worker_context.current() else torch.from_numpy(array).clone()
+    return torch.from_numpy(array) if processes.current_worker() else torch.from_numpy(array).clone()
 
 
 def _stack_arrays(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
@@ -133,7 +171,7 @@ def _stack_arrays(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torc
         return torch_internals.stock_collate_of("numpy_array")(samples)  # for torch's own refusal
     is_small = 0 < first.nbytes * len(samples) < LARGE_BYTES
     is_for_slab = (
-        worker_context.current()
+        processes.current_worker()
         and first.ndim
         and first.size
         and dtype in tensors.TORCH_TYPES
@@ -254,7 +292,7 @@ def collate_samples(samples: Sequence[Any], indices: Sequence[Any] | None = None
     except (RuntimeError, KeyError) as error:
         names = indices if indices is not None and len(indices) == len(samples) else range(len(samples))
         for place in range(1, len(samples)):
-            if found := forms.difference(samples[0], samples[place]):
+            if found := form_difference(samples[0], samples[place]):
                 field, one, other = found
                 raise type(error)(
                     f"Samples don't stack: {field} has {one} at index {names[0]} but {other} at index "

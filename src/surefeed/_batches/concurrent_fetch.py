@@ -10,13 +10,13 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from surefeed._base import seeds
 from surefeed._base.errors import warn
-from surefeed._batches import seeds
 from surefeed._batches.fetcher import Fetcher
 from surefeed._batches.map_fetcher import MapFetcher
 from surefeed._batches.sample_runner import PartialBatch, Raised, SampleRunner
-from surefeed._batches.spec import BatchRequest, BatchResult, Key
-from surefeed._batches.status import TASK, WHOLE_BATCH, Stage
+from surefeed._batches.spec import BatchRequest, BatchResult, DatasetSpec, Key, Kind
+from surefeed._batches.status import TASK, WHOLE_BATCH, Stage, WorkerStatus
 from surefeed._batches.stream import is_awaitable
 from surefeed._batches.stream_fetcher import StreamFetcher
 
@@ -198,3 +198,23 @@ class ConcurrentStreamFetcher(ConcurrentFetcher):
         if self._taker and self._taker is not threading.current_thread():
             self._taker.join(1.0)
         super().close()
+
+
+# The fetchers for each kind of dataset.
+
+_FETCHERS: dict[Kind, Callable[..., Fetcher]] = {"map": MapFetcher, "stream": StreamFetcher}
+_CONCURRENT: dict[Kind, Callable[..., ConcurrentFetcher]] = {
+    "map": ConcurrentMapFetcher,
+    "stream": ConcurrentStreamFetcher,
+}
+
+
+def fetcher_for(spec: DatasetSpec, status: WorkerStatus) -> Fetcher:
+    return _FETCHERS[spec.kind](spec, status)
+
+
+def concurrent_for(fetcher: Fetcher, on_done: Callable[[], None], *, in_worker: bool) -> ConcurrentFetcher | None:
+    """For the epoch that the fetcher has begun. None if it has one sample in flight."""
+    if fetcher.config.options.concurrency == 1:
+        return None
+    return _CONCURRENT[fetcher.spec.kind](fetcher, on_done, in_worker=in_worker)

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from surefeed._base import integrations
-from surefeed._base.generator_states import GENERATORS, global_generators, state_check
-from surefeed._batches import seeds
-from surefeed._introspection import origins
-from surefeed._introspection.reach import Reached
+from surefeed._base import integrations, seeds
+from surefeed._base.seeds import GENERATORS, global_generators, state_check
+from surefeed._objects import origins
+from surefeed._objects.reach import Reached
 
 _SEEDED_BY_US = frozenset((*sys.stdlib_module_names, "numpy", "torch", "surefeed"))
 _MOST_CHECKS = 2000  # of generators that wait for their first draw; each takes some microseconds

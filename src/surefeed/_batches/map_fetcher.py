@@ -1,24 +1,122 @@
-"""Batches of a map-style dataset."""
+"""Batches of a map-style dataset, made by its own code or by a plan."""
 
 import functools
 import itertools
-from collections.abc import Callable
+import math
+import weakref
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
+import torch
 from torch.utils.data import Subset
 
-from surefeed._base import worker_context
+from surefeed._base import cuda, processes, seeds, system
 from surefeed._base.errors import add_note
-from surefeed._batches import forms, naming, seeds, states
+from surefeed._batches import collate, failures, samples, stream
+from surefeed._batches.failures import Retrier, may_pass
 from surefeed._batches.fetcher import Fetcher, Samples
-from surefeed._batches.planned import Planned
-from surefeed._batches.retries import Retrier, may_pass
 from surefeed._batches.sample_runner import Raised
-from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Key, Located, name_index
-from surefeed._batches.status import SINCE
-from surefeed._fastpath import entry
-from surefeed._introspection.objects import length_of
+from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, DatasetSpec, EpochConfig, Key, Located, name_index
+from surefeed._batches.status import SINCE, WorkerStatus
+from surefeed._objects import tensors
+from surefeed._objects.parts import length_of
+from surefeed._plans import entry
+from surefeed._plans.entry import FastPath
+from surefeed._plans.recorder import FEWEST_SAMPLES
+from surefeed._plans.run import Tools
+
+# Give a map-style dataset's batches to the fast path, where the loader's arguments allow that.
+
+# Making a plan takes about a millisecond. The training process makes one in each epoch, so that nothing of a
+# dataset is kept after it. It waits with that if the last pass over a dataset of the same class ended early.
+_FEWEST_SAMPLES_SO_FAR, _FEWEST_SAMPLES_IN_ALL = 128, 512
+_left_early: "weakref.WeakSet[type]" = weakref.WeakSet()
+_LARGEST_WORKERLESS_BYTES = 1 << 20  # the loop would notice the time that a larger batch takes to gather
+
+
+def _is_stock_collation(spec: DatasetSpec) -> bool:
+    return spec.batched and collate.is_default(spec.collate_fn)
+
+
+def _note_sample(stamps: Any, place: int) -> None:
+    stamps[place % len(stamps)] = perf_counter()
+
+
+def _memory(gpu: int | None, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor | None:
+    """A worker writes straight into a slab, and the training process into pinned memory or torch's own."""
+    size, allocate = math.prod(shape) * dtype.itemsize, processes.batch_allocator()
+    if allocate is None and gpu is not None:
+        with cuda.runtime.using(gpu):
+            return cuda.runtime.empty_pinned(shape, dtype)
+    if size < collate.LARGE_BYTES:
+        return None
+    memory = allocate(size) if allocate else None
+    return torch.empty(shape, dtype=dtype) if memory is None else tensors.from_bytes(memory, dtype, tuple(shape))
+
+
+class Planned:
+    """Lives as long as its fetcher."""
+
+    def __init__(self, spec: DatasetSpec, status: WorkerStatus) -> None:
+        self._spec, self._stamps = spec, status.stamps
+        collate_fn = None if collate.is_default(spec.collate_fn) else spec.collate_fn
+        self._path = FastPath(spec.dataset, collate.collate_samples, collate_fn)
+        self.fusion, self.note_batch_done = self._path.fusion, self._path.note_batch_done
+        self._summary, self._batches = "", 0
+
+    def begin(self, config: EpochConfig) -> None:
+        self._path.begin_epoch()
+        is_in_worker, length = processes.current_worker() is not None, length_of(self._spec.dataset)
+        is_eager = is_in_worker or config.gpu is not None
+        self._is_possible = self._spec.batched and (is_eager or length is None or length >= _FEWEST_SAMPLES_IN_ALL)
+        self._waits = not is_eager and type(self._spec.dataset) in _left_early
+        memory, note_sample = functools.partial(_memory, config.gpu), functools.partial(_note_sample, self._stamps)
+        self._tools = Tools(memory, note_sample, config.gpu is not None, is_in_worker)
+        self._counts_threads = not is_in_worker
+        self._batches = self._samples = 0
+
+    @property
+    def reads_files(self) -> bool:
+        return bool(self._path.plan and self._path.plan.facts.reads_files)
+
+    def make(self, indices: Any) -> Any:
+        """Return the batch or its `Samples`, or None if the dataset's own code must make it."""
+        is_plannable = self._is_possible and type(indices) is list and len(indices) >= FEWEST_SAMPLES
+        if not is_plannable or not collate.table_is_stock():
+            return None
+        if self._samples < _FEWEST_SAMPLES_SO_FAR:
+            self._samples += len(indices)
+            is_early = self._samples < _FEWEST_SAMPLES_SO_FAR
+            (_left_early.add if is_early else _left_early.discard)(type(self._spec.dataset))
+            if is_early and self._waits:
+                return None
+        if self._counts_threads and self._path.plan and self._path.plan.facts.has_photos:
+            self._counts_threads, self._tools.threads = False, min(torch.get_num_threads(), system.usable_cores())
+        return self._path.make(indices, self._tools)
+
+    def news(self) -> str | None:
+        """Return what the fast path does, now and then, and only if that has changed."""
+        self._batches += 1
+        if self._batches > 64 and self._batches % 64:
+            return None
+        summary = self._path.summary("there is too little to plan" if self._spec.batched else "batch_size is None")
+        is_new, self._summary = summary != self._summary, summary
+        return summary if is_new else None
+
+
+def needs_no_workers(spec: DatasetSpec, indices: Any, *, is_for_gpu: bool) -> bool:
+    """Say whether the batches are rows that lie on a GPU, or small ones that are on their way there."""
+    if not _is_stock_collation(spec) or type(indices) is not list or not indices or not collate.table_is_stock():
+        return False
+    plan = FastPath(spec.dataset, collate.collate_samples).prepare(indices, rows_only=True)
+    if plan is None or plan.facts.maps_files or not set(plan.looped) <= {"rows"}:
+        return False
+    is_small = plan.row_bytes * len(indices) <= _LARGEST_WORKERLESS_BYTES and len(indices) >= plan.facts.fewest_samples
+    return plan.facts.is_on_gpu or (is_for_gpu and is_small and plan.is_contiguous)
+
+
+# Batches of a map-style dataset.
 
 
 def _batch_reader(dataset: Any) -> Callable[[Key], Any] | None:
@@ -45,19 +143,19 @@ class MapFetcher(Fetcher):
         super().begin(config)
         dataset = self.spec.dataset
         self.read_batch = _batch_reader(dataset) if self.spec.batched else None
-        if config.options.optimize and not worker_context.is_checking.get():
+        if config.options.optimize and not processes.is_checking.get():
             self._planned = self._planned or Planned(self.spec, self.status)
             self._planned.begin(config)
         else:
             self._planned = None
-        self._stateful, self._cheap = states.is_stateful(dataset), states.CheapStates()
+        self._stateful, self._cheap = stream.is_stateful(dataset), stream.CheapStates()
         options = config.options
         # With `seed`, a failed try must leave no trace in the draws.
         is_exact = options.seed is not None and options.concurrency == 1
         rewinder = functools.partial(seeds.rewinder, self.held) if is_exact else None
         self.retrier = Retrier(options.max_retries, self.status, rewinder) if options.max_retries else None
-        if config.cursor and states.is_exact(config.cursor.state):
-            states.resume(dataset, config.cursor.state, lambda _: None)
+        if config.cursor and stream.is_exact(config.cursor.state):
+            stream.resume_from_state(dataset, config.cursor.state, lambda _: None)
             self._replay(config.cursor)
         if options.concurrency > 1 and options.seed is not None:  # so that workers do not begin with the same draws
             seeds.seed_held(self._held, options.seed, config.epoch, -1 - config.worker_id, b"")
@@ -68,7 +166,7 @@ class MapFetcher(Fetcher):
         for epoch, position, key, omit in cursor.replay:
             self.config = config._replace(epoch=epoch)
             self.make(BatchRequest(0, position, key, tuple(omit)))
-        self.config, self._cheap = config, states.CheapStates()
+        self.config, self._cheap = config, stream.CheapStates()
 
     def load(self, index: Key) -> Any:
         """One sample, awaited and retried."""
@@ -84,7 +182,7 @@ class MapFetcher(Fetcher):
         good = list(zip(found.values, found.indices))
         for place, (sample, index) in zip(gaps, itertools.cycle(good)):
             again = self._try(index)
-            same_form = not isinstance(again, Raised) and forms.form_of(again) == forms.form_of(sample)
+            same_form = not isinstance(again, Raised) and samples.form_of(again) == samples.form_of(sample)
             found.values.insert(place, again if same_form else sample)
             found.indices.insert(place, index)
         return found
@@ -108,7 +206,7 @@ class MapFetcher(Fetcher):
             super().seed(position + self.config.first_position, key)
 
     def locate(self, index: Key, error: BaseException | None = None) -> Located:
-        return naming.locate(self.spec.dataset, index, error)
+        return failures.locate(self.spec.dataset, index, error)
 
     def name_batch(self, key: Key) -> str:
         return f"samples {name_index(key)}"
@@ -122,7 +220,7 @@ class MapFetcher(Fetcher):
         if self._stateful:
             dataset, is_here = self.spec.dataset, not self.config.num_workers and self.config.options.concurrency == 1
             state = self._cheap.take(dataset, None) if is_here else self._cheap.take_now_and_then(dataset)
-            result.cursor = Cursor(state=state, ask=(lambda _: states.snapshot(dataset, None)) if is_here else None)
+            result.cursor = Cursor(state=state, ask=(lambda _: stream.take_state(dataset, None)) if is_here else None)
 
     def _fill(self, request: BatchRequest, result: BatchResult) -> None:
         try:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Union
 from surefeed._base.options import Options
 
 if TYPE_CHECKING:
-    from surefeed._introspection.reach import Reached
-    from surefeed._introspection.snapshot import Snapshot
-    from surefeed._pickling.failures import Failure
+    from surefeed._objects.pickler import Failure
+    from surefeed._objects.reach import Reached
+    from surefeed._objects.snapshot import Snapshot
 
 Kind = Literal["map", "stream"]
 Key = Any  # what a sampler yields: an index or a list of them. For a stream, the number of samples to take.
@@ -69,13 +69,13 @@ class DatasetSpec:
     @functools.cached_property
     def reached(self) -> "Reached":
         """What the roots reach. A forked worker inherits it, and a fresh one looks for itself."""
-        from surefeed._introspection.reach import Reached  # Ray's actors import this module, and must not import torch
+        from surefeed._objects.reach import Reached  # Ray's actors import this module, and must not import torch
 
         return Reached(self.roots())
 
     def shard_streams(self) -> dict[str, ShardPlans]:
         """Return the plans of each `ShardStream` that the dataset is or holds, by its path."""
-        if self.kind != "stream" or "surefeed._data.shards.stream" not in sys.modules:
+        if self.kind != "stream" or "surefeed._streams.stream" not in sys.modules:
             return {}
         found = [("dataset", self.dataset)] if _has_shards(self.dataset) else self.reached.objects
         return {path: thing.__surefeed_shards__() for path, thing in found if _has_shards(thing)}

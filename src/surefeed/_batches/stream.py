@@ -1,25 +1,171 @@
-"""One pass over an IterableDataset, from its start or from a cursor.
-
-A stream's own state is taken after each batch only while that is cheap. Beside that, a stateful stream has an anchor:
-a state that is taken now and then, with the generators of that moment. From there it can be replayed, and checked.
-"""
+"""One pass over an IterableDataset, and the states from which a dataset can go on."""
 
 import collections
 import inspect
+import io
+import itertools
 import pickle
+import re
 import time
 import traceback
+import zlib
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from time import perf_counter
+from typing import Any, TypeGuard
 
-from surefeed._base import integrations, worker_context
-from surefeed._base.errors import PACKAGE
-from surefeed._base.generator_states import generator_state, global_generators, set_generator_state
-from surefeed._batches import states
+import numpy as np
+import torch
+
+from surefeed._base import integrations, processes
+from surefeed._base.errors import PACKAGE, add_note
+from surefeed._base.seeds import generator_state, global_generators, set_generator_state, state_check
+from surefeed._batches import collate, samples
 from surefeed._batches.digests import ReplayCheck, column_of, columns_of, numbers
-from surefeed._batches.format_3 import SavedCheck
 from surefeed._batches.sample_runner import Raised
 from surefeed._batches.spec import Anchor, Cursor, EpochConfig, State
+from surefeed._objects import pickler
+from surefeed._objects.parts import is_atom
+from surefeed._objects.pickler import WirePickler, dumps
+
+# The states of datasets and their iterators, under the contract of torchdata's StatefulDataLoader.
+
+_CHEAP_BYTES, _CHEAP_SECONDS, _MOST_SLOW = 32 << 10, 0.0003, 8
+_LARGE_SECONDS = 0.05
+TIME_SHARE = 0.015  # which costly states may take
+
+
+def is_stateful(thing: Any) -> bool:
+    """A model's `state_dict` is its weights, not a position."""
+    return (
+        callable(getattr(type(thing), "state_dict", None))
+        and callable(getattr(type(thing), "load_state_dict", None))
+        and not isinstance(thing, torch.nn.Module)
+    )
+
+
+def _state_of(thing: Any) -> Any:
+    return thing.state_dict() if is_stateful(thing) else None
+
+
+class TooLarge(BaseException):
+    """A state has passed the limit that it was pickled under."""
+
+
+def take_state(outer: Any, iterator: Any, limit: int | None = None) -> State:
+    """The pickled states of a dataset or sampler and of its iterator. None if they give none. Raises TooLarge."""
+    try:
+        states = [_state_of(outer), None if iterator is outer else _state_of(iterator)]
+        if all(state is None for state in states):
+            return None
+        return dumps(states) if limit is None else WirePickler(file=_Limited(limit)).dumps(states)
+    except Exception as error:  # it costs no epoch, and is raised to whoever asks for the loader's state
+        add_note(error, f"Raised by the state_dict() of {type(outer).__name__}, or while its result was pickled.")
+        return pickler.capture_error(error, dumps)
+
+
+class _Limited(io.BytesIO):
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self._limit:
+            raise TooLarge
+        return super().write(data)
+
+
+class CheapStates:
+    """Takes a state after every batch for as long as that costs next to nothing."""
+
+    def __init__(self) -> None:
+        self.is_cheap = True
+        self.seconds = 0.0  # that the quickest state took, or a guess if it was too large to finish
+        self._slow_in_a_row, self._next_due = 0, 0.0
+
+    def take(self, outer: Any, iterator: Any) -> State:
+        """Returns None once states have proved to be costly."""
+        if not self.is_cheap:
+            return None
+        began = perf_counter()
+        try:
+            state = take_state(outer, iterator, _CHEAP_BYTES)
+        except TooLarge:
+            self.is_cheap, self.seconds = False, _LARGE_SECONDS
+            return None
+        seconds = perf_counter() - began
+        self.seconds = min(self.seconds or seconds, seconds)
+        self._slow_in_a_row = self._slow_in_a_row + 1 if seconds > _CHEAP_SECONDS else 0
+        self.is_cheap = self._slow_in_a_row < _MOST_SLOW
+        return state
+
+    def take_now_and_then(self, outer: Any) -> State:
+        """As `take`, but a costly state is still taken at intervals, and the first time."""
+        state = self.take(outer, None)
+        if state is None and not self.is_cheap and (began := perf_counter()) >= self._next_due:
+            state = take_state(outer, None)
+            self._next_due = began + (perf_counter() - began) / TIME_SHARE
+        return state
+
+
+def is_exact(state: State) -> TypeGuard[bytes]:
+    return type(state) is bytes
+
+
+def resume_from_state(outer: Any, state: bytes, start: Any) -> Any:
+    """Load a snapshot, and return the iterator that `start(outer)` makes."""
+    outer_state, iterator_state = pickle.loads(state)
+    if outer_state is not None:
+        outer.load_state_dict(outer_state)
+    iterator = start(outer)
+    if iterator_state is not None:
+        iterator.load_state_dict(iterator_state)
+    return iterator
+
+
+# What a worker needs to finish a stream's epoch that was saved in format 3.
+
+_PART_OF_A_CONCATENATION = re.compile(r".*\.datasets\[\d+\]")
+# That format does not say how a worker began. These are tried in turn, until its replay agrees with the saved check.
+# Each says whether it shuffled as worker 0 did, and whether its own generators were seeded apart.
+STARTS = ((False, False), (True, False), (False, True), (True, True))
+
+
+def _text_of(part: Any) -> bytes:
+    if collate.is_ordinary(part) or (type(part) is np.ndarray and part.dtype.kind in "biuf"):
+        flat = part.reshape(-1)
+        numbers = flat[:: len(flat) // 32 + 1].tolist()
+        return " ".join(f"{number:.3g}" if type(number) is float else str(number) for number in numbers).encode()
+    if type(part) is bytes:
+        return part
+    return ascii(part).encode() if is_atom(part) or isinstance(part, np.generic) else b""
+
+
+class SavedCheck(ReplayCheck):
+    """Computes the check as that format holds it."""
+
+    def _fields_of(self, sample: Any) -> list[int]:
+        return [zlib.crc32(_text_of(part)) for _, part in itertools.islice(samples.leaves_of(sample), 16)]
+
+    def _added(self, before: int, field: int) -> int:
+        return zlib.crc32(field.to_bytes(4, "little"), before)
+
+
+def names_of(generators: dict[str, Any], *, with_states: bool = False) -> dict[str, str]:
+    """Return the names from which the generators' seeds followed in formats 1 to 3, by path."""
+    first: dict[tuple[str, int], str] = {}
+    names = {}
+    for path, generator in generators.items():
+        part, state = _PART_OF_A_CONCATENATION.match(path), state_check(generator)
+        names[path] = first.setdefault(
+            (part.group() if part else "", state), f"{path} {state}" if with_states else path
+        )
+    return names
+
+
+# One pass over an IterableDataset, from its start or from a cursor.
+#
+# A stream's own state is taken after each batch only while that is cheap. Beside that, a stateful stream has an
+# anchor: a state that is taken now and then, with the generators of that moment. From there it can be replayed, and
+# checked.
 
 _SHORTEST_ANCHOR_SECONDS = 0.001
 
@@ -32,11 +178,11 @@ class _LiveState:
     """Lets the training process ask a stream that it reads itself for its state, at the moment that the user does."""
 
     def __init__(self, dataset: Any, iterator: Any) -> None:
-        self._dataset, self._iterator = dataset, iterator if states.is_stateful(iterator) else None
+        self._dataset, self._iterator = dataset, iterator if is_stateful(iterator) else None
         self.samples: int | None = None  # None while the stream is being read, or once it was closed early
 
     def __call__(self, samples: int) -> State:
-        return states.snapshot(self._dataset, self._iterator) if samples == self.samples else None
+        return take_state(self._dataset, self._iterator) if samples == self.samples else None
 
 
 class Stream:
@@ -57,23 +203,23 @@ class Stream:
         self.is_untouched = bool(cursor)  # it stands at a cursor, and has not been read since
         self._find_held, self._config = find_held, config
         anchor = cursor.anchor if cursor else None
-        if cursor and states.is_exact(cursor.state):
-            self._iterator = states.resume(dataset, cursor.state, self._start)
+        if cursor and is_exact(cursor.state):
+            self._iterator = resume_from_state(dataset, cursor.state, self._start)
             self.move_to(cursor)
             anchor = Anchor(cursor.batches, cursor.samples, cursor.state)
-        elif anchor and states.is_exact(anchor.state):
-            self._iterator = states.resume(dataset, anchor.state, self._start)
+        elif anchor and is_exact(anchor.state):
+            self._iterator = resume_from_state(dataset, anchor.state, self._start)
             self.batches, self.samples = anchor.batches, anchor.samples
             self._set_generators(anchor)
         else:
             for library in integrations.loaded() if config.may_be_spent else ():
                 library.forget_loaded_state(dataset)
             self._iterator = self._start(dataset)
-        stateful = states.is_stateful(dataset) or states.is_stateful(self._iterator)
+        stateful = is_stateful(dataset) or is_stateful(self._iterator)
         self.is_stateful = stateful and not any(library.state_loses_rows(dataset) for library in integrations.loaded())
 
         self.check = ReplayCheck(self.samples)
-        self._cheap, self._live = states.CheapStates(), _LiveState(dataset, self._iterator)
+        self._cheap, self._live = CheapStates(), _LiveState(dataset, self._iterator)
         self._is_ours = hasattr(type(dataset), "__surefeed_shards__")
         self._anchor = (anchor or Anchor()) if self.is_stateful else None
         self._anchored_at, self._is_anchor_new = time.perf_counter(), True
@@ -171,7 +317,7 @@ class Stream:
     def _renew_anchor(self) -> None:
         """It comes before a batch, so that a replay from it always has samples to be checked by."""
         began, cost = time.perf_counter(), max(self._cheap.seconds, _SHORTEST_ANCHOR_SECONDS)
-        if self.ended or not (self._needs_anchor or (began - self._anchored_at) * states.TIME_SHARE > cost):
+        if self.ended or not (self._needs_anchor or (began - self._anchored_at) * TIME_SHARE > cost):
             return
         if self.is_untouched and self._anchor and self._anchor.samples == self.samples:
             state = self._anchor.state  # a generator reads a loaded state only at its first step
@@ -180,7 +326,7 @@ class Stream:
         if not self.samples and state is None:  # the first batch comes first, as it may reset the stream's state
             return
         self._needs_anchor, self._anchored_at = False, time.perf_counter()
-        if states.is_exact(state):
+        if is_exact(state):
             generators = pickle.dumps([*map(generator_state, self._generators())])
             self._anchor, self._is_anchor_new = Anchor(self.batches, self.samples, state, generators), True
             self.check = ReplayCheck(self.samples)
@@ -209,12 +355,12 @@ class Stream:
         return False
 
     def state(self) -> State:
-        return states.snapshot(self._dataset, self._iterator)
+        return take_state(self._dataset, self._iterator)
 
     def cursor(self) -> Cursor:
         if not self.is_stateful:
             return Cursor(self.batches, self.samples, self.ended, None, self.check.sums)
-        is_in_worker = worker_context.current() is not None and self._config.num_workers > 0
+        is_in_worker = processes.current_worker() is not None and self._config.num_workers > 0
         if self._is_ours or (self.ended and self._config.is_persistent):
             state = self.state()
         else:

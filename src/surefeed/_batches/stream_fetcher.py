@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from surefeed._base.errors import add_note
-from surefeed._batches import generators, naming, states
+from surefeed._batches import failures, generators, stream
+from surefeed._batches.failures import Retrier
 from surefeed._batches.fetcher import Fetcher, Samples
-from surefeed._batches.retries import Retrier
 from surefeed._batches.sample_runner import Raised
 from surefeed._batches.spec import (
     BatchRequest,
@@ -27,7 +27,7 @@ from surefeed._batches.spec import (
     Tail,
 )
 from surefeed._batches.stream import Stream, is_awaitable
-from surefeed._pickling.pickler import dumps
+from surefeed._objects.pickler import dumps
 
 
 class _RaisedLater(Raised):
@@ -86,7 +86,7 @@ class StreamFetcher(Fetcher):
         )
         if self.observer:
             self.observer.after_opening()
-        if config.cursor and states.is_exact(config.cursor.state):
+        if config.cursor and stream.is_exact(config.cursor.state):
             self._loaded = config.cursor
         elif config.cursor:
             self.stream.is_replaying = True
@@ -145,7 +145,7 @@ class StreamFetcher(Fetcher):
         return f"{index} of stream {self.config.worker_id}"
 
     def locate(self, index: Key, error: BaseException | None = None) -> Located:
-        return naming.locate(None, naming.Named(self._short_name(index)), error)
+        return failures.locate(None, failures.Named(self._short_name(index)), error)
 
     def _refill(self, result: BatchResult, found: Samples, gaps: list[int]) -> Samples:
         """With the stream's next samples. Where later batches have taken those, with the batch's own again."""
@@ -177,9 +177,9 @@ class StreamFetcher(Fetcher):
     def hand_over(self, result: BatchResult) -> bool:
         """`max_worker_bytes` is how the user asks us to rely on the stream's own state."""
         state = self.stream.state() if result.cursor and self.stream.is_stateful else None
-        if result.cursor and states.is_exact(state):
+        if result.cursor and stream.is_exact(state):
             result.cursor = result.cursor._replace(state=state, is_trusted=True)
-        return states.is_exact(state)
+        return stream.is_exact(state)
 
     def failed(self, error: Exception) -> BatchResult:
         result = super().failed(error)

@@ -1,30 +1,175 @@
 """cached: keep the results of the deterministic part of loading, once for all workers."""
 
+import contextlib
 import enum
 import functools
 import hashlib
 import itertools
+import marshal
 import os
 import pickle
+import stat
 import struct
 import sys
 import threading
+import time
 import weakref
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 
-from surefeed._base import integrations, worker_context
-from surefeed._base.arguments import byte_count
-from surefeed._base.generator_states import state_check
-from surefeed._batches import generators, seeds
-from surefeed._data import sources
-from surefeed._data.value_store import Usage, ValueStore
-from surefeed._introspection import reach
-from surefeed._introspection.objects import CONTAINERS, is_atom, is_python_class
-from surefeed._pickling.pickler import WirePickler
+from surefeed._base import integrations, processes, seeds
+from surefeed._base.options import byte_count
+from surefeed._base.seeds import state_check
+from surefeed._batches import generators
+from surefeed._data.shared_memory import ByteLocks, SharedFile
+from surefeed._objects import reach
+from surefeed._objects.parts import CONTAINERS, is_atom, is_python_class
+from surefeed._objects.pickler import WirePickler
+
+# The files that a cached result was made from, so that it is made anew when one of them is rewritten.
+#
+# They are the arguments that name a file, and the files that Python opens for reading during the call.
+
+Stamp = tuple[int, int, int] | None  # inode, size and time of change; None if there is no such file
+_SIZE = struct.Struct("<q")
+_CLOCK_TICK_SECONDS = 0.01  # a file that is written twice within one tick has one time of change
+_NOT_DATA = ("/proc/", "/sys/", "/dev/")
+_calls = threading.local()
+
+
+def _stamp(path: str) -> Stamp:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):  # no file has this name, or could have
+        return None
+    return (status.st_ino, status.st_size, status.st_ctime_ns) if stat.S_ISREG(status.st_mode) else None
+
+
+def _note(files: dict[str, Stamp], path: Any) -> None:
+    name = os.fsdecode(path)
+    if name in files or name.startswith(_NOT_DATA) or name.endswith((".py", ".pyc")) or "\0" in name:
+        return
+    files[name] = stamp = _stamp(name)
+    if stamp and abs(time.time() - stamp[2] / 1e9) < _CLOCK_TICK_SECONDS:
+        time.sleep(_CLOCK_TICK_SECONDS)  # any write that follows the read then shows
+
+
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open" and isinstance(arguments[0], (str, bytes, os.PathLike)):
+        for files, written in getattr(_calls, "open", ()):
+            if arguments[2] & (os.O_WRONLY | os.O_RDWR):
+                written.add(os.fsdecode(arguments[0]))
+            else:
+                _note(files, arguments[0])
+
+
+@functools.cache
+def _listen() -> None:
+    sys.addaudithook(_on_event)
+
+
+@contextlib.contextmanager
+def noted(arguments: list[Any]) -> Iterator[dict[str, Stamp]]:
+    """Give the stamps, taken before they are read, of the files of a call that runs in this block."""
+    _listen()
+    files: dict[str, Stamp] = {}
+    written: set[str] = set()
+    for argument in arguments:
+        if isinstance(argument, os.PathLike) or (isinstance(argument, str) and len(argument) < 4096):
+            _note(files, argument)
+    _calls.open = (*getattr(_calls, "open", ()), (files, written))
+    try:
+        yield files
+    finally:
+        _calls.open = _calls.open[:-1]
+    for name in written:  # the call's own products, such as a download or a temporary file
+        files.pop(name, None)
+
+
+def encode(files: dict[str, Stamp]) -> bytes:
+    data = marshal.dumps(files, 2)
+    return _SIZE.pack(len(data)) + data
+
+
+def changed_since(entry: memoryview) -> tuple[bytes, memoryview]:
+    """Return today's stamps of an entry's files, or nothing if they are as they were, and the rest of the entry."""
+    end = _SIZE.size + _SIZE.unpack_from(entry)[0]
+    then = marshal.loads(entry[_SIZE.size : end])
+    now = {name: _stamp(name) for name in then}
+    return b"" if now == then else marshal.dumps(now, 2), entry[end:]
+
+
+# Bytes by key, in memory that all workers share. Nothing is ever evicted or changed.
+#
+# An entry is written where no one looks, and then linked into its bucket by one store. So a writer that is killed
+# leaves a hole, and never a torn entry.
+
+_USED, _HITS, _MISSES, _HEAD = range(4)
+_ENTRY = struct.Struct("<16sqq")  # its key, the next entry in its bucket, its size
+_BYTES_A_BUCKET, _MOST_BUCKETS = 4096, 1 << 22
+
+
+class Usage(NamedTuple):
+    hits: int
+    misses: int
+    bytes: int
+
+
+class ValueStore:
+    __surefeed_opaque__ = True
+
+    def __init__(self, capacity: int, file: SharedFile | None = None) -> None:
+        self._capacity, self._buckets = capacity, min(max(capacity // _BYTES_A_BUCKET, 1024), _MOST_BUCKETS)
+        self._start = 8 * (_HEAD + self._buckets)
+        self._file = file or SharedFile("surefeed-values", self._start + capacity, is_cache=True)
+        self._locks, self._bytes = ByteLocks(self._file), self._file.bytes.data
+        self._cells = self._bytes[: self._start].cast("q")
+
+    def __reduce__(self) -> Any:
+        return ValueStore, (self._capacity, self._file)
+
+    def _bucket(self, key: bytes) -> int:
+        return _HEAD + int.from_bytes(key[:8], "little") % self._buckets
+
+    def _find(self, key: bytes) -> memoryview | None:
+        at = self._cells[self._bucket(key)]
+        while at:
+            found, following, size = _ENTRY.unpack_from(self._bytes, at)
+            if found == key:
+                return self._bytes[at + _ENTRY.size : at + _ENTRY.size + size]
+            at = following
+        return None
+
+    def get(self, key: bytes) -> memoryview | None:
+        with self._locks.threads, self._locks:
+            return self._find(key)
+
+    def count(self, *, is_hit: bool) -> None:
+        with self._locks.threads, self._locks:
+            self._cells[_HITS if is_hit else _MISSES] += 1
+
+    def put(self, key: bytes, parts: Sequence[bytes]) -> None:
+        """Does nothing if there is no room."""
+        size = sum(map(len, parts))
+        with self._locks.threads, self._locks:
+            at = self._start + self._cells[_USED]
+            if self._cells[_USED] + _ENTRY.size + size > self._capacity or self._find(key) is not None:
+                return
+            self._cells[_USED] += _ENTRY.size + size
+        if self._file.write(at, [bytes(_ENTRY.size), *parts]):
+            with self._locks.threads, self._locks:
+                bucket = self._bucket(key)
+                _ENTRY.pack_into(self._bytes, at, key, self._cells[bucket], size)
+                self._cells[bucket] = at
+
+    def usage(self) -> Usage:
+        return Usage(self._cells[_HITS], self._cells[_MISSES], self._cells[_USED])
+
+
+# cached: keep the results of the deterministic part of loading, once for all workers.
 
 F = TypeVar("F", bound=Callable[..., Any])
 _COUNT = struct.Struct("<q")
@@ -114,7 +259,7 @@ class _Cached:
         Entries are never changed. One whose files have been rewritten leads to another key, made of their new stamps.
         """
         while (entry := self._store.get(key)) is not None:
-            changed, result = sources.changed_since(entry)
+            changed, result = changed_since(entry)
             if not changed:
                 self._store.count(is_hit=True)
                 return key, result
@@ -131,14 +276,14 @@ class _Cached:
         return seeds.fingerprint(), *map(state_check, held)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if worker_context.is_checking.get():
+        if processes.is_checking.get():
             return self.__wrapped__(*arguments, **keywords)
         key = hashlib.blake2b(_key_bytes((arguments, sorted(keywords.items()))), digest_size=16).digest()
         key, found = self._look_up(key)
         if found is not None:
             return _decode(found)
         before = self._draws()
-        with sources.noted([*arguments, *keywords.values()]) as files:
+        with noted([*arguments, *keywords.values()]) as files:
             value = self.__wrapped__(*arguments, **keywords)
             parts = _encode(value)
         if self._draws() != before:
@@ -149,7 +294,7 @@ class _Cached:
                     f"The cached function {self.__name__} draws from a random generator, so its first draw "
                     "would be frozen for all epochs. Cache only the decoding, and apply the augmentation to its result."
                 )
-        self._store.put(key, [sources.encode(files), *parts])
+        self._store.put(key, [encode(files), *parts])
         is_callers_own = len(parts) == 3 and not isinstance(value, CONTAINERS) and sys.getrefcount(value) <= 2
         return value if is_callers_own else pickle.loads(parts[1], buffers=parts[2:])
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
-from surefeed._base.collector import collector_paused
+from surefeed._base.processes import collector_paused
 
 H = TypeVar("H")
 

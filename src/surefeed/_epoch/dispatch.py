@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator, Sequence
 from time import perf_counter
 
 from surefeed._base.errors import WorkerDiedError, warn
-from surefeed._batches import naming, states
+from surefeed._batches import failures, stream
 from surefeed._batches.spec import (
     BatchRequest,
     BatchResult,
@@ -28,22 +28,20 @@ from surefeed._batches.spec import (
     Skip,
 )
 from surefeed._batches.status import WHOLE_BATCH
-from surefeed._checkpoint.position import Position
 from surefeed._config import LoaderConfig
-from surefeed._epoch import fault_texts, faults, prefetch
+from surefeed._epoch import faults, schedule
 from surefeed._epoch.faults import Decision, History, Made, Situation
 from surefeed._epoch.loader_state import LoaderState
-from surefeed._epoch.memory_account import MemoryAccount
-from surefeed._epoch.schedule import PendingBatch, Schedule
-from surefeed._epoch.skips import SkipBudget
-from surefeed._epoch.tuner import Tuner
+from surefeed._epoch.schedule import PendingBatch, Schedule, SkipBudget
+from surefeed._epoch.tuner import MemoryAccount, Tuner
 from surefeed._epoch.worker_group import Generators, KeptWorkers, WorkerGroup
-from surefeed._executors import reports
+from surefeed._executors import watch
 from surefeed._executors.protocol import Event, Executor, Fault, News, Rung, Sample, StartMethod, Usage
-from surefeed._executors.stall_timer import START_GRACE_SECONDS, Wait
-from surefeed._order.order import END, Order
-from surefeed._pickling import failures
-from surefeed._shipping.steps import CannotShip
+from surefeed._executors.watch import START_GRACE_SECONDS, Wait
+from surefeed._fresh.steps import CannotShip
+from surefeed._objects import pickler
+from surefeed._position.order import END, Order
+from surefeed._position.position import Position
 from surefeed._transport.messages import Advice, Answer, Outdated, SeededByInit, Unpacked
 
 _MAX_REPORTED = 4
@@ -123,9 +121,9 @@ class Dispatcher:
         self._skips, self._position, self._handed_out_early = skips, start.batches, set(start.ahead)
         self._has_begun = any(start.cursors)
         is_free = config.options.seed is not None and self._order.is_shared and self.has_workers
-        is_free = is_free and not states.is_stateful(config.spec.dataset)
+        is_free = is_free and not stream.is_stateful(config.spec.dataset)
         self._schedule = Schedule(self.width, self._depth(), config.in_order, start.next_worker, is_free=is_free)
-        self._may_deepen = self.has_workers and prefetch.may_deepen(config, self._workers.ladder.shares_memory)
+        self._may_deepen = self.has_workers and schedule.may_deepen(config, self._workers.ladder.shares_memory)
         self._workers.begin(start.cursors, start.reading, generators)
         self._follow_reading()
         if config.auto and self.has_workers and not config.auto.is_fixed:
@@ -414,7 +412,7 @@ class Dispatcher:
         if decision.rung == Rung.FRESH and not self._workers.ladder.can_ship():
             decision, history = faults.decide(fault, self._history, situation._replace(can_ship=False))
         if decision.reason == "shared":
-            raise fault_texts.lost_shared(fault, self._name, lock)
+            raise faults.lost_shared(fault, self._name, lock)
         earlier, self._history = self._history, history
         try:
             self._act(decision, fault)
@@ -424,7 +422,7 @@ class Dispatcher:
 
     def _made(self, batch: PendingBatch, result: BatchResult) -> None:
         errors = (result.error, *(skip.error for skip in result.skips))
-        kinds = tuple(map(failures.kind_of, filter(None, errors)))
+        kinds = tuple(map(pickler.kind_of, filter(None, errors)))
         made = Made(batch.number, batch.worker, kinds, has_failed=bool(kinds) and not result.count)
         decision, self._history = faults.decide_made(made, self._history, self._situation(batch.worker))
         if decision.rung == Rung.HERE:
@@ -439,10 +437,10 @@ class Dispatcher:
         if fault and decision.action == "raise":
             raise self._error(decision, fault, next(iter(decision.samples), None))
         for death in decision.told:
-            warn(fault_texts.replaced(reports.death(death.worker, death.report, self._name)))
+            warn(faults.replaced(watch.death(death.worker, death.report, self._name)))
         if decision.settled:
             happened = self._what_happened(decision.settled)
-            ladder.settle(happened if self.has_workers else fault_texts.why_here(happened, ladder.refusal))
+            ladder.settle(happened if self.has_workers else faults.why_here(happened, ladder.refusal))
         if decision.own:
             self._state.start.note_own(decision.own)
         for number in decision.alone:
@@ -466,13 +464,13 @@ class Dispatcher:
             batch.skips += (Skip(place, self._locate(sample), self._error(decision, fault, sample)),)
 
     def _what_happened(self, fault: Fault) -> str:
-        return fault_texts.what_happened(fault, self._name, self._workers.ladder.connections)
+        return faults.what_happened(fault, self._name, self._workers.ladder.connections)
 
     def _error(self, decision: Decision, fault: Fault, sample: Sample | None) -> BaseException:
         def key() -> str | None:
             return self._locate(sample).key if sample and self._order.is_shared else None
 
-        return fault_texts.error_for(decision, fault, sample, self._name, key, self._config.options)
+        return faults.error_for(decision, fault, sample, self._name, key, self._config.options)
 
     def _replace(self, worker: int, last: Collection[int] = ()) -> None:
         """Give a new worker what its predecessor had left to do. It makes the `last` batches after the others."""
@@ -488,7 +486,7 @@ class Dispatcher:
             self._arrive(result)
         lock = self._workers.ladder.held_lock() if cause else None
         if cause and (lock or left.has_taken):
-            raise fault_texts.lost_shared(cause, self._name, lock)
+            raise faults.lost_shared(cause, self._name, lock)
 
     def _move(self, rung: Rung, cause: Fault | None) -> None:
         """End the workers, and send their unfinished batches to those of another rung. Raises CannotShip."""
@@ -504,7 +502,7 @@ class Dispatcher:
         """The training process is to read the whole stream, which it can only from its start."""
         if self._delivered or self._has_begun:
             assert self._history.climb
-            reason = fault_texts.why_here(self._what_happened(self._history.climb.fault), self._workers.ladder.refusal)
+            reason = faults.why_here(self._what_happened(self._history.climb.fault), self._workers.ladder.refusal)
             self._state.start.learn(StartMethod("none", reason))
             raise WorkerDiedError(
                 f"This epoch can't go on, as {reason}. The training process can't take over the streams of "
@@ -538,7 +536,7 @@ class Dispatcher:
     def _locate(self, sample: Sample) -> Located:
         key, place = self._schedule.pending[sample[0]].sent_key, sample[1]
         is_one = not self._config.spec.batched or place == WHOLE_BATCH
-        return naming.locate(self._config.spec.dataset, key if is_one else list(key)[place])
+        return failures.locate(self._config.spec.dataset, key if is_one else list(key)[place])
 
     def _name(self, number: int, place: int) -> str:
         batch = self._schedule.pending.get(number)
@@ -556,7 +554,7 @@ class Dispatcher:
     def _whereabouts(self) -> str:
         owing = dict.fromkeys(batch.worker for batch in self._schedule.pending.values() if not batch.result)
         found = [self._workers.executor.report(worker) for worker in list(owing)[:_MAX_REPORTED]]
-        return "\n".join(reports.whereabouts(title, report, self._name) for title, report in found)
+        return "\n".join(watch.whereabouts(title, report, self._name) for title, report in found)
 
     # The end.
 

@@ -20,26 +20,23 @@ import torch
 from surefeed._base import cuda, integrations, torch_internals
 from surefeed._base.errors import warn
 from surefeed._base.options import Options
-from surefeed._batches import planned
+from surefeed._batches import map_fetcher
 from surefeed._batches.spec import BatchResult, Reading
 from surefeed._batches.stream_fetcher import OtherOrder
-from surefeed._checkpoint.format import Resume
 from surefeed._config import LoaderConfig
-from surefeed._epoch import advice
+from surefeed._epoch import changes
 from surefeed._epoch.changes import ChangesWithinEpoch
-from surefeed._epoch.device.delivery import delivery_for
+from surefeed._epoch.device import delivery_for
 from surefeed._epoch.dispatch import Dispatcher
-from surefeed._epoch.loader_state import LoaderState
-from surefeed._epoch.opening import open_epoch
-from surefeed._epoch.readers import Readers
-from surefeed._epoch.schedule import PendingBatch
-from surefeed._epoch.skips import SkipBudget, StandIns
-from surefeed._epoch.tails import Tails
+from surefeed._epoch.loader_state import LoaderState, open_epoch
+from surefeed._epoch.schedule import PendingBatch, SkipBudget, StandIns, Tails
+from surefeed._epoch.sharing import Readers
 from surefeed._epoch.worker_group import Generators, KeptWorkers
 from surefeed._executors.protocol import StartMethod, open_batch
-from surefeed._introspection.objects import length_of
-from surefeed._order import samplers
-from surefeed._pickling import failures
+from surefeed._objects import pickler
+from surefeed._objects.parts import length_of
+from surefeed._position import samplers
+from surefeed._position.position import Resume
 
 OTHER_ORDER = (
     "The loader gives other samples than when the framework saved its checkpoint, so nothing is skipped in this epoch. "
@@ -79,7 +76,7 @@ class Epoch:
         state.position.note_running()
         self._agreement = state.agreement(config)
         self._ballot = self._agreement.begin() if self._agreement else 0
-        advice.at_start(config, state.notices)
+        changes.advise_at_start(config, state.notices)
         state.epochs.add(self)
         if self._dispatcher and self._dispatcher.has_workers:
             _with_workers.add(self)
@@ -153,7 +150,7 @@ class Epoch:
         is_for_gpu = gpu is not None and options == Options(device=options.device)
         if not is_for_gpu and cuda.runtime.chosen_device() is None:
             return False
-        return planned.needs_no_workers(spec, self._order.peek(), is_for_gpu=is_for_gpu)
+        return map_fetcher.needs_no_workers(spec, self._order.peek(), is_for_gpu=is_for_gpu)
 
     def _tails_to_join(self) -> Tails | None:
         """On several ranks, another number of batches than under torch could leave a collective unanswered."""
@@ -220,7 +217,7 @@ class Epoch:
                     if self._is_exiting:
                         self._refuse()
                 elif not (self._is_between_steps or dispatcher.is_whole):
-                    self._end(f"it failed with {failures.summarize(error):.200}")
+                    self._end(f"it failed with {pickler.summarize(error):.200}")
                 raise
             self._finish(dispatcher)
 
@@ -277,7 +274,7 @@ class Epoch:
         """Take note of all that came with a batch. Returns the error to raise in its place."""
         self._counters.add_extras(result)
         if result.error is not None:
-            return failures.revive(result.error, batch.worker)
+            return pickler.revive(result.error, batch.worker)
         if (result.skips or batch.skips) and not self._stand_ins.fills(batch):
             return self._skips.spend(batch, result)
         return None

@@ -11,12 +11,12 @@ from surefeed._base import integrations, system, torch_internals
 from surefeed._base.errors import FallbackWarning
 from surefeed._base.options import Options
 from surefeed._batches.stream_fetcher import OtherOrder
-from surefeed._checkpoint.format import Resume
 from surefeed._config import LoaderConfig
 from surefeed._epoch.epoch import OTHER_ORDER, Epoch
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._executors.protocol import StartMethod
-from surefeed._order import samplers
+from surefeed._position import samplers
+from surefeed._position.position import Resume
 
 
 def start_iterator(loader: Any, read: Callable[[Any], LoaderConfig], state: LoaderState) -> Any:

@@ -1,12 +1,21 @@
-"""Which worker gets the next batch, and which batch is handed out next. No I/O happens here."""
+"""Which batch each worker makes, which is handed out next, and which samples are left out. No I/O happens here."""
 
 import bisect
 import collections
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
 
-from surefeed._batches.spec import BatchRequest, BatchResult, Key, Skip, State
+from surefeed._base.errors import add_note, warn
+from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, JoinedTails, Key, Located, Skip, State, Tail
+from surefeed._config import LoaderConfig
+from surefeed._epoch.stats import Counters
+from surefeed._objects import pickler
+from surefeed._objects.pickler import Failure, summarize
+from surefeed._position.position import Position
+from surefeed._position.samplers import is_safe_to_read_ahead
+
+# Which worker gets the next batch, and which batch is handed out next. No I/O happens here.
 
 _numbers = itertools.count(1)
 _new: Any = tuple.__new__  # a NamedTuple's own constructor takes three times as long
@@ -174,3 +183,165 @@ class Schedule:
         for batch in batches:
             batch.is_sent = False
         return batches
+
+
+# How many batches each worker is given at a time. No I/O happens here.
+#
+# Two for each worker are too few when the loop waits although a worker could have worked: behind one slow batch, or
+# while the processes wake each other for batches that take well under a millisecond. Each worker is then given enough
+# batches to cover such a wait, within a budget of memory, and only where that can't show.
+
+_DEEPEST = 64
+# What the batches beyond `prefetch_factor` may take. Without `seed`, a job must stay about as small as under torch.
+_BUDGET_BYTES, _SEEDED_BUDGET_BYTES = 16 << 20, 256 << 20
+_MESSAGE_BYTES = 64 << 10  # the most that a batch takes outside its slabs
+_WAKING_SECONDS = 0.004  # what is covered for batches that travel in their messages
+_SHORTEST_BATCH_SECONDS = 0.00025
+_SLOW_SECONDS, _SLOW_FACTOR = 0.02, 3
+
+
+def may_deepen(config: LoaderConfig, shares_memory: bool) -> bool:
+    """Say whether nobody can tell that samples are loaded earlier than under torch.
+
+    After a `break`, the generators of persistent workers stand wherever their last batch left them.
+    """
+    leaves_no_trace = not config.persistent or config.options.seed is not None
+    is_free_to = not config.chose_prefetch and config.options.concurrency == 1 and not shares_memory
+    return is_free_to and leaves_no_trace and is_safe_to_read_ahead(config.index_sampler)
+
+
+class Prefetch:
+    """Lives as long as its loader, so that short epochs profit too."""
+
+    def __init__(self) -> None:
+        self._extra = 0
+        self.is_quick = False  # then keys are sent many at a time
+
+    def depth(self, config: LoaderConfig, delivered: int) -> int:
+        """It rises with the batches `delivered`, so that an epoch that is cut short has loaded little in vain."""
+        return config.prefetch_factor + min(self._extra, delivered // (2 * config.num_workers))
+
+    def note_wait(self, config: LoaderConfig, waited: float, awaited: BatchResult, later: BatchResult | None) -> None:
+        """The loop has waited for a batch. `later` is one whose worker had nothing more to do meanwhile."""
+        typical, is_seeded = later or awaited, config.options.seed is not None
+        usual = max(typical.fetch_seconds + typical.collate_seconds, _SHORTEST_BATCH_SECONDS)
+        self.is_quick = not typical.buffers and 2 * usual < _WAKING_SECONDS
+        cover = _WAKING_SECONDS if self.is_quick else 0.0
+        if later and waited > (_WAKING_SECONDS if is_seeded else max(_SLOW_SECONDS, _SLOW_FACTOR * usual)):
+            cover = self._extra * usual + 2 * waited
+        size = config.num_workers * (_MESSAGE_BYTES + sum(buffer.nbytes for buffer in typical.buffers))
+        room = (_SEEDED_BUDGET_BYTES if is_seeded else _BUDGET_BYTES) // size
+        self._extra = min(max(self._extra, round(cover / usual)), room, _DEEPEST)
+
+
+# Join the short batches at the ends of the workers' shares of a stream. No I/O happens here.
+
+
+class Tails:
+    """With a `length`, it makes the stream give `len(loader)` batches. Short batches are handed out as they are, as
+    under torch, for as long as the count can still come out right.
+
+    Without one, it only keeps an epoch from being empty because no worker's share fills a batch.
+    """
+
+    def __init__(self, length: int | None, batch_size: int, drop_last: bool) -> None:
+        self.length, self._batch_size, self._drop_last = length, batch_size, drop_last
+        # The places that len(loader) batches leave empty.
+        self._spare = 0 if drop_last or not length else -length % batch_size
+        self.wanted: Literal["", "first", "all"] = "all" if length else "first" if drop_last else ""
+        self._held: dict[int, Tail] = {}
+        self.cursors: dict[int, Cursor] = {}  # of the workers whose tails were held
+
+    def holds_back(self, worker: int, tail: Tail, cursor: Cursor, handed_out: Iterable[Cursor | None]) -> bool:
+        """Keep the tail for a later batch if it must be, and say so. `handed_out` has each worker's place."""
+        empty = sum(-each.samples % self._batch_size for each in handed_out if each and each.ended)
+        if empty + self._batch_size - tail.size <= self._spare:
+            return False
+        self._held[worker], self.cursors[worker] = tail, cursor
+        return True
+
+    def joined(self) -> list[JoinedTails]:
+        """Return the keys of the batches that the held tails make, and forget those."""
+        tails, size = tuple(tail for _, tail in sorted(self._held.items())), self._batch_size
+        self._held.clear()
+        total = sum(tail.size for tail in tails)
+        starts = range(0, total - size + 1 if self._drop_last else total, size)
+        return [JoinedTails(tails, start, min(start + size, total)) for start in starts]
+
+
+# Bad samples: count those that are left out, and find other samples for a batch that lost all of its own.
+
+_LAST_RESORTS = 16
+
+
+class SkipBudget:
+    """An epoch's `max_skipped_samples`."""
+
+    def __init__(self, limit: int, progress: Position, counters: Counters) -> None:
+        self._limit, self._progress, self._counters = limit, progress, counters
+
+    @property
+    def has_room(self) -> bool:
+        return self._progress.skipped < self._limit
+
+    def allows(self, sample: Located) -> bool:
+        return self.has_room or sample.identity in self._progress.skipped_samples
+
+    def spend(self, batch: PendingBatch, result: BatchResult) -> BaseException | None:
+        """Warn of each of a batch's bad samples, once an epoch. Returns the error to raise, if one is too many."""
+        skips, progress = sorted(batch.skips + result.skips, key=lambda skip: skip.place), self._progress
+        for skip in skips:
+            if not self.allows(skip.sample):
+                error = pickler.revive(skip.error, batch.worker)
+                add_note(
+                    error, f"max_skipped_samples={self._limit} is used up in this epoch. Raise it, or mend the data."
+                )
+                return error
+            if skip.sample.identity not in progress.skipped_samples:
+                cause = skip.error.summary if isinstance(skip.error, Failure) else summarize(skip.error)
+                progress.note_skipped(skip.sample.identity)
+                self._counters.add_skipped(skip.sample, cause)
+                warn(f"Skipped sample {skip.sample} ({progress.skipped} of at most {self._limit}). {cause}")
+        return None
+
+
+StandIn = tuple[Key, tuple[int, ...]]  # another batch's key, and the places in it to leave out
+
+
+class StandIns:
+    """Finds other samples for a batch that has lost all of its own, so that all ranks have as many batches."""
+
+    def __init__(self, config: LoaderConfig) -> None:
+        self._config = config
+        self._last_good: PendingBatch | None = None
+        self._untried: dict[int, Iterator[StandIn]] = {}  # by the number of the batch that was lost
+
+    def note_good(self, batch: PendingBatch) -> None:
+        self._last_good = batch
+
+    def fills(self, batch: PendingBatch) -> bool:
+        """Say whether the batch holds another's samples. Bad ones among those are counted in their own batch."""
+        return batch.number in self._untried
+
+    def next_for(self, batch: PendingBatch, later: Iterator[PendingBatch]) -> StandIn:
+        """Return the next key to try. `later` has the epoch's other batches."""
+        if batch.number not in self._untried:
+            self._untried[batch.number] = _stand_ins(batch.key, self._last_good, later, self._config)
+        return next(self._untried[batch.number])
+
+    def close(self) -> None:
+        self._untried.clear()
+
+
+def _stand_ins(
+    key: Key, last_good: PendingBatch | None, later: Iterator[PendingBatch], config: LoaderConfig
+) -> Iterator[StandIn]:
+    """Yield the last good batch, then later ones, and then the first indices, as after a resume at the last batch."""
+    if last_good and last_good.result:
+        yield last_good.sent_key, last_good.omit + tuple(skip.place for skip in last_good.result.skips)
+    yield from ((other.key, other.omit) for other in later)
+    if type(key) is list and all(type(index) is int for index in key):
+        size, length = len(key), len(config.spec.dataset)
+        for start in range(0, min(length - size + 1, _LAST_RESORTS * size), size):
+            yield list(range(start, start + size)), ()
+    raise RuntimeError("Every sample of this rank's epoch is bad, so there is none to fill a batch with.")

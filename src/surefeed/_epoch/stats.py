@@ -1,15 +1,228 @@
-"""What `DataLoader.stats` returns, and how that prints."""
+"""A loader's running totals, the verdict on them, and what `DataLoader.stats` returns."""
 
 import dataclasses
+import heapq
 import html
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from surefeed._base.system import megabytes
-from surefeed._epoch.counters import Counters
-from surefeed._epoch.verdict import Figures, Setup, judge
+from surefeed._batches.fetcher import SLOWEST_KEPT
+from surefeed._batches.spec import BatchResult, Located
 from surefeed._executors.protocol import StartMethod
+from surefeed._pictures import library
+
+# What limits a loop, by how much, and the one change that would help most. No I/O happens here.
+#
+# `benchmarks/verdicts.py` follows each piece of advice, and shows the loop faster. No other advice is given.
+
+_NEGLIGIBLE = 0.1  # of the loop's time
+_WORTH_A_WORKER_SECONDS = 0.0004  # for a batch; a cheaper one takes longer to send than to make
+_POOL_SHARE = 0.2  # of the samples' time, which other threads must have used
+_WORTH_A_CACHE_SECONDS = 0.0002  # for a sample
+
+
+@dataclasses.dataclass(frozen=True)
+class Figures:
+    """Counts and seconds over some time. Each has the meaning of the `Stats` field of the same name."""
+
+    samples: int = 0
+    batches: int = 0
+    seconds: float = 0.0
+    wait_seconds: float = 0.0
+    sampler_seconds: float = 0.0
+    start_seconds: float = 0.0
+    fetch_seconds: float = 0.0
+    blocked_seconds: float = 0.0
+    collate_seconds: float = 0.0
+    send_seconds: float = 0.0
+    copy_seconds: float = 0.0
+    pool_seconds: float = 0.0
+
+    def since(self, earlier: "Figures") -> "Figures":
+        return Figures(*(now - then for now, then in zip(vars(self).values(), vars(earlier).values())))
+
+    @property
+    def samples_per_second(self) -> float:
+        return self.samples / (self.seconds or math.inf)
+
+    @property
+    def wait_fraction(self) -> float:
+        return min(self.wait_seconds / (self.seconds or math.inf), 1.0)
+
+
+class Setup(NamedTuple):
+    workers: int = 0
+    cores: int = 1
+    concurrency: int = 1
+    is_persistent: bool = False
+    has_one_reader: bool = False
+    has_own_collation: bool = False
+    has_cache: bool = False
+
+
+class Verdict(NamedTuple):
+    limit: str  # such as "model", "sampler", "collation" or "cpu"; "" before any batch
+    text: str
+
+
+def _of_the_samples(figures: Figures, setup: Setup) -> tuple[str, str, str]:
+    """Return the limit, its cause in words, and any advice, where the loop waits for batches to be made."""
+    each, computing = 1000 / max(figures.samples, 1), figures.fetch_seconds - figures.blocked_seconds
+    joining = figures.collate_seconds + figures.send_seconds
+    more_workers = f"Set num_workers={setup.cores}" if max(setup.workers, 1) < setup.cores else ""
+    if setup.has_one_reader:
+        advice = "Have __iter__ take its share by get_worker_info(), or use surefeed.ShardStream"
+        return "reader", "the stream's single reader", advice
+    if figures.fetch_seconds + figures.collate_seconds < _WORTH_A_WORKER_SECONDS * figures.batches:
+        cause = f"the number of batches, at {1000 * figures.wait_seconds / figures.batches:.3g} ms each"
+        return "batches", cause, "Set num_workers=0, as these are cheaper to make than to send" if setup.workers else ""
+    if joining > figures.fetch_seconds:
+        cheaper = "Make collate_fn cheaper" if setup.has_own_collation else "Have each sample hold fewer arrays"
+        return "collation", f"collation, at {joining * each:.3g} ms a sample", more_workers or cheaper
+    has_pools = figures.pool_seconds > _POOL_SHARE * figures.fetch_seconds and setup.concurrency == 1
+    if has_pools and 2 * setup.workers > setup.cores > 1 and figures.pool_seconds > figures.blocked_seconds / 2:
+        cause = "a pool of threads in each worker, such as BLAS has, as the pools take each other's cores"
+        return "threads", cause, "Start Python with OMP_NUM_THREADS=1 and OPENBLAS_NUM_THREADS=1"
+    if figures.blocked_seconds > computing or setup.concurrency > 1:
+        cause = f"the samples' waiting, at {(figures.blocked_seconds or figures.fetch_seconds) * each:.3g} ms each"
+        advice = f"Set concurrency={8 * setup.concurrency} if the dataset is thread-safe"
+        return "waiting", cause, advice if setup.concurrency == 1 else more_workers
+    is_worth_a_cache = computing > _WORTH_A_CACHE_SECONDS * figures.samples and not setup.has_cache
+    advice = "Every core is in use, so keep what each epoch repeats with surefeed.cached" if is_worth_a_cache else ""
+    return "cpu", f"the samples' CPU time, at {computing * each:.3g} ms each", more_workers or advice
+
+
+def judge(figures: Figures, setup: Setup) -> Verdict:
+    if not figures.batches:
+        return Verdict("", "No batch has been handed out yet.")
+    if figures.wait_fraction < _NEGLIGIBLE:
+        share = f"{figures.wait_fraction:.0%}"
+        return Verdict(
+            "model", f"The loader is not the limit: the loop waits {share} of its time, and the model takes the rest."
+        )
+    own = {"sampler": figures.sampler_seconds, "start": figures.start_seconds, "copy": figures.copy_seconds}
+    own["samples"] = figures.wait_seconds - sum(own.values())
+    limit = max(own, key=own.__getitem__)
+    seconds = own[limit]
+    if limit == "sampler":
+        cause = f"the sampler, at {1000 * seconds / max(figures.samples, 1):.3g} ms an index"
+        advice = "It runs in the training process, so no worker helps: compute its indices in bulk, or in advance"
+    elif limit == "start":
+        cause = f"starting {'workers' if setup.workers else 'the epoch'}, at {seconds:.3g} s"
+        can_keep = setup.workers and not setup.is_persistent
+        advice = "Set persistent_workers=True" if can_keep else ""
+    elif limit == "copy":
+        cause = f"the copy to the device, at {1000 * seconds / figures.batches:.3g} ms a batch"
+        advice = ""
+    else:
+        limit, cause, advice = _of_the_samples(figures, setup)
+    text = f"The limit is {cause}, which costs {min(seconds / figures.seconds, 1):.0%} of the loop's time."
+    return Verdict(limit, f"{text} {advice}." if advice else text)
+
+
+# The running totals of a loader. The parts of an epoch report to them, and only their own methods change them.
+
+
+class Traced(NamedTuple):
+    worker: int
+    result: BatchResult
+    asked: float
+    given: float
+
+
+class Counters:
+    """Each total has the meaning of the `Stats` field of the same name."""
+
+    def __init__(self, *, keeps_trace: bool = False) -> None:
+        self.samples = self.batches = self.batches_left = 0
+        self.restarts = self.retries = self.sample_timeouts = self.skipped_samples = 0
+        self.seconds = self.wait_seconds = self.sampler_seconds = self.start_seconds = self.copy_seconds = 0.0
+        self.fetch_seconds = self.blocked_seconds = self.collate_seconds = self.send_seconds = 0.0
+        self.pool_seconds = 0.0
+        self.num_workers = 0
+        self.has_one_reader = False
+        self.plan = ""
+        self.errors: dict[Located, str] = {}  # of skipped samples
+        self.slowest: dict[str, float] = {}
+        self.trace: list[Traced] | None = [] if keeps_trace else None  # it has an entry for each batch
+        self._at_start = Figures()  # the totals when the latest epoch began
+        self._previous = Figures()  # those of the epoch before it alone
+
+    def totals(self) -> Figures:
+        return Figures(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Figures)})
+
+    def latest(self) -> Figures:
+        """Return the figures of the latest epoch that has handed out a batch."""
+        figures = self.totals().since(self._at_start)
+        return figures if figures.batches else self._previous
+
+    # What the epoch reports.
+
+    def begin_epoch(self) -> None:
+        self._previous, self._at_start = self.latest(), self.totals()
+
+    def add_opening(self, seconds: float) -> None:
+        """The loop has waited this long in `iter()`."""
+        self.seconds += seconds
+        self.wait_seconds += seconds
+
+    def add_start(self, seconds: float) -> None:
+        """An epoch has waited this long before work on its first batch began, its sampler's time included."""
+        sampling = self.sampler_seconds - self._at_start.sampler_seconds
+        self.start_seconds += max(0.0, seconds - sampling)
+
+    def add_batch(self, worker: int, result: BatchResult, since: float, asked: float, now: float) -> None:
+        """A batch is handed out. Time has been counted up to `since`."""
+        self.samples += result.count
+        self.batches += 1
+        self.wait_seconds += now - asked
+        self.seconds += now - since
+        self.fetch_seconds += result.fetch_seconds
+        self.collate_seconds += result.collate_seconds
+        self.send_seconds += result.send_seconds
+        if self.trace is not None:
+            self.trace.append(Traced(worker, result, asked, now))
+
+    def add_extras(self, result: BatchResult) -> None:
+        """Count what only some results have, whether or not their batches are handed out."""
+        self.retries += result.retries
+        self.blocked_seconds += result.blocked_seconds
+        self.pool_seconds += result.pool_seconds
+        if result.plan:
+            self.plan = result.plan
+            library.note_summary(result.plan)
+        if result.slow:
+            merged = self.slowest | {name: max(seconds, self.slowest.get(name, 0)) for seconds, name in result.slow}
+            self.slowest = dict(heapq.nlargest(SLOWEST_KEPT, merged.items(), key=lambda item: item[1]))
+
+    def add_copy(self, seconds: float) -> None:
+        self.copy_seconds += seconds
+
+    def add_skipped(self, sample: Located, error: str) -> None:
+        self.skipped_samples += 1
+        self.errors[sample] = error
+
+    def add_left(self, batches: int) -> None:
+        self.batches_left += batches
+
+    # What the dispatcher reports.
+
+    def add_sampling(self, seconds: float) -> None:
+        self.sampler_seconds += seconds
+
+    def add_faults(self, restarts: int, timeouts: int, retries: int) -> None:
+        self.restarts += restarts
+        self.sample_timeouts += timeouts
+        self.retries += retries
+
+    def note_workers(self, count: int, *, has_one_reader: bool = False) -> None:
+        self.num_workers, self.has_one_reader = count, has_one_reader
+
+
+# What `DataLoader.stats` returns, and how that prints.
 
 _ONE_READER = (
     ". The stream has only one reader, because every worker gave the same samples. To get more, have __iter__ "

@@ -8,17 +8,17 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from surefeed._batches import format_3, seeds
+from surefeed._base import seeds
+from surefeed._batches import stream
 from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, EpochConfig, Reading
 from surefeed._config import LoaderConfig
-from surefeed._executors.ladder import Ladder, OneKey
+from surefeed._executors.ladder import Ladder, OneKey, StartState
 from surefeed._executors.protocol import Executor, Fault, Leftovers, Rung, Usage
-from surefeed._executors.stall_timer import StallTimer
-from surefeed._executors.start_method import StartState
-from surefeed._order.order import Order
-from surefeed._photos import library
+from surefeed._executors.watch import StallTimer
+from surefeed._pictures import library
+from surefeed._position.order import Order
 from surefeed._transport.messages import DigestEvery
-from surefeed._worker import generator_log
+from surefeed._worker import seeding
 
 Generators = dict[int, bytes | None]  # by worker, the states in which it has left its random generators
 
@@ -42,7 +42,7 @@ class KeptWorkers(NamedTuple):
 
 
 def _for_next_epoch(generators: Generators) -> Generators:
-    return {worker: saved and generator_log.for_next_epoch(saved) for worker, saved in generators.items()}
+    return {worker: saved and seeding.for_next_epoch(saved) for worker, saved in generators.items()}
 
 
 class _Place:
@@ -198,7 +198,7 @@ class WorkerGroup:
     def try_other_start(self, worker: int) -> bool:
         """A replay from a state of format 3 has given other samples. Returns False if no other start is left to try."""
         place = self._places[worker]
-        if not place.cursor or not place.cursor.has_old_check or place.old_start + 1 == len(format_3.STARTS):
+        if not place.cursor or not place.cursor.has_old_check or place.old_start + 1 == len(stream.STARTS):
             return False
         place.old_start, place.has_produced = place.old_start + 1, False
         return True

@@ -7,16 +7,13 @@ import queue
 import threading
 import traceback
 
-from surefeed._base import torch_internals
-from surefeed._batches import seeds
-from surefeed._batches.concurrent_fetch import ConcurrentFetcher
-from surefeed._batches.kinds import concurrent_for, fetcher_for
+from surefeed._base import seeds, torch_internals
+from surefeed._batches.concurrent_fetch import ConcurrentFetcher, concurrent_for, fetcher_for
 from surefeed._batches.spec import BatchRequest, BatchResult, DatasetSpec, EpochConfig
 from surefeed._batches.status import Stage, WorkerStatus
-from surefeed._executors.handle import Report
-from surefeed._executors.protocol import Event, Fault, Leftovers, Usage
+from surefeed._executors.protocol import Event, Fault, Leftovers, Report, Usage
 from surefeed._transport.messages import Answer, DigestEvery
-from surefeed._worker.lost_threads import frames_of_other_threads
+from surefeed._worker.inheritance import frames_of_other_threads
 
 
 class InProcessExecutor:

@@ -1,44 +1,128 @@
-"""The rungs on which one copy of a dataset can be loaded, and the executor for each.
-
-    fork ──▶ a new fork ──▶ fresh workers ──▶ the training process
-
-The ladder starts executors and keeps what they are started from. When to climb is decided in `_epoch.faults`.
-Every rung but the last sees the dataset as it was when the ladder was made.
-"""
+"""How a loader's workers start. `choose` decides, with no I/O, and the `Ladder` makes the executor."""
 
 import contextlib
 import io
 import logging
 import math
+import sys
 from collections.abc import Callable, Iterator
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 
 from surefeed._base import system
-from surefeed._base.errors import FallbackWarning, warn
+from surefeed._base.errors import FallbackWarning, Notices, warn
 from surefeed._batches.spec import DatasetSpec, Key
-from surefeed._executors import evidence, fresh_check
+from surefeed._executors import evidence, fresh
 from surefeed._executors.evidence import Evidence
-from surefeed._executors.handle import Launcher
+from surefeed._executors.fresh import FreshLauncher, PackedHere, PackedInFork, PackerFailed, Shipment, ShippingLauncher
 from surefeed._executors.in_process import InProcessExecutor
-from surefeed._executors.local.forked import ForkLauncher
-from surefeed._executors.local.fresh import FreshLauncher
-from surefeed._executors.local.packed_in_fork import PackedInFork, PackerFailed
-from surefeed._executors.pool import naming_the_limit
-from surefeed._executors.protocol import Executor, Rung, StartMethod
-from surefeed._executors.shipped import PackedHere, Shipment, ShippingLauncher
-from surefeed._executors.stall_timer import StallTimer
-from surefeed._executors.start_method import StartState, WorkerOptions, choose
-from surefeed._executors.watch import Guarding
-from surefeed._executors.workers import WorkerExecutor
-from surefeed._shipping.process import logs
-from surefeed._shipping.steps import CannotShip
-from surefeed._worker import shared_objects
+from surefeed._executors.local import ForkLauncher
+from surefeed._executors.protocol import Executor, Fault, Launcher, Rung, StartMethod
+from surefeed._executors.ray_cluster import IdleActors, RayCluster
+from surefeed._executors.server import server
+from surefeed._executors.watch import Guarding, StallTimer
+from surefeed._executors.workers import WorkerExecutor, naming_the_limit
+from surefeed._fresh import settings
+from surefeed._fresh.steps import CannotShip
+from surefeed._objects import origins, reach
+from surefeed._objects.parts import attributes_of
+from surefeed._worker import stream_reader
+
+# On which rung a loader's workers start. `choose` decides, with no I/O, and the `Ladder` acts on it.
+
+_log = logging.getLogger("surefeed")
+
+
+class WorkerOptions(NamedTuple):
+    num_workers: int
+    context: str | None  # the name of `multiprocessing_context`
+    cluster: RayCluster | None
+
+
+class StartState:
+    """What a loader learns about its workers, and keeps for its later epochs."""
+
+    def __init__(self, notices: Notices) -> None:
+        self.method = StartMethod("none", "no epoch has started")
+        self.learnt: StartMethod | None = None  # once found necessary, it holds for every epoch
+        self.unshippable: CannotShip | None = None
+        self.is_checked = False  # fresh workers have been compared with the training process
+        self.own_errors: set[str] = set()  # kinds that are known not to be the fork's doing
+        self.stall_factor = 1  # it grows with each stall that proves to be the sample's own
+        self.idle_actors = IdleActors()
+        self.notices = notices
+
+    def start_as(self, method: StartMethod) -> None:
+        """This holds for one epoch."""
+        _log.debug("Workers start as %r: %s", *method)
+        self.method = method
+
+    def learn(self, method: StartMethod) -> None:
+        """This holds for every epoch from now on."""
+        self.method = self.learnt = method
+
+    def note_checked(self) -> None:
+        self.is_checked = True
+
+    def note_unshippable(self, refusal: CannotShip) -> None:
+        """A copy is remembered, as the refusal's traceback would keep the packed dataset."""
+        _log.debug("The dataset can't go to fresh workers: %s", refusal)
+        self.unshippable = CannotShip(str(refusal), refusal.needs_this_process)
+
+    def note_own(self, fault: Fault) -> None:
+        """Fresh workers have had this fault too, so it is no reason to leave forks again."""
+        self.own_errors.add(fault.detail)
+        if fault.kind == "stalled":
+            self.stall_factor *= 3
+
+    def fall_back(self, reason: str) -> None:
+        text = f"{reason[:1].upper()}{reason[1:]}" if reason.startswith(("the ", "a ")) else reason
+        warn(f"{text}. Loading in the training process instead, with no workers.", FallbackWarning)
+        self.learn(StartMethod("none", reason))
+
+
+def choose(options: WorkerOptions, learnt: StartMethod | None, found: Evidence, can: system.Abilities) -> StartMethod:
+    """`learnt` is what earlier epochs have shown to be necessary."""
+    if not options.num_workers:
+        return StartMethod("none", "num_workers=0")
+    if options.cluster:
+        return StartMethod("ray", "cluster was given")
+    if options.context == "fork":
+        return StartMethod("fork", 'multiprocessing_context="fork"')
+    if learnt:
+        return learnt
+    if found.for_none:
+        return StartMethod("none", found.for_none)
+    if options.context:
+        return StartMethod("fresh", f'multiprocessing_context="{options.context}"')
+    if not can.safe_fork:
+        return StartMethod("fresh", "a fork is not safe on this system")
+    if found.for_fresh:
+        return StartMethod("fresh", found.for_fresh)
+    return StartMethod("fork", "nothing speaks against a fork")
+
+
+def warm_up(spec: DatasetSpec, options: WorkerOptions) -> None:
+    """If workers will be fresh, start the server in the background, on the libraries that the dataset plainly holds."""
+    can = system.abilities()
+    found = Evidence(evidence.crashes_in_fork(reach.near(spec.roots())) if options.num_workers else None)
+    if can.passes_descriptors and choose(options, None, found, can).name in ("fresh", "ray"):
+        things = [spec.dataset, *list(attributes_of(spec.dataset).values())[:100]]
+        names = {type(thing).__module__ for thing in things}
+        with contextlib.suppress(OSError):  # the first epoch will say what is wrong
+            server.prepare(sorted(name for name in names if name in sys.modules and not origins.is_own_name(name)))
+
+
+# The rungs on which one copy of a dataset can be loaded, and the executor for each.
+#
+#     fork ──▶ a new fork ──▶ fresh workers ──▶ the training process
+#
+# The ladder starts executors and keeps what they are started from. When to climb is decided in `_epoch.faults`. Every
+# rung but the last sees the dataset as it was when the ladder was made.
 
 _RUNGS = {"fork": Rung.FORK, "fresh": Rung.FRESH, "ray": Rung.FRESH, "none": Rung.HERE}
 _STALL_SECONDS = 5.0
-_log = logging.getLogger("surefeed")
 
 # Gives a key whose batch has one sample, by which fresh workers are checked, or None if the epoch is empty.
 OneKey = Callable[[], Key | None]
@@ -78,7 +162,7 @@ class Ladder:
 
     def held_lock(self) -> str | None:
         """Return the path of a lock of the dataset's that an ended worker may have taken with it."""
-        return shared_objects.held_lock(self._spec.reached)
+        return stream_reader.held_lock(self._spec.reached)
 
     def for_planned_rows(self) -> Executor:
         """Return the executor for an epoch that needs no workers."""
@@ -115,10 +199,10 @@ class Ladder:
             warn(f"You asked for {context!r}, but {text}: {self.refusal}. {advice}", FallbackWarning)
         state.learn(StartMethod("fork", f"the dataset can't be shipped: {self.refusal}"))
 
-    def _own_handlers(self) -> list[logs.PlacedHandler]:
+    def _own_handlers(self) -> list[settings.PlacedHandler]:
         """Return the log handlers that the dataset holds, or whose stream it does."""
         held = {id(thing) for _, thing in self._spec.reached.objects}
-        return logs.handlers_where(lambda handler: id(handler) in held or _writes_to_memory(handler, held))
+        return settings.handlers_where(lambda handler: id(handler) in held or _writes_to_memory(handler, held))
 
     def open(self, rung: Rung, width: int, one_key: OneKey, *, may_be_stuck: bool = False) -> Executor:
         """Start workers on a rung. Those of any other have ended. Raises CannotShip."""
@@ -169,7 +253,7 @@ class Ladder:
         if self._fresh is None and options.num_workers > 1 and (pipe := evidence.answering_pipe(self._spec)):
             raise CannotShip(f"{pipe} is a pipe, from which each worker would take the others' answers", True)
         if self._fresh is None and options.cluster:
-            from surefeed._executors.ray.launcher import RayLauncher
+            from surefeed._executors.ray_launcher import RayLauncher
 
             width = options.num_workers
             self._fresh = RayLauncher(options.cluster, state.idle_actors, self._spec, width, state.notices, waiting)
@@ -200,11 +284,11 @@ class Ladder:
     def _check(self, launcher: ShippingLauncher, key: Key) -> None:
         """Raise CannotShip if a fresh worker gives another sample than the training process."""
         is_local = isinstance(launcher, FreshLauncher)
-        found = is_local and fresh_check.difference(self._spec, cast(Launcher, launcher), key, self._timer)
+        found = is_local and fresh.first_difference(self._spec, cast(Launcher, launcher), key, self._timer)
         if not is_local or (found and self._forks):  # the loop may have changed the dataset since the epoch's start
             now = FreshLauncher(self._packed(as_at_start=False), 1, self._state.notices)
             with contextlib.closing(now):
-                found = fresh_check.difference(self._spec, now, key, self._timer)
+                found = fresh.first_difference(self._spec, now, key, self._timer)
         if found:
             raise CannotShip(
                 f"in a fresh process its first sample {found}, so it depends on something that does not travel, such "

@@ -11,13 +11,12 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from surefeed._base import forking, memory, system
-from surefeed._executors.handle import Waiting
-from surefeed._shipping.process.libraries import Baseline
-from surefeed._transport import record
-from surefeed._transport.channel import Channel
-from surefeed._transport.messages import Import, Imported, Launch
-from surefeed._worker import process, signals
+from surefeed._base import memory, processes, system
+from surefeed._batches import status
+from surefeed._executors.protocol import Waiting
+from surefeed._fresh.libraries import Baseline
+from surefeed._transport.messages import Channel, Import, Imported, Launch
+from surefeed._worker import process
 
 # Each worker is single-threaded in these, as it is in torch, unless the user has set them.
 SINGLE_THREADED = dict.fromkeys(
@@ -41,9 +40,9 @@ class _Process:
         self.string_hash: int | None = None
         self.control, theirs = Channel.pair()
         lifeline, self._lifeline = memory.pipe()
-        self.record = record.new_record()
+        self.record = status.new_record()
         passed = theirs.fileno(), lifeline.fd, self.record.fd
-        with signals.signals_held():
+        with process.signals_held():
             self.child = subprocess.Popen(
                 process.command("serve", *passed),
                 pass_fds=passed,
@@ -71,7 +70,7 @@ class _Process:
         return any(name in self.environment_read or _READ_AT_IMPORT.match(name) for name in changed)
 
     def stack(self) -> str:
-        return record.request_stack(self.child.pid, self.record.fd)
+        return status.request_stack(self.child.pid, self.record.fd)
 
     def end(self) -> None:
         self.control.close()
@@ -88,7 +87,7 @@ def _environment() -> dict[str, str]:
 class Server:
     def __init__(self) -> None:
         self.abandon()
-        forking.abandon_in_child(self)
+        processes.abandon_in_child(self)
         seed = os.environ.get("PYTHONHASHSEED", "")
         # Every worker shares one hash secret, replacements too.
         self.hash_seed = seed if seed.isdigit() else system.new_hash_seed()
@@ -154,7 +153,7 @@ class Server:
                     raise
                 if fault is None:
                     return
-                complaint = record.read_text(current.record.fd)
+                complaint = status.read_text(current.record.fd)
                 self._retire()
                 if fault and fault not in _FIRST_IMPORTS:
                     self._unsafe.add(fault.partition(".")[0])

@@ -1,7 +1,7 @@
-"""One file for each outside library, and the table through which the core finds them.
+"""One class for each outside library, and the table through which the core finds them.
 
-To support a library, add a row. If it needs code, add a file whose `Support` overrides methods of
-`surefeed._base.integrations.Integration`. A file is imported only after its library has been.
+To support a library, add a row. If it needs code, add a class that overrides methods of
+`surefeed._base.integrations.Integration`. A file is imported only after one of its libraries has been.
 """
 
 import functools
@@ -12,46 +12,46 @@ from surefeed._base.integrations import Integration, Library
 
 
 @functools.cache
-def _file(name: str) -> Callable[[], Integration]:
-    """Return a function that imports one of this package's files, and gives its one `Support`."""
-    return functools.cache(lambda: importlib.import_module(f"{__name__}.{name}").Support())
+def _support(file: str, name: str) -> Callable[[], Integration]:
+    """Return a function that imports one of this package's files, and gives one instance of a class in it."""
+    return functools.cache(lambda: getattr(importlib.import_module(f"{__name__}.{file}"), name)())
 
 
 _NEVER_OWN = Library(never_own=True)
 
 TABLE = {
-    "absl": Library(_file("absl")),
-    "accelerate": Library(_file("accelerate")),
-    "albumentations": Library(_file("albumentations")),
-    "cv2": Library(_file("opencv")),
-    "dask": Library(_file("dask")),
-    "datasets": Library(_file("datasets"), never_own=True),
-    "duckdb": Library(_file("duckdb")),
-    "fsspec": Library(_file("fsspec")),
-    "gin": Library(_file("gin")),
-    "h5py": Library(_file("h5py")),
-    "lightning": Library(_file("lightning"), never_own=True),
-    "lmdb": Library(_file("lmdb")),
-    "matplotlib": Library(_file("matplotlib")),
-    "monai": Library(_file("monai"), never_own=True),
-    "mpmath": Library(_file("mpmath")),
-    "netCDF4": Library(_file("netcdf4")),
-    "numba": Library(_file("numba")),
-    "numcodecs": Library(_file("zarr")),
-    "pandas": Library(_file("pandas"), never_own=True),
-    "PIL": Library(_file("pillow"), never_own=True),
-    "pytorch_lightning": Library(_file("lightning"), never_own=True),
-    "rdkit": Library(_file("rdkit")),
-    "scipy": Library(_file("scipy"), never_own=True),
-    "sklearn": Library(_file("sklearn")),
-    "tensorstore": Library(_file("tensorstore"), crashes_in_fork=True),
-    "timm": Library(_file("timm")),
-    "tokenizers": Library(_file("tokenizers")),
+    "absl": Library(_support("others", "AbslSupport")),
+    "accelerate": Library(_support("frameworks", "AccelerateSupport")),
+    "albumentations": Library(_support("others", "AlbumentationsSupport")),
+    "cv2": Library(_support("others", "OpenCVSupport")),
+    "dask": Library(_support("storage", "DaskSupport")),
+    "datasets": Library(_support("datasets", "DatasetsSupport"), never_own=True),
+    "duckdb": Library(_support("storage", "DuckDBSupport")),
+    "fsspec": Library(_support("storage", "FsspecSupport")),
+    "gin": Library(_support("others", "GinSupport")),
+    "h5py": Library(_support("storage", "H5pySupport")),
+    "lightning": Library(_support("frameworks", "LightningSupport"), never_own=True),
+    "lmdb": Library(_support("storage", "LmdbSupport")),
+    "matplotlib": Library(_support("others", "MatplotlibSupport")),
+    "monai": Library(_support("others", "MonaiSupport"), never_own=True),
+    "mpmath": Library(_support("others", "MpmathSupport")),
+    "netCDF4": Library(_support("storage", "NetCDF4Support")),
+    "numba": Library(_support("others", "NumbaSupport")),
+    "numcodecs": Library(_support("storage", "ZarrSupport")),
+    "pandas": Library(_support("pandas", "PandasSupport"), never_own=True),
+    "PIL": Library(_support("pictures", "PillowSupport"), never_own=True),
+    "pytorch_lightning": Library(_support("frameworks", "LightningSupport"), never_own=True),
+    "rdkit": Library(_support("others", "RDKitSupport")),
+    "scipy": Library(_support("others", "SciPySupport"), never_own=True),
+    "sklearn": Library(_support("others", "SklearnSupport")),
+    "tensorstore": Library(_support("storage", "TensorStoreSupport"), crashes_in_fork=True),
+    "timm": Library(_support("pictures", "TimmSupport")),
+    "tokenizers": Library(_support("transformers", "TokenizersSupport")),
     "torch_geometric": _NEVER_OWN,
     "torchaudio": _NEVER_OWN,
-    "torchdata": Library(_file("torchdata")),
-    "torchvision": Library(_file("torchvision"), never_own=True),
-    "transformers": Library(_file("transformers"), never_own=True),
-    "xarray": Library(_file("xarray")),
-    "zarr": Library(_file("zarr")),
+    "torchdata": Library(_support("others", "TorchdataSupport")),
+    "torchvision": Library(_support("pictures", "TorchvisionSupport"), never_own=True),
+    "transformers": Library(_support("transformers", "TransformersSupport"), never_own=True),
+    "xarray": Library(_support("storage", "XarraySupport")),
+    "zarr": Library(_support("storage", "ZarrSupport")),
 }

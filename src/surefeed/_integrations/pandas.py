@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefeed._base.integrations import Integration, is_instance
-from surefeed._fastpath import gather, graph, table
-from surefeed._fastpath.graph import Batched, Node, Unbatched
-from surefeed._fastpath.run import Run
+from surefeed._plans import graph, indexing
+from surefeed._plans.graph import Batched, Node, Unbatched
+from surefeed._plans.run import Run
 
 
 class _Rows(NamedTuple):
@@ -35,7 +35,7 @@ def _layout(frame: Any) -> list[Any]:
 
 def _positions(pandas_object: Any, keys: Any, *, by_label: bool) -> np.ndarray:
     if not by_label:
-        return gather.within(keys, len(pandas_object))
+        return indexing.within(keys, len(pandas_object))
     index, keys = pandas_object.index, np.asarray(keys)
     if is_instance(index, "pandas", "RangeIndex") and index.step == 1:
         found = keys.astype(np.int64) - index.start
@@ -65,7 +65,7 @@ def _keeps_cell(dtype: Any, node: Node) -> bool:
 def _of_table(node: Node, source: Node, key: Any, *, by_label: bool) -> Batched | None:
     """Index a frame or a series that all samples share."""
     real, (row, *rest) = source.example, graph.items_of(key) or (key,)
-    if not gather.is_position(row) or not isinstance(row.example, (int, np.integer)) or real.index.nlevels > 1:
+    if not indexing.is_position(row) or not isinstance(row.example, (int, np.integer)) or real.index.nlevels > 1:
         return None
     if real.ndim == 1:
 
@@ -184,22 +184,24 @@ def _values(node: Node) -> Batched | None:
 
 
 _BOTH, _INDEXERS = "DataFrame Series", "_LocIndexer _iLocIndexer _AtIndexer _iAtIndexer"
-table.methods("pandas", _BOTH, "__getitem__ __getattr__", _indexing)
-table.methods("pandas", "Series", "drop", _indexing)
-table.methods("pandas.core.indexing", _INDEXERS, "__getitem__", _by_indexer)
-table.methods("pandas", _BOTH, "loc iloc at iat shape index name columns", is_attribute=True)
-table.methods("pandas", _BOTH, "values", _values, is_attribute=True)
-table.methods("pandas", _BOTH, "to_numpy", _values)
-table.methods("pandas", "DataFrame", "drop")
-table.methods(
+graph.list_methods("pandas", _BOTH, "__getitem__ __getattr__", _indexing)
+graph.list_methods("pandas", "Series", "drop", _indexing)
+graph.list_methods("pandas.core.indexing", _INDEXERS, "__getitem__", _by_indexer)
+graph.list_methods("pandas", _BOTH, "loc iloc at iat shape index name columns", is_attribute=True)
+graph.list_methods("pandas", _BOTH, "values", _values, is_attribute=True)
+graph.list_methods("pandas", _BOTH, "to_numpy", _values)
+graph.list_methods("pandas", "DataFrame", "drop")
+graph.list_methods(
     "pandas",
     _BOTH,
     "__len__ astype between copy fillna get head isin item max mean min reset_index sort_values std sum tail to_dict "
     "to_list tolist unique",
 )
-table.methods("pandas", "Index RangeIndex", "__getitem__ __len__ tolist")
-table.methods("pandas.arrays", "ArrowStringArray StringArray ArrowExtensionArray Categorical", "__getitem__ __len__")
+graph.list_methods("pandas", "Index RangeIndex", "__getitem__ __len__ tolist")
+graph.list_methods(
+    "pandas.arrays", "ArrowStringArray StringArray ArrowExtensionArray Categorical", "__getitem__ __len__"
+)
 
 
-class Support(Integration):
+class PandasSupport(Integration):
     """All that it has to say stands in the table."""

@@ -1,20 +1,21 @@
 """Transformers, for the fast path: a fast tokenizer is called once a batch, and its collators work on columns."""
 
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
-from surefeed._base.integrations import Integration, is_instance
-from surefeed._fastpath import collation, columns, graph, table
-from surefeed._fastpath.graph import Batched, Node, Unbatched, Whole
-from surefeed._fastpath.run import Run
-from surefeed._fastpath.symbols import Method, Symbol
-from surefeed._fastpath.table import Entry
+from surefeed._base.integrations import Handle, Integration, is_instance
+from surefeed._fresh.steps import Packing
+from surefeed._plans import collation, graph
+from surefeed._plans.graph import Batched, Entry, Node, Unbatched, Whole
+from surefeed._plans.run import Run
+from surefeed._plans.symbols import Method, Symbol
 
 if TYPE_CHECKING:
-    from surefeed._fastpath.tracer import Trace
+    from surefeed._plans.tracer import Trace
 
 _BASE, _COLLATORS = "transformers.tokenization_utils_base", "transformers.data.data_collator"
 _FIELDS = {
@@ -45,12 +46,12 @@ class _Encoded(NamedTuple):
 def _field(encoded: Any, name: str, example: Any) -> Any:
     if type(encoded) is not _Encoded:
         raise Unbatched
-    ragged = columns.ragged_of([getattr(each, _FIELDS[name]) for each in encoded.encodings])
+    ragged = graph.ragged_of([getattr(each, _FIELDS[name]) for each in encoded.encodings])
     if type(example) is list:
         return ragged
-    rows = columns.regular(ragged, example[0])
-    if type(rows) is columns.Ragged:
-        return [row[None] for row in columns.unstacked(rows, example[0])]
+    rows = graph.regular(ragged, example[0])
+    if type(rows) is graph.Ragged:
+        return [row[None] for row in graph.unstacked(rows, example[0])]
     return rows[:, None]
 
 
@@ -147,10 +148,10 @@ def _fields_of_batch(node: Node) -> dict[str, Node] | None:
 def _stacked(run: Run, column: Any, model: torch.Tensor) -> torch.Tensor:
     """Return a field whose samples are alike. A conversion is made only where it is the collator's too."""
     if type(column) is list and type(column[0]) is list and model.ndim == 2 and model.dtype is torch.int64:
-        column = columns.ragged_of(column)
-    if type(column) is columns.Ragged and len(set(column.lengths)) == 1 and column.lengths[0]:
+        column = graph.ragged_of(column)
+    if type(column) is graph.Ragged and len(set(column.lengths)) == 1 and column.lengths[0]:
         column = column.values.reshape(run.count, -1)
-    if not isinstance(column, columns.ARRAYS):
+    if not isinstance(column, graph.ARRAYS):
         raise Unbatched
     tensor = torch.as_tensor(column)
     if tensor.dtype != model.dtype and (tensor.dtype, model.dtype) != (torch.float64, torch.float32):
@@ -182,7 +183,7 @@ def _padding_rule(collator: Any, node: Node) -> Batched | None:
             raise Unbatched
         fills = {"input_ids": tokenizer.pad_token_id, "token_type_ids": tokenizer.pad_token_type_id}
         fills |= {"attention_mask": 0, "special_tokens_mask": 1}
-        found = {name: columns.ragged_of(column) if name in fills else column for name, column in zip(models, given)}
+        found = {name: graph.ragged_of(column) if name in fills else column for name, column in zip(models, given)}
         lengths, step = found["input_ids"].lengths, collator.pad_to_multiple_of or 1
         width, is_left = -(-max(lengths) // step) * step, tokenizer.padding_side == "left"
         for name, column in found.items():
@@ -190,24 +191,26 @@ def _padding_rule(collator: Any, node: Node) -> Batched | None:
                 if column.lengths != lengths or 0 in lengths:
                     raise Unbatched
                 wide = column._replace(values=column.values.astype(np.int64, copy=False))
-                column = columns.padded(wide, width, fills[name], is_left=is_left)
+                column = graph.padded(wide, width, fills[name], is_left=is_left)
             found[name] = _stacked(run, column, models[name])
         return kind(found)
 
     return Batched(compute, tuple(fields[name] for name in models), takes_any=True)
 
 
-table.methods(_BASE, "BatchEncoding", "__getitem__ __getattr__", _field_rule)
-table.methods(_BASE, "BatchEncoding", "__len__ get")
-table.methods(_BASE, "BatchEncoding", "pop update", writes=True)
-table.functions(_COLLATORS, "default_data_collator torch_default_data_collator", _default_rule, rule_takes_whole=True)
+graph.list_methods(_BASE, "BatchEncoding", "__getitem__ __getattr__", _field_rule)
+graph.list_methods(_BASE, "BatchEncoding", "__len__ get")
+graph.list_methods(_BASE, "BatchEncoding", "pop update", writes=True)
+graph.list_functions(
+    _COLLATORS, "default_data_collator torch_default_data_collator", _default_rule, rule_takes_whole=True
+)
 
 
-class Support(Integration):
+class TransformersSupport(Integration):
     def symbol_for(self, trace: Any, thing: Any) -> Any:
         if is_instance(thing, _BASE, "PreTrainedTokenizerBase") and thing.is_fast:
             return _Tokenizer(trace, thing)
-        collators = vars(sys.modules.get(_COLLATORS, Support))
+        collators = vars(sys.modules.get(_COLLATORS, TransformersSupport))
         if (
             type(thing) is collators.get("DefaultDataCollator")
             and trace.guards.same(getattr, thing, "return_tensors") == "pt"
@@ -221,3 +224,21 @@ class Support(Integration):
         if not trace.guards.same(getattr, type(thing), "__call__").__code__.co_filename.endswith("data_collator.py"):
             return None
         return Method(trace, lambda samples: trace.call_as(type(thing).__name__, thing, entry, samples))
+
+
+# Hugging Face's tokenizers: a setting that their pickle drops.
+
+
+class TokenizersSupport(Integration):
+    def handles(self) -> Iterable[Handle]:
+        return [("tokenizers", "Tokenizer", _tokenizer)]
+
+
+def _tokenizer(tokenizer: Any, _: Packing) -> Any:
+    maker, arguments, state = tokenizer.__reduce_ex__(5)[:3]
+    return maker, arguments, (state, tokenizer.encode_special_tokens), None, None, _fill_tokenizer
+
+
+def _fill_tokenizer(tokenizer: Any, state: tuple[Any, bool]) -> None:
+    tokenizer.__setstate__(state[0])
+    tokenizer.encode_special_tokens = state[1]

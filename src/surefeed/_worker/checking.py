@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from surefeed._base import torch_internals, worker_context
-from surefeed._base.generator_states import GENERATORS
+from surefeed._base import processes, torch_internals
 from surefeed._base.options import Options
+from surefeed._base.seeds import GENERATORS
 from surefeed._batches import samples
-from surefeed._batches.kinds import fetcher_for
+from surefeed._batches.concurrent_fetch import fetcher_for
 from surefeed._batches.spec import BatchRequest, DatasetSpec, EpochConfig, Key
 from surefeed._batches.status import WorkerStatus
-from surefeed._introspection import reach
-from surefeed._introspection.objects import is_atom
-from surefeed._introspection.snapshot import Snapshot
+from surefeed._objects import reach
+from surefeed._objects.parts import is_atom
+from surefeed._objects.snapshot import Snapshot
 from surefeed._transport.messages import Check, Checked
 
 Parts = dict[str, Any]  # by path: an array, a plain value, or the name of a class
@@ -41,13 +41,13 @@ def _comparable(part: Any) -> Any:
 @contextlib.contextmanager
 def _leaving_no_trace() -> Iterator[None]:
     """The sample belongs to no epoch, so it is neither logged nor cached."""
-    level, token = logging.root.manager.disable, worker_context.is_checking.set(True)
+    level, token = logging.root.manager.disable, processes.is_checking.set(True)
     logging.disable()
     try:
         yield
     finally:
         logging.disable(level)
-        worker_context.is_checking.reset(token)
+        processes.is_checking.reset(token)
 
 
 def load_parts(spec: DatasetSpec, key: Key) -> Parts:

@@ -8,31 +8,111 @@ import os
 import pickle
 import select
 import traceback
+import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 from surefeed._base import errors, memory, torch_internals
-from surefeed._batches import collate, states
-from surefeed._batches.concurrent_fetch import ConcurrentFetcher
-from surefeed._batches.kinds import concurrent_for, fetcher_for
-from surefeed._batches.spec import BatchRequest, DatasetSpec, EpochConfig
-from surefeed._batches.status import STAGE, STOP, TAKEN, Stage, WorkerStatus
+from surefeed._base.seeds import GENERATORS
+from surefeed._batches import collate, stream
+from surefeed._batches.concurrent_fetch import ConcurrentFetcher, concurrent_for, fetcher_for
+from surefeed._batches.spec import BatchRequest, DatasetSpec, EpochConfig, Patch
+from surefeed._batches.status import STAGE, STOP, TAKEN, Stage, WorkerStatus, status_of, write_stacks_to
 from surefeed._batches.stream_fetcher import StreamFetcher
-from surefeed._pickling import failures, tensors
-from surefeed._pickling.pickler import dumps
-from surefeed._shipping import arrival
-from surefeed._shipping.process import logs
-from surefeed._transport import record
+from surefeed._fresh import payload, settings
+from surefeed._objects import origins, parts, pickler, reach, tensors
+from surefeed._objects.parts import CONTAINERS
+from surefeed._objects.pickler import dumps
+from surefeed._objects.reach import Variable, facts_of
+from surefeed._objects.snapshot import Snapshot
 from surefeed._transport.messages import Begin, Check, DigestEvery, Outdated, Requests, Rest, Unpacked
-from surefeed._worker import checking, generator_log, process, shared_objects, signals
-from surefeed._worker.link import Link
-from surefeed._worker.patching import Patching
+from surefeed._worker import checking, process, seeding, stream_reader
+from surefeed._worker.open_files import WrittenFiles
 from surefeed._worker.seeding import Seeding
-from surefeed._worker.sender import ForkChecks, Sender
+from surefeed._worker.sender import ForkChecks, Link, Sender
 from surefeed._worker.stream_reader import StreamReader
-from surefeed._worker.written_files import WrittenFiles
+
+# Take on, in a persistent worker, what the training process has changed in the dataset between epochs.
+#
+# A variable that the worker has changed too is the worker's own, as a cache is, and stays as it is.
+
+
+class Patching:
+    """Lives as long as its worker. Make it before any of the user's code has run there."""
+
+    def __init__(self, spec: DatasetSpec) -> None:
+        self._spec = spec
+        self._baseline = spec.snapshot or Snapshot(spec.roots())
+        self._number = 0
+
+    def is_behind(self, patches: tuple[Patch, ...]) -> bool:
+        return bool(patches) and patches[-1].number > self._number
+
+    def apply(self, patches: tuple[Patch, ...]) -> bool:
+        """Returns False if only a new worker can have the dataset as it is."""
+        for patch in [each for each in patches if each.number > self._number]:
+            self._number = patch.number
+            if not self._apply(patch):
+                return False
+        return True
+
+    def _apply(self, patch: Patch) -> bool:
+        now, baseline = self._look(), self._baseline
+        kept = [path for path, is_assigned in patch.assigned.items() if self._is_own(now, path, is_assigned)]
+        wanted = [path for path in patch.assigned if path not in kept]
+        changed_by_both = [path for path in kept if not now.is_assigned_since(baseline, path)]
+        if not all(_may_be_a_cache(now.variable(path).value) for path in changed_by_both):
+            return False
+        if not wanted:
+            return True
+        try:
+            values = pickle.loads(patch.values)
+        except Exception:  # new workers need no pickle
+            return False
+        places = {path: self._place_of(now, path) for path in wanted}
+        if not all(path in values and places[path] for path in wanted) or (kept and self._is_set_by_loading(wanted)):
+            return False
+        for path, place in places.items():
+            assert place
+            place.assign(values[path])
+        baseline.take_over(self._look(), wanted)
+        return True
+
+    def _look(self) -> Snapshot:
+        return Snapshot(self._spec.roots(), self._baseline.seconds)
+
+    def _is_own(self, now: Snapshot, path: str, is_assigned: bool) -> bool:
+        """A new value from the training process also replaces one that the worker has only changed in place."""
+        if is_assigned:
+            return now.is_assigned_since(self._baseline, path)
+        return now.is_changed_since(self._baseline, path)
+
+    def _place_of(self, now: Snapshot, path: str) -> Variable | None:
+        if path in now:
+            return now.variable(path)
+        owner, _, name = path.rpartition(".")
+        holder = now.attributes_at(owner)
+        return None if holder is None else Variable(path, None, holder, name)
+
+    def _is_set_by_loading(self, paths: list[str]) -> bool:
+        """Such a variable may belong with one that the worker keeps, as a file's number does with its contents."""
+        functions: list[types.FunctionType] = self._spec.reached.loading_functions
+        stored = {name for function in functions for name in facts_of(function.__code__).stored_attributes}
+        return not stored.isdisjoint(map(reach.last_name, paths))
+
+
+def _may_be_a_cache(value: object) -> bool:
+    """A library's object, such as a DataFrame, changes inside when it is merely read. That must hide no real change."""
+    kind = type(value)
+    is_data = issubclass(kind, (*CONTAINERS, *GENERATORS, np.ndarray, torch.Tensor, bytearray))
+    is_standard = str(kind.__module__).partition(".")[0] in ("collections", "functools", "cachetools")
+    return is_data or is_standard or parts.is_resource(kind) or origins.is_own_class(kind)
+
+
+# The worker's loop, the same whichever way the worker was started.
 
 _UNCHECKED = ForkChecks()
 _REST_SECONDS = 2.0  # between epochs, after which free slabs are given back
@@ -46,21 +126,21 @@ def work(
     """Serve the training process until it says stop, and exit."""
     code = 1
     try:
-        record.write_stacks_to(ends.record)
+        write_stacks_to(ends.record)
         process.become_worker()
-        status = record.status_of(ends.record)
-        signals.obey_interrupts(lambda: Stage.INITIALIZING <= status.cells[STAGE] <= Stage.COLLATING)
+        status = status_of(ends.record)
+        process.obey_interrupts(lambda: Stage.INITIALIZING <= status.cells[STAGE] <= Stage.COLLATING)
         link.connect(ends)
         torch.set_num_threads(1)
         status.enter(Stage.UNPACKING)
         try:
             spec = obtain()
         except Exception as error:  # the training process explains it
-            link.send(Unpacked(failures.capture(error, dumps), arrival.suspects_of(error)))
+            link.send(Unpacked(pickler.capture_error(error, dumps), payload.suspects_of(error)))
         else:
             gc.freeze()  # the collector need not visit, and so copy, the dataset's pages
             gc.enable()
-            logs.keep_here(spec.log_handlers)
+            settings.keep_here(spec.log_handlers)
             link.send(Unpacked())
             loop = _Loop(link, status, spec, ends.record, checks)
             try:
@@ -203,14 +283,14 @@ class _Loop:
             self._written = WrittenFiles(self._status) if config.options.max_restarts else None
         self._begin_error = self._init_error
         if config.generators:
-            generator_log.restore(config.generators, at_start=True)
+            seeding.restore_generators(config.generators, at_start=True)
         self._sender.begin(config)
         self._open(config)
 
     def _initialize(self, config: EpochConfig) -> None:
         identity: Any = multiprocessing.current_process()
         identity.name, identity._identity = f"Process-{config.worker_id + 1}", (config.worker_id + 1,)
-        shared_objects.note_taking(self._spec.reached, self._note_taking)
+        stream_reader.note_taking(self._spec.reached, self._note_taking)
         watching = self._reader.initializing(config) if self._reader else contextlib.nullcontext()
         try:
             with self._seeding.initializing(), watching:
@@ -228,7 +308,7 @@ class _Loop:
 
     def _open(self, config: EpochConfig) -> None:
         reader = self._reader
-        is_replay = reader is not None and not (config.cursor and states.is_exact(config.cursor.state))
+        is_replay = reader is not None and not (config.cursor and stream.is_exact(config.cursor.state))
         if config.options.seed is None:
             self._seeding.set_held_apart(config, is_replay=is_replay)
         if reader:

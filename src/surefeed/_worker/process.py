@@ -1,17 +1,129 @@
-"""Make a process a worker: its ties to the training process, its signals, its allocator, its exit."""
+"""Make a process a worker: its signals, its ties to the training process, its children and its exit."""
 
 import atexit
 import contextlib
+import ctypes
 import json
 import os
 import signal
+import struct
 import sys
 import threading
-from collections.abc import Callable, Iterable
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from surefeed._base import memory, system
-from surefeed._worker import signals
+from surefeed._batches import status
+from surefeed._transport.messages import Channel, Exited, Started
+
+# A worker's signals.
+#
+# Those that a job scheduler or a terminal sends to every process are left to the training process, so that it can
+# save a checkpoint first. One that a worker sends to itself ends it: a library that does so counts on not going on,
+# and may return memory that it never wrote.
+
+LEFT_TO_TRAINING = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
+]
+
+
+# With this, the training process has a worker raise KeyboardInterrupt, so that the dataset's `finally` blocks run.
+INTERRUPT = getattr(signal, "SIGVTALRM", 0)
+
+
+def obey_interrupts(is_loading: Callable[[], bool]) -> None:
+    def interrupt(*_: Any) -> None:
+        if is_loading():
+            raise KeyboardInterrupt
+
+    signal.signal(INTERRUPT, interrupt)
+
+
+@contextlib.contextmanager
+def signals_held() -> Iterator[None]:
+    """A process started in here begins with the signals blocked, until `leave_signals`."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, LEFT_TO_TRAINING)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def leave_signals() -> None:
+    """A handler that does nothing, not SIG_IGN, which the dataset's subprocesses would inherit."""
+    signal.set_wakeup_fd(-1)
+    for number in LEFT_TO_TRAINING:
+        signal.signal(number, _ignore)
+        signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+class _Action(ctypes.Structure):
+    """Linux's `struct sigaction`."""
+
+    _fields_ = (
+        ("handler", ctypes.c_void_p),
+        ("mask", ctypes.c_ubyte * 128),
+        ("flags", ctypes.c_int),
+        ("restorer", ctypes.c_void_p),
+    )
+
+
+def obey_own_signals() -> None:
+    """Python does not say who sent a signal. With SA_SIGINFO, the kernel writes that on the signal stack."""
+    if not system.abilities().linux_calls:
+        return
+    for number in LEFT_TO_TRAINING:
+        signal.signal(number, _ignore_unless_own)
+        signal.siginterrupt(number, False)
+        action = _Action()
+        memory.libc().sigaction(number, None, ctypes.byref(action))
+        action.flags |= 4  # SA_SIGINFO
+        memory.libc().sigaction(number, ctypes.byref(action), None)
+
+
+def _ignore(*_: Any) -> None:
+    pass
+
+
+def _ignore_unless_own(number: int, _: Any) -> None:
+    stack, senders = status.signal_stack().raw, {}
+    for each in LEFT_TO_TRAINING:
+        for code in (0, -1, -6, 0x80):  # sent by kill, sigqueue, raise, the kernel
+            head = struct.pack("iii", each, 0, code)
+            at = stack.rfind(head)
+            while at >= 0:
+                pid, user = struct.unpack_from("iI", stack, at + 16)
+                if not at % 8 and user in (0, os.getuid()) and (pid or code in (0, 0x80)):
+                    senders[pid] = each
+                at = stack.rfind(head, 0, at)
+    # One that left no trace went to another thread, as only a signal that this thread raised would.
+    if senders.get(os.getpid()) == number or (not senders and number == signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+def restore_in_children() -> None:
+    """A process that the dataset forks must obey `terminate()`, even one sent at once."""
+    masks = threading.local()
+
+    def before() -> None:
+        masks.mask = signal.pthread_sigmask(signal.SIG_BLOCK, LEFT_TO_TRAINING)
+
+    def after() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, masks.mask)
+
+    def in_child() -> None:
+        for number in LEFT_TO_TRAINING:
+            if signal.getsignal(number) in (_ignore, _ignore_unless_own):
+                signal.signal(number, signal.SIG_DFL)
+        after()
+
+    os.register_at_fork(before=before, after_in_parent=after, after_in_child=in_child)
+
+
+# Make a process a worker: its ties to the training process, its signals, its allocator, its exit.
 
 
 class Ends(NamedTuple):
@@ -97,10 +209,10 @@ def write_to(stdout: int, stderr: int) -> None:
 
 def become_worker() -> None:
     atexit._clear()  # those functions are the parent's
-    signals.leave_signals()
-    signals.obey_own_signals()
+    leave_signals()
+    obey_own_signals()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signals.restore_in_children()
+    restore_in_children()
     if system.abilities().linux_calls and not any(name.startswith("MALLOC_") for name in os.environ):
         # Keep freed samples' memory. Else each large sample is mapped, faulted in and unmapped anew.
         with contextlib.suppress(AttributeError):
@@ -131,3 +243,60 @@ def finish(code: int, lifeline: int, flush: Callable[[], None]) -> NoReturn:
         release_lifeline(lifeline)
     finally:
         os._exit(code)
+
+
+# Fork children, and report each one's start and end.
+
+
+class Children:
+    """Watches child processes, and calls each one's `on_exit`."""
+
+    def __init__(self) -> None:
+        self.running: dict[int, Callable[[int], None]] = {}
+        self.woken, self._wake = memory.pipe()
+        os.set_blocking(self._wake.fd, False)
+        signal.set_wakeup_fd(self._wake.fd, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def fork(self, run: Callable[[], Any]) -> int:
+        pid = os.fork()
+        if pid == 0:
+            try:
+                os.setpgid(0, 0)
+                signal.set_wakeup_fd(-1)
+                run()
+            except BaseException:  # the top of a process: it is shown, and the exit code reports it
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        return pid
+
+    def watch_worker(self, pid: int, notices: Channel) -> None:
+        def on_exit(code: int) -> None:
+            notices.send(Exited(code))
+            notices.close()
+
+        notices.send(Started(pid))
+        self.running[pid] = on_exit
+
+    @contextlib.contextmanager
+    def reaping_meanwhile(self) -> Iterator[None]:
+        """For long work, during which the end of a child must still be reported."""
+        handler = signal.signal(signal.SIGCHLD, lambda *_: self._collect())
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGCHLD, handler)
+
+    def reap(self) -> None:
+        os.read(self.woken.fd, 1 << 12)
+        self._collect()
+
+    def _collect(self) -> None:
+        for pid in list(self.running):
+            try:
+                found, status = os.waitpid(pid, os.WNOHANG)
+            except ChildProcessError:  # a handler that interrupted this loop has taken it
+                continue
+            if found:
+                self.running.pop(pid)(os.waitstatus_to_exitcode(status))

@@ -1,17 +1,75 @@
-"""Seed a worker's generators for an epoch that has no `seed`: the global ones as torch does, and the rest apart."""
+"""A worker's generators: seed them for an epoch, and keep their states for the worker's successor."""
 
 import contextlib
+import pickle
+import random
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from surefeed._base import integrations
-from surefeed._base.generator_states import state_check
-from surefeed._batches import seeds
+import numpy as np
+import torch
+
+from surefeed._base import integrations, seeds
+from surefeed._base.seeds import state_check
+from surefeed._batches import status
 from surefeed._batches.fetcher import Fetcher
 from surefeed._batches.spec import EpochConfig
 from surefeed._transport.messages import SeededByInit
-from surefeed._worker import generator_log
+
+# Keep the states of the global generators where a successor finds them, so that it draws what this worker would.
+#
+# Those that the dataset draws from are saved after every batch, and the others are looked at now and then.
+
+_LOOK_SECONDS = 0.02
+_FIRST_BATCHES = 4
+_READERS: dict[str, Callable[[], Any]] = {
+    "torch": lambda: torch.default_generator.get_state().numpy().tobytes(),
+    "numpy": lambda: pickle.dumps(np.random.get_state(legacy=False)),
+    "random": random.getstate,
+}
+
+
+class GeneratorLog:
+    def __init__(self, fd: int) -> None:
+        self._area = status.generators_area(fd)
+        self._states: dict[str, Any] = {}
+        self._drawn: set[str] = set()
+        self._next_look, self._batches = 0.0, 0
+
+    def at_start(self) -> None:
+        """Before the epoch's stream is opened."""
+        self._states = {name: read() for name, read in _READERS.items()}
+        status.write_generators(self._area, pickle.dumps((True, self._states)))
+
+    def after_batch(self, now: float, *, surely: bool = False) -> None:
+        self._batches += 1
+        names: Iterable[str] = self._drawn
+        if now > self._next_look or surely or self._batches <= _FIRST_BATCHES:
+            names, self._next_look = _READERS, now + _LOOK_SECONDS
+        if names:
+            states = {name: _READERS[name]() for name in names}
+            self._drawn |= {name for name, state in states.items() if state != self._states[name]}
+            self._states |= states
+            status.write_generators(self._area, pickle.dumps((False, self._states)))
+
+
+def restore_generators(saved: bytes, *, at_start: bool) -> bool:
+    """Put them in place if they were saved at this moment of the epoch, its start or after a batch, and say so."""
+    were_at_start, states = pickle.loads(saved)
+    if were_at_start == at_start:
+        torch.default_generator.set_state(torch.frombuffer(bytearray(states["torch"]), dtype=torch.uint8))
+        np.random.set_state(pickle.loads(states["numpy"]))
+        random.setstate(states["random"])
+    return bool(were_at_start == at_start)
+
+
+def for_next_epoch(saved: bytes) -> bytes:
+    """Return the states in which a persistent worker ended an epoch, as those of the next one's start."""
+    return pickle.dumps((True, pickle.loads(saved)[1]))
+
+
+# Seed a worker's generators for an epoch that has no `seed`: the global ones as torch does, and the rest apart.
 
 
 class Seeding:
@@ -59,7 +117,7 @@ class Seeding:
     def go_on(self, config: EpochConfig) -> None:
         """Once the dataset is open: take up a predecessor's draws, or else draw none of an earlier worker's again."""
         if config.generators:
-            if generator_log.restore(config.generators, at_start=False):
+            if restore_generators(config.generators, at_start=False):
                 self._seed_libraries(config, config.base_seed ^ zlib.crc32(config.generators))
         elif config.fresh_seed is not None:
             self.seed_globals(config, config.fresh_seed)  # worker_init_fn may have set a fixed seed

@@ -1,21 +1,141 @@
-"""The end of a batch in a worker: encode it, add what was noticed on the way, and send it."""
+"""What a worker says to the training process: its notices, and its batches."""
 
+import mmap
+import os
+import threading
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from surefeed._base import processes, system
 from surefeed._base.errors import add_note
 from surefeed._batches.fetcher import Fetcher
 from surefeed._batches.spec import BatchRequest, BatchResult, EpochConfig
 from surefeed._batches.status import STAGE, Stage
-from surefeed._pickling import failures
-from surefeed._pickling.pickler import dumps
-from surefeed._transport.codec import Encoder
-from surefeed._transport.messages import BatchReady, Extras, Suspect
-from surefeed._worker.generator_log import GeneratorLog
-from surefeed._worker.link import Link
-from surefeed._worker.lost_threads import LostThreads
-from surefeed._worker.memory_watch import MemoryWatch
-from surefeed._worker.tripwire import Tripwire
+from surefeed._fresh.payload import Contents
+from surefeed._fresh.steps import Received
+from surefeed._objects import pickler
+from surefeed._objects.pickler import dumps
+from surefeed._transport.messages import Advice, Answer, BatchReady, Channel, Extras, Log, Message, Need, Suspect
+from surefeed._transport.slabs import Encoder, Slabs
+from surefeed._worker import process
+from surefeed._worker.inheritance import LostThreads, Tripwire
+from surefeed._worker.process import Ends
+from surefeed._worker.seeding import GeneratorLog
+
+# A worker's side of its channels. Any of its threads may speak.
+
+
+class NeedsChannel(BaseException):
+    """Unpacking asked for more in a template. Each worker must unpack for itself."""
+
+
+class Link:
+    """The `WorkerContext`. It has no channel until `connect`, as in a template that workers are forked from."""
+
+    def __init__(self) -> None:
+        self.received = Received()
+        self.slabs = Slabs(self.send)
+        self._pid: int | None = None
+        processes.enter_worker(self)
+
+    def connect(self, ends: Ends) -> None:
+        self.channel, self._answers = Channel(ends.channel), Channel(ends.answers)
+        self.slabs = Slabs(self.send)
+        self._pid = os.getpid()
+        self._sending, self._asking = threading.RLock(), threading.Lock()
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a process that the dataset has forked."""
+        return self._pid == os.getpid()
+
+    def allocate(self, size: int) -> np.ndarray | None:
+        return self.slabs.allocate(size) if self._pid else None
+
+    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        with self._sending:
+            self.channel.send(message, descriptors)
+
+    def request(self, message: Message) -> tuple[Answer, list[int]]:
+        """Send it, and wait for the answer and its descriptors."""
+        with self._asking:
+            self.send(message)
+            answer = self._answers.receive_one()
+            descriptors = list(self._answers.descriptors)
+            self._answers.descriptors.clear()
+        if answer is None:
+            raise SystemExit(0)  # the training process has gone
+        return answer, descriptors
+
+    def ask(self, kind: str, subject: Any) -> Any:
+        if self._pid is None:
+            raise NeedsChannel
+        if not self.is_ours:
+            if kind == "libraries":
+                return None
+            raise RuntimeError(
+                f"A process that the dataset started needs {subject!r:.200} of the training process, and can't ask "
+                "for it. Use it once in the worker before starting the process."
+            )
+        answer, descriptors = self.request(Need(kind, subject))
+        if answer.refusal:
+            raise RuntimeError(
+                f"A worker needs something that can't be shipped to it: {answer.refusal}. To inherit it "
+                'instead, pass multiprocessing_context="fork".'
+            )
+        return Contents(descriptors).load(self.received)[1]
+
+    def log(self, logger: str, fields: dict[str, Any]) -> None:
+        if self.is_ours:
+            self.send(Log(logger, fields))
+        else:
+            os.write(2, f"{fields['msg']}\n".encode(errors="replace"))
+
+    def warn(self, text: str) -> None:
+        if self.is_ours:
+            self.send(Advice(text))
+
+    def flush_files(self) -> None:
+        process.flush_output(*reversed(self.received.open_for_writing))
+
+
+# A worker's private memory, measured only when a cheap bound says that it may matter.
+
+_STEP_BYTES = 48 << 20  # growth that is worth telling the training process of
+_LOOK_SECONDS = 0.02
+_COST_FACTOR = 50  # without a limit, measuring takes at most a fiftieth of the time
+
+
+def _growth_bound() -> int:
+    """Rises by at least as much as private memory does: a page is copied or first touched in a fault."""
+    import resource
+
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_minflt * mmap.PAGESIZE + usage.ru_maxrss * (1024 if system.abilities().linux_calls else 1)
+
+
+class MemoryWatch:
+    def __init__(self, limit: int | None) -> None:
+        self.limit = limit
+        self._known, self._bound, self._next_look = 0, _growth_bound() if limit is None else 0, 0.0
+
+    def measure(self, now: float) -> int | None:
+        """None if nothing much can have changed."""
+        if self.limit is None and now < self._next_look:
+            return None
+        self._next_look, bound = now + _LOOK_SECONDS, _growth_bound()
+        room = _STEP_BYTES if self.limit is None else min(_STEP_BYTES, self.limit - self._known)
+        if bound - self._bound <= room:
+            return None
+        self._known, self._bound = system.private_bytes(), bound
+        self._next_look += _COST_FACTOR * (perf_counter() - now)
+        return self._known
+
+
+# The end of a batch in a worker: encode it, add what was noticed on the way, and send it.
 
 _new: Any = tuple.__new__  # a NamedTuple's own constructor takes three times as long
 # The fields of a result that most batches lack. They travel as they are, and only if they are set.
@@ -97,14 +217,16 @@ class Sender:
 
     def _report_errors(self, request: BatchRequest, result: BatchResult, extras: Extras) -> None:
         if result.skips:
-            extras["skips"] = tuple(skip._replace(error=failures.capture(skip.error, dumps)) for skip in result.skips)
+            extras["skips"] = tuple(
+                skip._replace(error=pickler.capture_error(skip.error, dumps)) for skip in result.skips
+            )
         if result.error is not None:
-            extras["error"] = failures.capture(result.error, dumps)
+            extras["error"] = pickler.capture_error(result.error, dumps)
         for error in (result.error, *(skip.error for skip in result.skips)) if self._lost_threads else ():
             if isinstance(error, BaseException) and self._lost_threads and self._lost_threads.may_have_caused(error):
-                self._ask_whether_own(request, failures.capture(error, dumps))
+                self._ask_whether_own(request, pickler.capture_error(error, dumps))
 
-    def _ask_whether_own(self, request: BatchRequest, failure: failures.Failure) -> None:
+    def _ask_whether_own(self, request: BatchRequest, failure: pickler.Failure) -> None:
         """Wait for the training process. If it climbs the ladder, this worker ends here."""
         if failure.kind not in self._own_errors:
             self._link.request(Suspect(request.number, failure.kind, failure.summary))

@@ -20,12 +20,10 @@ from typing import Any, NoReturn
 
 from surefeed._base import system
 from surefeed._base.memory import Descriptor
-from surefeed._transport import record
-from surefeed._transport.channel import Channel
-from surefeed._transport.messages import Import, Imported, Launch, Started
-from surefeed._worker import process, signals
-from surefeed._worker.children import Children
-from surefeed._worker.process import Ends
+from surefeed._batches import status
+from surefeed._transport.messages import Channel, Import, Imported, Launch, Started
+from surefeed._worker import process
+from surefeed._worker.process import Children, Ends
 
 _UNPACK_ALONE = 75  # a template's exit code
 
@@ -86,7 +84,7 @@ class _Server:
                     importlib.import_module(name)
                 if _has_threads():
                     return Imported({}, [], 0, name)
-        from surefeed._shipping.process.describe import describe
+        from surefeed._fresh.payload import describe
 
         new = [name for name in list(sys.modules) if name not in self._described]
         self._described.update(new)
@@ -126,21 +124,21 @@ class _Server:
 
     def _be_template(self, order: _Launch) -> None:
         """Unpack once, fork the workers, and stay as their parent."""
-        from surefeed._shipping import arrival
+        from surefeed._fresh import payload
         from surefeed._worker import loop
-        from surefeed._worker.link import Link, NeedsChannel
+        from surefeed._worker.sender import Link, NeedsChannel
 
         for other in self._launches:
             if other is not order:
                 other.close()
         first = Ends(*(end.fd for end in order.ends[0]))
         process.hold_lifeline(first.lifeline)
-        record.write_stacks_to(first.record)
+        status.write_stacks_to(first.record)
         Channel(os.dup(first.notices)).send(Started(os.getpid()))
         process.write_to(*(end.detach() for end in order.output))
         link = Link()
         try:
-            contents = arrival.Contents([end.detach() for end in order.payload])
+            contents = payload.Contents([end.detach() for end in order.payload])
             before = len(system.open_descriptors())
             spec = contents.settle(order.launch.defaults, link.received, link.log)
             if _has_threads() or len(system.open_descriptors()) > before:
@@ -168,7 +166,7 @@ class _Server:
 def _execute_worker(order: _Launch, own: list[Descriptor]) -> int:
     groups = [[owner.fd for owner in part] for part in (own, order.output, order.payload)]
     passed = [fd for group in groups for fd in group if fd >= 0]
-    with signals.signals_held():
+    with process.signals_held():
         child = subprocess.Popen(process.command("work", *groups, order.launch.defaults), pass_fds=passed)
     child.returncode = 0  # `Children` reaps it
     return child.pid
@@ -209,9 +207,9 @@ def _noting_environment_reads() -> Iterator[set[str]]:
 
 
 def serve(control: int, lifeline: int, record_fd: int) -> None:
-    signals.leave_signals()
+    process.leave_signals()
     process.hold_lifeline(lifeline)
-    record.write_stacks_to(record_fd)
+    status.write_stacks_to(record_fd)
     with contextlib.closing(Descriptor(lifeline)), contextlib.closing(Descriptor(record_fd)):
         _Server(control).run()
         os._exit(0)
@@ -219,13 +217,13 @@ def serve(control: int, lifeline: int, record_fd: int) -> None:
 
 def work(descriptors: list[int], output: list[int], payload: list[int], defaults: dict[str, str]) -> NoReturn:
     ends = Ends(*descriptors)
-    signals.leave_signals()
+    process.leave_signals()
     process.hold_lifeline(ends.lifeline)
-    record.write_stacks_to(ends.record)
-    from surefeed._shipping import arrival
+    status.write_stacks_to(ends.record)
+    from surefeed._fresh.payload import Contents
     from surefeed._worker import loop
-    from surefeed._worker.link import Link
+    from surefeed._worker.sender import Link
 
     process.write_to(*output)
     link = Link()
-    loop.work(ends, link, lambda: arrival.Contents(payload).settle(defaults, link.received, link.log))
+    loop.work(ends, link, lambda: Contents(payload).settle(defaults, link.received, link.log))

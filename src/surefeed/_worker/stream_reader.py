@@ -9,17 +9,92 @@ import gc
 import itertools
 import opcode
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
-from surefeed._base.generator_states import GENERATORS, global_generators, state_check
-from surefeed._batches import digests, format_3, generators, seeds
+from surefeed._base import seeds
+from surefeed._base.integrations import is_instance
+from surefeed._base.seeds import GENERATORS, global_generators, state_check
+from surefeed._batches import digests, generators, stream
 from surefeed._batches.generators import Held
 from surefeed._batches.spec import BatchResult, Conduct, DatasetSpec, EpochConfig
 from surefeed._batches.stream_fetcher import identity_of
-from surefeed._introspection import reach
-from surefeed._introspection.snapshot import Snapshot
-from surefeed._worker import shared_objects
+from surefeed._objects import reach
+from surefeed._objects.reach import Reached
+from surefeed._objects.snapshot import Snapshot
+
+# The locks and queues that a dataset shares between processes, and what a lost worker takes with it.
+
+_LOCKS = "multiprocessing.synchronize"
+_TAKING_METHODS = ("get_nowait", "pop", "popitem", "popleft", "__next__", "send")
+_LOCK_SECONDS = 2.0  # within which a living holder is expected to let go
+
+
+def _of_multiprocessing(reached: Reached) -> list[tuple[str, Any]]:
+    def is_shared(kind: type) -> bool:
+        return any(str(base.__module__).startswith("multiprocessing.") for base in kind.__mro__)
+
+    return [(path, thing) for path, thing in reached.objects if is_shared(type(thing))]
+
+
+def any_in(reached: Reached) -> bool:
+    """Say whether the dataset holds an object through which the workers could agree on their shares."""
+    return bool(_of_multiprocessing(reached))
+
+
+def locks(reached: Reached) -> Iterator[tuple[str, Any]]:
+    """Yield each lock with its path, also those within a Value, a queue, a Condition or an Event."""
+    for path, thing in _of_multiprocessing(reached):
+        if is_instance(thing, _LOCKS, "SemLock") or is_instance(thing, "multiprocessing.managers", "AcquirerProxy"):
+            yield path, thing
+            continue
+        inner = vars(vars(thing).get("_cond", thing)) if hasattr(thing, "__dict__") else {}
+        within = (inner.get(name) for name in ("_lock", "_rlock", "_wlock"))
+        yield from ((path, lock) for lock in within if is_instance(lock, _LOCKS, "SemLock"))
+
+
+def held_lock(reached: Reached) -> str | None:
+    """Return the path of a lock that nobody lets go of."""
+    for path, lock in locks(reached):
+        if not lock.acquire(True, _LOCK_SECONDS):
+            return path
+        lock.release()
+    return None
+
+
+def queues(reached: Reached) -> Iterator[tuple[str, Any]]:
+    """Yield, with its path, each connection or proxy through which one process can take what no other then gets."""
+    for path, thing in _of_multiprocessing(reached):
+        reader = getattr(thing, "__dict__", {}).get("_reader", thing)
+        if is_instance(reader, "multiprocessing.connection", "Connection"):
+            yield path, reader
+        elif is_instance(thing, "multiprocessing.managers", "BaseProxy"):
+            yield path, thing
+
+
+def note_taking(reached: Reached, on_taking: Callable[[], None]) -> None:
+    """In a worker: call `on_taking` whenever the dataset is about to take something from one of its queues."""
+
+    def wrap(owner: Any, name: str, takes: Callable[..., bool]) -> None:
+        stock = getattr(owner, name)
+
+        def noting(*arguments: Any, **keywords: Any) -> Any:
+            if takes(*arguments):
+                on_taking()
+            return stock(*arguments, **keywords)
+
+        vars(owner)[name] = noting
+
+    for _, thing in queues(reached):
+        if not hasattr(type(thing), "_callmethod"):
+            wrap(thing, "_recv_bytes", lambda *_: True)
+        elif hasattr(type(thing), "put"):
+            wrap(thing, "_callmethod", lambda method, *_: method.startswith("get"))
+        else:
+            wrap(thing, "_callmethod", lambda method, *_: method in _TAKING_METHODS)
+
+
+# A worker's part in sharing a stream: it reports what the stream gives and does, and decides nothing.
 
 _RETURNS = frozenset(code for name, code in opcode.opmap.items() if name in ("RETURN_VALUE", "RETURN_CONST"))
 _MOST_ITERATORS = 32
@@ -103,9 +178,9 @@ class StreamReader:
 
     def _start_as_saved(self, config: EpochConfig) -> None:
         is_checked = config.cursor is not None and config.cursor.check is not None
-        self._is_alike, is_apart = format_3.STARTS[config.old_start] if is_checked else (True, False)
+        self._is_alike, is_apart = stream.STARTS[config.old_start] if is_checked else (True, False)
         if is_apart:
-            names = format_3.names_of(self._held, with_states=True)
+            names = stream.names_of(self._held, with_states=True)
             own = [(names[path], each) for path, each in self._held.items()]
             seeds.seed_held(own, config.base_seed + config.worker_id, config.epoch, 0, b"stream")
 
@@ -177,7 +252,7 @@ class StreamReader:
         drawn = [now for path, each in self._all_held.items() if (now := state_check(each)) != self._held_before[path]]
         drawn += [now for now, before in zip(_global_checks(), self._globals_before) if now != before]
         drawn += [self._config.worker_id] if "seed" in self._read or (self._drew_first and not drawn) else []
-        shares_objects = shared_objects.any_in(self._spec.reached)
+        shares_objects = any_in(self._spec.reached)
         return Conduct(
             has_asked=self._has_share_from_init or shares_objects,
             shares_objects=shares_objects,

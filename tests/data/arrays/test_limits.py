@@ -6,7 +6,7 @@ import zarr
 from support import run
 
 from surefeed import ArrayDataset
-from surefeed._data.arrays.chunk_store import SharedChunkStore
+from surefeed._arrays.cache import SharedChunkStore
 
 MANY = """
 import resource, sys, torch, surefeed

@@ -18,7 +18,7 @@ from support import Calling, assert_same
 
 from surefeed import DataLoader
 from surefeed._base import cuda
-from surefeed._transport import leases
+from surefeed._transport import slabs
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -85,7 +85,7 @@ def test_the_model_notices_a_slab_that_is_handed_out_as_pinned(monkeypatch):
 
     class Registering(cuda_model.Model):
         def pin(self, tensor):
-            mapped.extend(leases._held.values())
+            mapped.extend(slabs._held.values())
             bare = torch.frombuffer((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()), dtype=tensor.dtype)
             self._note_pinned(bare)
             return bare

@@ -1,1 +1,0 @@
-"""A loader's position, and the dict that it is saved as."""

@@ -1,0 +1,356 @@
+"""Read a loader for a few seconds, in surefeed's way or in torch's, and note what it gives and how fast."""
+
+import collections
+import contextlib
+import dataclasses
+import datetime
+import itertools
+import json
+import os
+import pickle
+import re
+import signal
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import psutil
+import torch
+from torch.utils.data import Dataset, Sampler
+
+from surefeed._base import integrations, seeds, torch_internals
+from surefeed._base.errors import PACKAGE
+from surefeed._batches import collate, digests, samples
+from surefeed._batches.digests import digest_of
+from surefeed._config import LoaderConfig
+from surefeed._epoch.epoch import Epoch
+from surefeed._epoch.loader_state import LoaderState
+from surefeed._epoch.stats import Counters
+from surefeed._objects import origins
+from surefeed._objects.parts import length_of
+from surefeed._objects.pickler import summarize
+from surefeed._position.samplers import innermost
+
+_EPOCHS, _BATCHES, _SECONDS = 2, 32, 1.5  # that are compared, of each epoch; and that a speed is measured for
+_TIMEOUT_SECONDS = 30.0
+Epochs = Callable[[], Iterator[Any]]  # each call starts the next epoch
+
+
+def for_trial(config: LoaderConfig, **settings: Any) -> LoaderConfig:
+    """Return a copy that loads on this machine and in order, and draws from no generator of the user's."""
+    plain = {"keyed": False, "wants_persistent": False, "pin_memory": False, "in_order": True}
+    plain_config = config.with_options(device=None, cluster=None).with_settings(**plain)
+    return plain_config.with_settings(generator=None, reported_length=None, **settings)
+
+
+@dataclasses.dataclass
+class Reading:
+    # For each epoch and batch, and each of its fields: the digest of the whole, and those of its rows.
+    epochs: list[list[dict[str, tuple[int, list[int]]]]] = dataclasses.field(default_factory=list)
+    samples_per_second: float = 0.0
+    first_batch_seconds: float = 0.0
+    workers_bytes: int = 0
+    failure: str = ""
+
+
+def _fields_of(batch: Any) -> dict[str, tuple[int, list[int]]]:
+    found = {}
+    for path, part in samples.leaves_of(batch):
+        is_rows = isinstance(part, torch.Tensor) and part.layout == torch.strided and not part.is_nested and part.ndim
+        rows = [*map(digests.digest_of, part)] if is_rows else [digests.digest_of(part)]
+        form = str(part.dtype) if hasattr(part, "dtype") else ""
+        found[samples.name_of(path).replace("sample", "batch", 1)] = digests.digest_of((form, rows)), rows
+    return found
+
+
+def compare_into(reading: Reading, start: Epochs, after_epoch: Callable[[], Any] = bool) -> Reading:
+    for _ in range(_EPOCHS):
+        began, batches = time.perf_counter(), list[Any]()
+        reading.epochs.append(batches)
+        for batch in itertools.islice(start(), _BATCHES):
+            reading.first_batch_seconds = reading.first_batch_seconds or time.perf_counter() - began
+            batches.append(_fields_of(batch))
+            if len(batches) >= 4 and time.perf_counter() - began > _SECONDS:
+                break
+        after_epoch()
+    return reading
+
+
+def time_into(reading: Reading, start: Epochs, batch_size: int, workers: int) -> Reading:
+    """A short epoch is read again and again, so the cost of its start counts as it would in training."""
+    began, count = 0.0, 0
+    while not reading.samples_per_second:
+        for _ in start():
+            began, count = began or time.perf_counter(), count + 1
+            if count == 1 + workers:
+                reading.workers_bytes = _memory_of_children()
+            elif count > 2 + 4 * workers and time.perf_counter() - began > _SECONDS:
+                reading.samples_per_second = (count - 1) * batch_size / (time.perf_counter() - began)
+                break
+        if not count:
+            raise RuntimeError("The loader gives no batch. Check the dataset's length, and drop_last.")
+    return reading
+
+
+def _memory_of_children() -> int:
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):  # it has just ended
+            found = child.memory_full_info()
+            total += getattr(found, "pss", found.uss) if child.status() != psutil.STATUS_STOPPED else 0
+    return total
+
+
+@contextlib.contextmanager
+def by_surefeed(config: LoaderConfig) -> Iterator[tuple[Epochs, LoaderState]]:
+    state, epochs = LoaderState(counters=Counters(keeps_trace=True)), list[Epoch]()
+    config = config.with_settings(timeout=(config.timeout or _TIMEOUT_SECONDS) if config.num_workers else 0)
+
+    def start() -> Iterator[Any]:
+        if epochs and not config.persistent:
+            epochs.pop().close()
+        epochs[:] = [Epoch(config, state, *epochs)]
+        with contextlib.suppress(StopIteration):
+            while True:
+                yield epochs[0].next()
+
+    try:
+        yield start, state
+    finally:
+        state.close()
+
+
+def by_torch(config: LoaderConfig) -> Epochs:
+    spec, workers = config.spec, config.num_workers
+    options: dict[str, Any] = {"batch_size": spec.batch_size, "drop_last": spec.drop_last}
+    if spec.kind == "map":
+        options = (
+            {"batch_sampler": config.index_sampler}
+            if spec.batched
+            else {"sampler": config.index_sampler, "batch_size": None}
+        )
+    if workers:
+        options |= {"multiprocessing_context": config.context, "persistent_workers": config.persistent}
+    collate_fn = None if collate.is_default(spec.collate_fn) else spec.collate_fn
+    loader = torch.utils.data.DataLoader(
+        spec.dataset, num_workers=workers, collate_fn=collate_fn, worker_init_fn=spec.worker_init_fn, **options
+    )
+    kept: list[Any] = []
+
+    def start() -> Iterator[Any]:
+        if kept:
+            kept[0]._reset(loader)
+        iterator = kept[0] if kept else torch_internals.stock_iterator(loader)
+        kept[:] = [iterator] * config.persistent
+        return iterator  # type: ignore[no-any-return]
+
+    return start
+
+
+def by_torch_in_child(config: LoaderConfig, restore_seeds: Callable[[], None], seconds: float) -> Reading:
+    """torch's workers may crash or hang, so they get a process group of their own, which is then killed."""
+    with tempfile.TemporaryFile() as file:
+        if not (pid := os.fork()):
+            try:
+                os.setsid()
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+                restore_seeds()  # `random` seeds itself anew after a fork
+                pickle.dump(_read_by_torch(config), file)
+                file.flush()
+            finally:
+                os._exit(0)
+        deadline = time.monotonic() + seconds
+        while (
+            not (has_ended := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
+            and time.monotonic() < deadline
+        ):
+            time.sleep(0.05)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        file.seek(0)
+        data = file.read()
+    if not data:
+        return Reading(failure="it crashes" if has_ended else f"it hangs: it had not finished after {seconds:.0f} s")
+    return pickle.loads(data)  # type: ignore[no-any-return]
+
+
+def _read_by_torch(config: LoaderConfig) -> Reading:
+    warnings.simplefilter("ignore")
+    table = torch_internals.collate_table()
+    if table[torch.Tensor] is collate.stack_tensors:
+        table[torch.Tensor] = torch_internals.stock_collate_of("tensor")
+    try:
+        start = by_torch(config)
+        return time_into(compare_into(Reading(), start), start, config.batch_size or 1, config.num_workers)
+    except Exception as error:  # it is what the doctor reports
+        return Reading(failure=f"it fails with {summarize(error).strip().splitlines()[-1]:.200}")
+
+
+def write_trace(counters: Counters, path: str) -> None:
+    """Write each batch's stages in the Trace Event format."""
+    events, tracks = [], {0: "training loop"}
+    records = (counters.trace or [])[:5000]
+    zero = min((min(result.started, asked) for _, result, asked, _ in records), default=0.0)
+    for number, (worker, result, asked, given) in enumerate(records):
+        tracks[worker + 1] = f"worker {worker}"
+        spans, start = [("wait for batch", 0, asked, given - asked)], result.started
+        for stage in ("fetch", "collate", "send"):
+            spans.append((stage, worker + 1, start, getattr(result, f"{stage}_seconds")))
+            start += spans[-1][-1]
+        events += [
+            {"ph": "X", "name": name, "pid": 1, "tid": track, "args": {"batch": number}}
+            | {"ts": (start - zero) * 1e6, "dur": seconds * 1e6}
+            for name, track, start, seconds in spans
+        ]
+    events += [{"ph": "M", "name": "thread_name", "pid": 1, "tid": t, "args": {"name": n}} for t, n in tracks.items()]
+    with open(path, "w") as file:
+        json.dump({"traceEvents": events}, file)
+
+
+# Where a sample's time goes, by the user's own functions, by transform, and by decoding and collation.
+
+_MOST_LABELS = 7
+_ENTRIES = ("__call__", "forward")
+_OF_TRANSFORMS = re.compile(r"transform|augment", re.IGNORECASE)
+
+
+def _label(frame: FrameType) -> str | None:
+    code = frame.f_code
+    if code.co_filename.startswith(PACKAGE):
+        return "collation" if code.co_name == "collate_samples" else None
+    if origins.is_own_name(frame.f_globals.get("__name__")):
+        name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
+        if name in ("<listcomp>", "<dictcomp>"):
+            return None
+        return f"{name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+    if code.co_name == "load" and frame.f_globals.get("__name__") == "PIL.ImageFile":
+        return "decoding pictures, whose results surefeed.cached can keep"
+    if code.co_name in ("__getitem__", "__getitems__", "__iter__") and isinstance(
+        owner := frame.f_locals.get("self"), (Dataset, Sampler)
+    ):
+        return f"{type(owner).__name__}.{code.co_name}"
+    kind = type(frame.f_locals.get("self")) if code.co_name in _ENTRIES else object
+    return kind.__name__ if _OF_TRANSFORMS.search(kind.__module__) and kind.__name__ != "Compose" else None
+
+
+def time_shares(work: Callable[[], Any]) -> list[tuple[str, float]]:
+    """Run `work`, and return each label's share of its time, largest first. A call counts for its innermost label."""
+    seconds: collections.Counter[Any] = collections.Counter()
+    stack, last = ["the loader itself"], time.perf_counter()
+
+    def note(frame: FrameType, event: str, _: Any) -> None:
+        nonlocal last
+        if event in ("call", "return"):
+            seconds[stack[-1]] += time.perf_counter() - last  # type: ignore[assignment]
+            if event == "call":
+                stack.append(_label(frame) or stack[-1])
+            elif len(stack) > 1:
+                stack.pop()
+            last = time.perf_counter()
+
+    sys.setprofile(note)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    total = sum(seconds.values()) or 1
+    found = [(label, spent / total) for label, spent in seconds.most_common(_MOST_LABELS) if spent >= total / 100]
+    rest = 1 - sum(share for _, share in found)
+    return found + [(f"{len(seconds) - len(found)} smaller parts", rest)] * (rest >= 0.01)
+
+
+# The script's other ranks, while the doctor examines the first one.
+#
+# Under torchrun each rank has a doctor, and the last one tells the first which samples it has. Ranks that the script
+# has started itself, as Lightning does, have none: they are paused for the examination, and are then ended.
+
+_ARRIVAL_SECONDS = 60  # for another rank to come to the same point of the script
+_KEYS, _STREAM_BATCHES, _SAMPLER_SECONDS = 2000, 4, 2.0
+
+
+_MARKS = "surefeed/doctor/marks"
+
+
+def _started_ranks() -> list[psutil.Process]:
+    """Return the ranks that this process has started, with their own children."""
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if child.environ().get("LOCAL_RANK", "0") != "0":
+                found += [child, *child.children(recursive=True)]
+    return found
+
+
+def _signal_all(processes: list[psutil.Process], send: Callable[[psutil.Process], None]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            send(process)
+
+
+class Ranks:
+    """Make it at the moment when the script iterates a loader."""
+
+    def __init__(self) -> None:
+        self._rank, self.world = torch_internals.rank_and_world()
+        self.is_first = os.environ.get("RANK", "0") == "0"
+        self._started = _started_ranks()
+        is_shared_out_later = any(framework.shares_out_later() for framework in integrations.loaded())
+        # Whether this loader gives what its rank trains on, so that it can be compared with another rank's.
+        self.are_comparable = self.world > 1 and not is_shared_out_later
+        self.have_doctors = self.are_comparable and not self._started and "TORCHELASTIC_RUN_ID" in os.environ
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        _signal_all(self._started, psutil.Process.suspend)
+        yield
+        _signal_all(self._started, psutil.Process.resume)
+
+    def end(self) -> None:
+        """Call this last, as a launcher answers the end of its ranks by ending this one."""
+        if self._started:
+            _signal_all([*self._started, *_started_ranks()], psutil.Process.kill)
+
+    # What the doctors tell each other.
+
+    def publish(self, config: LoaderConfig) -> None:
+        """The last rank is no tensor-parallel peer of the first, unless all are."""
+        if self.have_doctors and self._rank == self.world - 1:
+            torch_internals.default_store().set(_MARKS, pickle.dumps(_marks_of(config)))
+
+    def shared_samples(self, config: LoaderConfig) -> str | None:
+        """Return the fault if another rank trains on this one's samples."""
+        if not self.are_comparable or getattr(innermost(config.index_sampler), "replacement", False):
+            return None
+        own, has_keys = _marks_of(config), config.spec.kind == "map"
+        if self.have_doctors:
+            store = torch_internals.default_store()
+            store.wait([_MARKS], datetime.timedelta(seconds=_ARRIVAL_SECONDS))
+            both = len(own & pickle.loads(store.get(_MARKS)))
+            if both < (self.world if has_keys else _STREAM_BATCHES):  # so many may be padding
+                return None
+            what = "samples" if has_keys else "batches"
+            found = f"Ranks 0 and {self.world - 1} both train on {both:,} of the {len(own):,} {what} compared"
+        elif has_keys and len(own) == length_of(config.spec.dataset) and len(own) > self.world:
+            found = f"Each of the {self.world} ranks trains on all {len(own):,} samples"
+        else:
+            return None
+        cure = "a DistributedSampler with one seed on all ranks" if has_keys else "surefeed.ShardStream"
+        return f"{found}. Unless they share one model, give each its own share, with {cure}."
+
+
+def _marks_of(config: LoaderConfig) -> set[Any]:
+    """Return what stands for this rank's samples: its first indices, or the digests of a stream's first batches."""
+    with seeds.preserved():
+        if config.spec.kind != "map":
+            with by_surefeed(for_trial(config, num_workers=max(config.num_workers, 1))) as (start, _):
+                return set(map(digest_of, itertools.islice(start(), _STREAM_BATCHES)))
+        deadline = time.monotonic() + _SAMPLER_SECONDS
+        keys = [
+            *itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.islice(config.index_sampler, _KEYS))
+        ]
+        return set(map(seeds.key_bytes, itertools.chain(*keys) if config.spec.batched else keys))

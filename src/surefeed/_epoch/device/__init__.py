@@ -1,1 +1,0 @@
-"""The last step of a batch: pinning it, or copying it to a device."""

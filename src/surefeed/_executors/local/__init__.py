@@ -1,1 +1,0 @@
-"""Workers on this machine, as the training process sees them."""

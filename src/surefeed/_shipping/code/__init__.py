@@ -1,1 +1,0 @@
-"""The user's modules, classes and functions, as values."""

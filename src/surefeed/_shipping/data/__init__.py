@@ -1,1 +1,0 @@
-"""Arrays, files, handles and instances."""

@@ -1,1 +1,0 @@
-"""The settings of the process and of its libraries."""

@@ -1,1 +1,0 @@
-"""`surefeed doctor`: run a script up to a loader, examine that, and report."""
