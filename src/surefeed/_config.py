@@ -106,7 +106,7 @@ class WorkerCount:
             self._before, self.count = (self.count, found.batches_per_second), wanted
 
 
-# A loader's arguments, checked, as they stand when an epoch starts.
+# The arguments.
 
 _options_on = operator.attrgetter(*NAMES)
 

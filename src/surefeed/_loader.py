@@ -4,7 +4,7 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch.utils.data import Dataset, Sampler
@@ -17,10 +17,12 @@ from surefeed._epoch.iterator import LoaderIterator, start_iterator
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._epoch.stats import Stats
 from surefeed._executors.ladder import warm_up
-from surefeed._executors.ray_cluster import RayCluster
 from surefeed._position.loader_position import LoaderPosition
 from surefeed._position.samplers import nested, watch_epoch
 from surefeed._position.shuffle import Shuffle
+
+if TYPE_CHECKING:
+    from surefeed._executors.ray_cluster import RayCluster
 
 T_co = TypeVar("T_co", covariant=True)
 _Base = torch.utils.data.DataLoader
@@ -41,7 +43,7 @@ def read(loader: "DataLoader[Any]") -> LoaderConfig:
     return config
 
 
-def hand_on(loader: "DataLoader[Any]") -> dict[str, Any]:
+def arguments_for_copy(loader: "DataLoader[Any]") -> dict[str, Any]:
     """Return the arguments that torch's loader lacks, for a framework's copy of this one."""
     return dict(zip(NAMES, given_options(loader)))
 
@@ -89,7 +91,7 @@ class DataLoader(_Base[T_co]):
         optimize: `False` turns the fast path off, so that the dataset's own code runs for every sample.
     """
 
-    cluster: RayCluster | None
+    cluster: "RayCluster | None"
     uneven_ranks: Literal["stop"] | None
 
     def __init__(
@@ -118,7 +120,7 @@ class DataLoader(_Base[T_co]):
         max_skipped_samples: int = Options.max_skipped_samples,
         max_restarts: int = Options.max_restarts,
         stall_warning_seconds: float | None = Options.stall_warning_seconds,
-        cluster: RayCluster | None = Options.cluster,
+        cluster: "RayCluster | None" = Options.cluster,
         max_worker_bytes: int | None = Options.max_worker_bytes,
         refill_skipped: bool = Options.refill_skipped,
         max_retries: int = Options.max_retries,

@@ -245,7 +245,7 @@ class Pieces:
             ctypes.memmove(target_base + target * size, source_base + source * size, count * size)
 
 
-# Rows of a chunked array, through a cache that all workers share, with the next chunks read ahead.
+# The cache, which serves rows and reads ahead.
 
 _MOST_THREADS = 16  # of all caches together. They mostly wait, for a server or in a library's own pool
 _READ_AHEAD_THREADS = 4

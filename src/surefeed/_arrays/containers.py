@@ -17,7 +17,7 @@ import numpy as np
 
 from surefeed._arrays import readers
 from surefeed._arrays.readers import Entry, Grid, Reader, Static, of_xarray
-from surefeed._arrays.remote import RemoteFiles, is_installed, require
+from surefeed._data.remote import RemoteFiles, is_installed, require
 
 _MAX_OPEN = 32
 _DEFAULT_FILL = 9.969209968386869e36  # NetCDF's float for what was never written, which xarray leaves as it is

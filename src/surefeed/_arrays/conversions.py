@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from surefeed._arrays.readers import Reader, Units, as_tensor
-from surefeed._arrays.remote import require
+from surefeed._data.remote import require
 from surefeed._objects import tensors
 
 _ENCODING = ("scale_factor", "add_offset", "missing_value", "_FillValue", "_Unsigned", "dtype")

@@ -107,7 +107,7 @@ class Table:
         lengths = self.readers[0].file_lengths()
         if self.window is not None:
             if self.window > max(lengths):
-                where = " in the longest file or stretch" if len(lengths) > 1 else ""
+                where = " in the longest file or run without a gap" if len(lengths) > 1 else ""
                 raise ValueError(
                     f"window={self.window} is longer than {self.readers[0].name}, which has {max(lengths)} rows{where}"
                 )
@@ -238,7 +238,7 @@ def _keeps_form(first: torch.Tensor, second: Any) -> bool:
     return second.dim() <= first.dim() and all(other in (1, size) for size, other in sizes)
 
 
-# ArrayDataset: the first axis of one or more arrays, read a batch at a time.
+# The public class.
 
 
 class _Files(NamedTuple):

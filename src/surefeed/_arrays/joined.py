@@ -13,8 +13,8 @@ import torch
 from surefeed._arrays import conversions
 from surefeed._arrays.conversions import Converted
 from surefeed._arrays.readers import Coordinate, Grid, Reader, Static, as_tensor
-from surefeed._arrays.remote import require
 from surefeed._arrays.sources import leaves, map_tree
+from surefeed._data.remote import require
 
 _WORTH_A_CALL_BYTES = 1 << 16  # a sample of this size is read as fast from its own file as from the cache
 _GAP = 1.5  # times the usual step, which leaves room for months

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from surefeed._arrays.remote import retrying
 from surefeed._base import memory, system
+from surefeed._data.remote import retrying
 
 # Where the chunks of an array's first axis begin and end.
 
@@ -153,7 +153,7 @@ def choose_variables(name: str, keys: Sequence[str] | None, entries: Mapping[str
     return Choice(axis, wanted, static)
 
 
-# A reader for each kind of array. Libraries are used only through the objects that they made.
+# The readers.
 
 _MAX_MAPPED = 16_384  # a quarter of what Linux allows a process
 _mapped: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()

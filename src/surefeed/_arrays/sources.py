@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from surefeed._arrays import readers, remote, zarrs
+from surefeed._arrays import readers, zarrs
 from surefeed._arrays.containers import Container, open_variables
 from surefeed._arrays.readers import Entry, Reader
 from surefeed._base import errors, integrations
+from surefeed._data import remote
 
 # The members of a local zip file, read as the files behind a URL are: a zipped Zarr, or a `.npz` file.
 
@@ -96,7 +97,7 @@ def open_source(source: Any, name: str = "source", options: Mapping[str, Any] | 
     """A reader, or dicts and tuples of readers. `options` are fsspec's."""
     if isinstance(source, Reader):
         return source
-    for library in integrations.loaded():
+    for library in integrations.loaded_with_storage():
         if (found := library.array_reader(source, name)) is not None:
             return found if isinstance(found, Reader) else open_source(found, name)
     if isinstance(source, (Mapping, tuple, list)):

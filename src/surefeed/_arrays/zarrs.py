@@ -15,8 +15,8 @@ import numpy as np
 
 from surefeed._arrays import conversions, readers
 from surefeed._arrays.readers import Entry, Grid, Labels, NoRows, Reader, SlicingReader, Static, units_of
-from surefeed._arrays.remote import RemoteFiles, is_installed, is_url, joined_to, require, retrying, shown
 from surefeed._base import processes
+from surefeed._data.remote import RemoteFiles, is_installed, is_url, joined_to, require, retrying, shown
 
 # Remote files as a Zarr store in which only "not found" means that a chunk is absent.
 

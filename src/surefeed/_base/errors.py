@@ -31,6 +31,22 @@ class FallbackWarning(LoaderWarning):
     __module__ = "surefeed"
 
 
+class Unshippable(Exception):
+    """`culprit` would not be the same thing in a fresh worker. The message ends "it is ..."."""
+
+    def __init__(self, culprit: Any, reason: str, *, needs_this_process: bool = False) -> None:
+        super().__init__(reason)
+        self.culprit, self.needs_this_process = culprit, needs_this_process
+
+
+class CannotShip(Exception):
+    """The message says which attribute, and why."""
+
+    def __init__(self, text: str, needs_this_process: bool = False) -> None:
+        super().__init__(text)
+        self.needs_this_process = needs_this_process  # as an attribute, it survives pickling
+
+
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 

@@ -11,6 +11,7 @@ class Library(NamedTuple):
     """What the core knows about one outside library."""
 
     support: "Callable[[], Integration] | None" = None  # called only once the library has been imported
+    storage: "Callable[[], Integration] | None" = None  # likewise, but only for fresh workers and for ArrayDataset
     crashes_in_fork: bool = False  # a dataset that holds one of its objects gets fresh workers at once
     never_own: bool = False  # imported by name even from an editable install: that does more than define names
 
@@ -199,6 +200,12 @@ def loaded(among: Collection[str] | None = None) -> list[Integration]:
     """Return the integrations of the libraries that this process has imported, or of those `among` them."""
     names = sys.modules if among is None else among
     return list(dict.fromkeys(support() for name, support in _supports if name in names and sys.modules.get(name)))
+
+
+def loaded_with_storage() -> list[Integration]:
+    """As `loaded`, and also those that an ordinary job never needs to import."""
+    stores = (library.storage() for name, library in _libraries.items() if library.storage and sys.modules.get(name))
+    return [*loaded(), *dict.fromkeys(stores)]
 
 
 def is_instance(thing: Any, module: str, name: str) -> bool:

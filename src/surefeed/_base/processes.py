@@ -20,6 +20,15 @@ if TYPE_CHECKING:
 Allocator = Callable[[int], "np.ndarray | None"]
 
 
+class Received:
+    """In a worker: what came with its payloads, and what it must look after once they are unpacked."""
+
+    def __init__(self) -> None:
+        self.descriptors: list[int] = []  # of the payload that is being unpacked
+        self.open_for_writing: list[Any] = []  # flushed at each epoch's end
+        self.synced_storages: list[tuple[int, Any]] = []  # refreshed at each epoch's start
+
+
 class WorkerContext(Protocol):
     def allocate(self, size: int) -> "np.ndarray | None":
         """Shared bytes for a large part of the batch in the making. None means: use ordinary memory."""

@@ -48,7 +48,7 @@ def _as_coo(sample: torch.Tensor) -> torch.Tensor:
     return sample.to_dense().to_sparse(sample.dim() - sample.dense_dim())  # torch can't convert batched ones
 
 
-# Default collation: torch's results, sooner, and for sparse samples too.
+# Batches of all other samples.
 
 LARGE_BYTES = 32 * 1024
 _WORTH_A_LOOK_BYTES = 8 * 1024  # to check a smaller sample takes longer than to copy it once more

@@ -169,7 +169,7 @@ class ReuseWatch:
             )  # equal samples show nothing
 
 
-# Make batches one sample at a time: what map-style datasets and streams have in common.
+# The base class of the fetchers.
 
 SLOWEST_KEPT = 5
 # Looking for slow samples in a batch that took less would cost more than loading it.

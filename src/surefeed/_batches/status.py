@@ -190,13 +190,12 @@ def write_stacks_to(fd: int) -> None:
     if system.abilities().linux_calls:
         # Every Python signal handler now runs on faulthandler's small stack, which lies in the heap. Signals that
         # arrive together nest there, and would overflow it into other objects.
-        stack = signal_stack()
-        ctypes.memset(stack, 0, len(stack))
+        stack = _signal_stack()
         memory.libc().sigaltstack((ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack)), None)
 
 
 @functools.cache
-def signal_stack() -> Any:
+def _signal_stack() -> Any:
     return ctypes.create_string_buffer(_SIGNAL_STACK_BYTES)
 
 

@@ -112,7 +112,7 @@ class Loaders:
         return next((built for built in self.built if built.shuffles), current or next(iter(self.built), None))
 
 
-# The doctor's comparison: one loader, read from the same seeds by torch's workers, by surefeed's, and by none.
+# The comparison.
 
 _WORTH_A_CHANGE = 1.2  # times the speed
 _FEWEST_ROWS, _DISTINCT, _REPEATED = 16, 0.9, 0.75

@@ -109,7 +109,7 @@ class Summary:
             )
 
 
-# Run every torch DataLoader in the process on this engine.
+# The patches of torch's loader.
 
 
 class Installation:

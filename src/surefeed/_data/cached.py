@@ -26,7 +26,7 @@ from surefeed._base.seeds import state_check
 from surefeed._batches import generators
 from surefeed._data.shared_memory import ByteLocks, SharedFile
 from surefeed._objects import reach
-from surefeed._objects.parts import CONTAINERS, is_atom, is_python_class
+from surefeed._objects.parts import is_atom, is_python_class
 from surefeed._objects.pickler import WirePickler
 
 # The files that a cached result was made from, so that it is made anew when one of them is rewritten.
@@ -169,7 +169,7 @@ class ValueStore:
         return Usage(self._cells[_HITS], self._cells[_MISSES], self._cells[_USED])
 
 
-# cached: keep the results of the deterministic part of loading, once for all workers.
+# The cached function, with its keys and its values.
 
 F = TypeVar("F", bound=Callable[..., Any])
 _COUNT = struct.Struct("<q")
@@ -295,8 +295,7 @@ class _Cached:
                     "would be frozen for all epochs. Cache only the decoding, and apply the augmentation to its result."
                 )
         self._store.put(key, [encode(files), *parts])
-        is_callers_own = len(parts) == 3 and not isinstance(value, CONTAINERS) and sys.getrefcount(value) <= 2
-        return value if is_callers_own else pickle.loads(parts[1], buffers=parts[2:])
+        return pickle.loads(parts[1], buffers=parts[2:])  # a copy, as the function may keep its own value
 
     def __repr__(self) -> str:
         return f"cached({self.__wrapped__!r})"

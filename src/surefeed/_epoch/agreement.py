@@ -119,7 +119,7 @@ def open_votes() -> Votes:
     return _ThroughSockets(peers)
 
 
-# `uneven_ranks="stop"`: before each batch, the ranks agree on whether all of them have one.
+# The agreement before each batch.
 
 _GO, _END = 1, 0  # a rank that leaves votes -1 less its number, and the least vote decides
 

@@ -71,7 +71,7 @@ class Pinner:
             threads.shutdown(wait)
 
 
-# Pin batches, or copy them to a device, ahead of the loop.
+# Delivery ahead of the loop.
 
 _DELIVERED_AHEAD = 2
 _PLAIN_CONTAINERS = (

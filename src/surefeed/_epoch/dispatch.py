@@ -14,7 +14,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from time import perf_counter
 
-from surefeed._base.errors import WorkerDiedError, warn
+from surefeed._base.errors import CannotShip, WorkerDiedError, warn
 from surefeed._batches import failures, stream
 from surefeed._batches.spec import (
     BatchRequest,
@@ -38,7 +38,6 @@ from surefeed._epoch.worker_group import Generators, KeptWorkers, WorkerGroup
 from surefeed._executors import watch
 from surefeed._executors.protocol import Event, Executor, Fault, News, Rung, Sample, StartMethod, Usage
 from surefeed._executors.watch import START_GRACE_SECONDS, Wait
-from surefeed._fresh.steps import CannotShip
 from surefeed._objects import pickler
 from surefeed._position.order import END, Order
 from surefeed._position.position import Position
@@ -61,11 +60,11 @@ class Dispatcher:
         self._memory = MemoryAccount(config, state.notices)
         self._schedule = Schedule(1, 0, True)
         self._tuner: Tuner | None = None
-        self._has_delivered = self._is_speaking = self.is_closing = False
+        self._has_delivered = self._is_checking_wait = self.is_closing = False
         self._is_drawing = True
         self._delivered = 0
-        self._seconds_curing = 0.0  # in which other deaths could not be noticed
-        self._is_suspecting = False  # there has been a fault in this epoch
+        self._recovery_seconds = 0.0  # spent on faults, in which other deaths could not be noticed
+        self._has_had_fault = False
         self._wait: Wait | None = None
 
     def start(self, kept: KeptWorkers | None, *, are_rows_planned: bool) -> None:
@@ -105,7 +104,7 @@ class Dispatcher:
     @property
     def is_whole(self) -> bool:
         """After an exception: whether it came from a wait, and so has left no step half done."""
-        return self._workers.executor.is_waiting or self._is_speaking
+        return self._workers.executor.is_waiting or self._is_checking_wait
 
     def _depth(self) -> int:
         """Return how many batches each worker holds. With 0, each is made when it is asked for."""
@@ -116,7 +115,7 @@ class Dispatcher:
         return in_flight + _AHEAD_OF_THREADS if in_flight else 0
 
     def begin(self, start: Position, skips: SkipBudget, generators: Generators) -> None:
-        """`generators` are those of persistent workers that had to make way for new ones."""
+        """`generators` are those of persistent workers that had to be replaced."""
         config = self._config
         self._skips, self._position, self._handed_out_early = skips, start.batches, set(start.ahead)
         self._has_begun = any(start.cursors)
@@ -197,7 +196,7 @@ class Dispatcher:
     def next_batch(self, asked: float, *, listens_first: bool) -> PendingBatch | None:
         """Wait for the batch that is to be handed out next. Returns None at the epoch's end."""
         schedule = self._schedule
-        self._is_speaking = False
+        self._is_checking_wait = False
         if self._tuner and self.has_workers and (count := self._tuner.new_count(self.usage, self._memory.largest)):
             self._resize(count)
         if (listens_first or schedule.follows_arrivals) and schedule.prefetches and schedule.pending:
@@ -217,9 +216,9 @@ class Dispatcher:
             if batch := self._schedule.ready():
                 break
             self._wait = self._wait or Wait(self.timer, waited=perf_counter() - asked)
-            self._is_speaking = True
+            self._is_checking_wait = True
             self._wait.check(self._whereabouts, START_GRACE_SECONDS if self._workers.are_starting else 0)
-            self._is_speaking = False
+            self._is_checking_wait = False
         if self._may_deepen and self._delivered > self.width and batch.result:
             policy, later = self._state.prefetch, schedule.made_by_idle_worker(batch.worker)
             policy.note_wait(self._config, perf_counter() - asked, batch.result, later)
@@ -335,7 +334,7 @@ class Dispatcher:
             if self._workers.executor is executor or isinstance(event, BatchResult):
                 self._handle(event, executor)
         if events and self._wait:
-            self._wait.heard()
+            self._wait.restart_timeout()
 
     def _arrive(self, result: BatchResult) -> bool:
         """Give the result to its batch. Returns whether more follows from it."""
@@ -344,24 +343,24 @@ class Dispatcher:
             return False
         self._workers.note_result(batch.worker, batch.request, result)
         self._has_delivered = True
-        return bool(result.private_bytes) or (self._is_suspecting and self._history.is_open)
+        return bool(result.private_bytes) or (self._has_had_fault and self._history.is_open)
 
     def _handle(self, event: Event, source: Executor) -> None:
         if isinstance(event, News):
-            self._hear(event)
+            self._handle_news(event)
         elif isinstance(event, Fault):
             began = perf_counter()
-            self._deal_with(event, began - self._seconds_curing)
-            self._seconds_curing += perf_counter() - began
+            self._handle_fault(event, began - self._recovery_seconds)
+            self._recovery_seconds += perf_counter() - began
         elif batch := self._schedule.pending.get(event.number):
             if event.private_bytes:
                 self._memory.note(batch.worker, event)
             if event.is_last and source is self._workers.executor:
                 self._replace(batch.worker)
             if self._history.is_open and source is self._workers.executor:
-                self._made(batch, event)
+                self._handle_made_batch(batch, event)
 
-    def _hear(self, news: News) -> None:
+    def _handle_news(self, news: News) -> None:
         worker, message = news
         if isinstance(message, Unpacked):
             self._workers.note_started(worker)
@@ -396,8 +395,8 @@ class Dispatcher:
             now=now,
         )
 
-    def _deal_with(self, fault: Fault, now: float) -> None:
-        pending, self._is_suspecting = self._schedule.pending, True
+    def _handle_fault(self, fault: Fault, now: float) -> None:
+        pending, self._has_had_fault = self._schedule.pending, True
         owed = tuple(sample for sample in fault.samples if sample[0] in pending and not pending[sample[0]].result)
         if fault.kind == "raised" and not owed:  # nobody waits for that batch any more
             self._workers.executor.tell(fault.worker, Answer())
@@ -420,7 +419,7 @@ class Dispatcher:
             decision, self._history = faults.decide(fault, earlier, situation._replace(can_ship=False))
             self._act(decision._replace(rung=Rung.FORK if decision.rung is None else decision.rung), fault)
 
-    def _made(self, batch: PendingBatch, result: BatchResult) -> None:
+    def _handle_made_batch(self, batch: PendingBatch, result: BatchResult) -> None:
         errors = (result.error, *(skip.error for skip in result.skips))
         kinds = tuple(map(pickler.kind_of, filter(None, errors)))
         made = Made(batch.number, batch.worker, kinds, has_failed=bool(kinds) and not result.count)
@@ -456,7 +455,7 @@ class Dispatcher:
             self._workers.executor.tell(fault.worker, Answer())
 
     def _leave_out(self, decision: Decision, fault: Fault) -> None:
-        """The samples to skip are not sent again."""
+        """Mark the samples to skip, so that they are not sent again."""
         for sample in decision.samples:
             number, place = sample
             batch = self._schedule.pending[number]

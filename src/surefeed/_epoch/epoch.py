@@ -63,7 +63,7 @@ class Epoch:
         self._first_copy_seconds, self._thread = 0.0, threading.current_thread()
         self._stand_ins = StandIns(config)
         self._delivery = delivery_for(config, state.gpu)
-        # Planned rows make persistent workers needless. Their seed is kept all the same, so that torch's draws are.
+        # Planned rows need no persistent workers. Keep the workers' base seed, so that random numbers match torch's.
         self._workerless_seed: int | None = None
         with contextlib.ExitStack() as on_failure:
             kept = earlier._lend_workers(config) if earlier else None
@@ -96,7 +96,7 @@ class Epoch:
         generators: Generators = {}
         patches = state.changes.patches(config.spec, kept.config.patches) if kept else ()
         if kept and patches is None:
-            generators, kept = kept.make_way(), None
+            generators, kept = kept.stop_and_keep_generators(), None
         elif config.persistent and not kept:
             state.changes.note_same(config.spec)
         self._tails = self._tails_to_join()
@@ -163,7 +163,7 @@ class Epoch:
         return Tails(None, spec.batch_size or 1, True) if spec.drop_last and config.world_size == 1 else None
 
     def _begin(self, dispatcher: Dispatcher, generators: Generators) -> None:
-        """The number of workers is known, so the position can be."""
+        """Set up the position, which needs the number of workers, and send the first requests."""
         config, position, progress = self.config, self._state.position, self.progress
         if position.resume:
             position.resume.move(progress, config, dispatcher.width)
@@ -222,7 +222,7 @@ class Epoch:
             self._finish(dispatcher)
 
     def _note_start(self, opening: float, waited: float, first: BatchResult) -> None:
-        """What the loop has waited beyond the making of the first batch, it has waited for the start."""
+        """Record the start-up time, which is the first wait minus that batch's load time."""
         making = first.fetch_seconds + first.collate_seconds + first.send_seconds + self._first_copy_seconds
         self._counters.add_start(opening + max(0.0, waited - making))
         self._opening_seconds = None
@@ -240,8 +240,8 @@ class Epoch:
                     continue
                 if self._readers and not self._readers.admits(batch, result):
                     continue
-                error = self._look_into(batch, result)
-                if error is None and self._is_put_off(dispatcher, batch, result):
+                error = self._record_extras(batch, result)
+                if error is None and self._put_off_if_incomplete(dispatcher, batch, result):
                     continue
                 if result.cursor:
                     progress.note_cursor(batch.worker, result.cursor)
@@ -263,14 +263,14 @@ class Epoch:
         return None
 
     def _note_workers(self, dispatcher: Dispatcher) -> None:
-        """Their number may change within the epoch."""
+        """Follow the number of workers, which may change within the epoch."""
         self._is_first = False
         self._state.position.draws.note_draws()
         if len(self.progress.cursors) != dispatcher.width:
             self._readers = None if self._readers and not dispatcher.has_workers else self._readers
             self.progress.set_width(dispatcher.width)
 
-    def _look_into(self, batch: PendingBatch, result: BatchResult) -> BaseException | None:
+    def _record_extras(self, batch: PendingBatch, result: BatchResult) -> BaseException | None:
         """Take note of all that came with a batch. Returns the error to raise in its place."""
         self._counters.add_extras(result)
         if result.error is not None:
@@ -279,8 +279,8 @@ class Epoch:
             return self._skips.spend(batch, result)
         return None
 
-    def _is_put_off(self, dispatcher: Dispatcher, batch: PendingBatch, result: BatchResult) -> bool:
-        """Say whether other samples have to join this batch's, or take their place, and see to that."""
+    def _put_off_if_incomplete(self, dispatcher: Dispatcher, batch: PendingBatch, result: BatchResult) -> bool:
+        """Put the batch off if other samples must join or replace its own. Returns whether it was put off."""
         if result.tail and result.cursor and self._tails:
             if not self._tails.holds_back(batch.worker, result.tail, result.cursor, self.progress.cursors):
                 return False
@@ -406,7 +406,7 @@ class Epoch:
         dispatcher.close(at_once=at_once)
 
     def leave(self) -> None:
-        """The loop takes no more batches."""
+        """Tell the other ranks that this loop takes no more batches."""
         if self._agreement and self._pid == os.getpid():
             self._agreement.leave(self._ballot)
 
@@ -419,7 +419,7 @@ class Epoch:
             return self._dispatcher.lend() if self._dispatcher and config.can_share_workers(self.config) else None
 
     def is_other_than_start_of(self, number: int) -> bool:
-        """An epoch's number matters only where the order or the draws follow from it."""
+        """Say whether this epoch can't serve as that one's start. Numbers count only if the data depend on them."""
         nested = samplers.nested(self.config.index_sampler)
         counts = self.config.options.seed is not None or any(map(samplers.counts_its_passes, nested))
         return bool(self.progress.published.batches or (counts and self.progress.epoch != number))

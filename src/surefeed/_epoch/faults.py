@@ -330,7 +330,7 @@ def what_happened(fault: Fault, name: watch.Namer, connections: list[str]) -> st
 
 def why_here(happened: str, refusal: str) -> str:
     if refusal:
-        return f"{happened}, and the dataset can't be shipped to a fresh one: {refusal}"
+        return f"{happened}, and the dataset can't be copied to a fresh one: {refusal}"
     advice = "Open what the dataset needs with surefeed.PerWorker, or in worker_init_fn"
     return f"{happened}, and a fresh one failed too. {advice}"
 

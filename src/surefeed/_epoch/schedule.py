@@ -62,7 +62,7 @@ class Schedule:
         self.set_depth(self._depth)
 
     def next_worker(self) -> int:
-        """The next in turn; where that is allowed, the one that holds fewest."""
+        """Return the next worker in turn, or the least busy one if the data do not depend on the choice."""
         active = self._active
         at = bisect.bisect_left(active, self._turn) % len(active)
         worker = active[at]
@@ -84,7 +84,7 @@ class Schedule:
         return not self.follows_arrivals or min(map(self.busy.__getitem__, self._active)) < self._queue
 
     def arrive(self, result: BatchResult) -> PendingBatch | None:
-        """None if the batch is no longer wanted."""
+        """Give a result to its pending batch, and return that. Returns None if the batch is no longer wanted."""
         batch = self.pending.get(result.number)
         if batch is not None:
             batch.result = result
@@ -94,7 +94,7 @@ class Schedule:
         return batch
 
     def made_by_idle_worker(self, other_than: int) -> BatchResult | None:
-        """A batch whose worker has had nothing more to do."""
+        """Return a finished batch of another worker that has nothing more to do."""
         idle = {worker for worker in self._active if not self.busy[worker]} - {other_than}
         return next((batch.result for batch in self.pending.values() if batch.worker in idle), None) if idle else None
 
@@ -106,7 +106,7 @@ class Schedule:
         return None
 
     def ready_ahead(self) -> Iterator[PendingBatch]:
-        """Those that can be handed out next, in their order."""
+        """Yield the batches that can be handed out next, in their order."""
         return itertools.takewhile(
             lambda batch: batch.result, self.pending.values() if self._in_order else self._arrived
         )
@@ -120,20 +120,20 @@ class Schedule:
             self._arrived.remove(batch)
 
     def reopen(self, batch: PendingBatch) -> None:
-        """The batch is to be made again."""
+        """Drop the batch's result, so that it is made again."""
         if not self._in_order:
             self._arrived.remove(batch)
         batch.result, batch.is_sent = None, False
         self.busy[batch.worker] += 1
 
     def retire(self, worker: int) -> None:
-        """The worker's stream has ended."""
+        """Give no more batches to a worker whose stream has ended, and drop those that it has."""
         self._active.remove(worker)
         for batch in [batch for batch in self.pending.values() if batch.worker == worker]:
             self.remove(batch)
 
     def set_depth(self, depth: int, *, in_bulk: bool = False) -> None:
-        """`in_bulk`: it is refilled by halves, so that many keys go in one message."""
+        """Set how many batches each worker holds. With `in_bulk`, half of them are refilled in one message."""
         self._depth, self._in_bulk = depth, in_bulk and depth > 2
         self.window = len(self._active) * depth  # keys are drawn when no more than `refill_at` batches are pending
         self.refill_at = self.window // 2 if self._in_bulk else self.window

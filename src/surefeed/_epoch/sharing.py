@@ -304,7 +304,7 @@ class Overlap:
         return _GO_ON if is_done else Verdict("wait")
 
 
-# Watch how the workers of one epoch share a stream, and act once `overlap` has proved them wrong.
+# What the epoch does with that proof.
 #
 # A batch that repeats another worker's samples waits, while later batches are read ahead, until that is settled.
 

@@ -255,7 +255,7 @@ class Stats:
     slowest_samples: tuple[tuple[str, float], ...]
     """Up to five (index as text, seconds), slowest first. None for `__getitems__`."""
     shared_memory_bytes: int
-    """What batches and a shipped dataset take now."""
+    """What batches and the fresh workers' copy of the dataset take now."""
     restarts: int
     """Dead workers that were replaced."""
     skipped_samples: int

@@ -30,7 +30,7 @@ class KeptWorkers(NamedTuple):
     executor: Executor
     config: EpochConfig
 
-    def make_way(self) -> Generators:
+    def stop_and_keep_generators(self) -> Generators:
         """End them, and return the generators with which new workers begin the next epoch."""
         generators = self.executor.stop(None).generators
         self.close()

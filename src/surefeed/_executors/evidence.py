@@ -83,7 +83,7 @@ def _rewritten(text: str, steps: list[dis.Instruction], start: int, end: int, *,
     return text.removesuffix(".name") if isinstance(callee, str) and callee in _WRITERS and is_whole_argument else None
 
 
-# What a fork would get wrong in silence, or is certain to crash on. All else is left to the ladder.
+# All the evidence about one dataset.
 
 _READING = frozenset("recv recv_bytes recv_into recvfrom recvmsg read readline readinto makefile".split())
 _NOTICES_A_FORK = frozenset(("getpid", "current_process", "is_alive"))

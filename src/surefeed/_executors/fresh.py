@@ -1,27 +1,25 @@
 """Fresh workers: send them a copy of the dataset, and check that the copy gives the same samples."""
 
+import abc
 import contextlib
 import pickle
 import select
-from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from surefeed._base import system
-from surefeed._base.errors import Notices
+from surefeed._base.errors import CannotShip, Notices
 from surefeed._base.memory import Descriptor
 from surefeed._batches.spec import DatasetSpec, Key
-from surefeed._executors.local import ForkLauncher, start_fresh
+from surefeed._executors.local import ForkLauncher
 from surefeed._executors.protocol import Died, Launcher, Waiting, Worker
-from surefeed._executors.server import SINGLE_THREADED, ServerFailed, server
+from surefeed._executors.server import SINGLE_THREADED, ServerFailed, server, start_fresh
 from surefeed._executors.watch import Liveness, StallTimer, Stopwatch
 from surefeed._executors.workers import Pool
 from surefeed._fresh import settings
 from surefeed._fresh.libraries import Baseline
 from surefeed._fresh.payload import Summary, pack
-from surefeed._fresh.steps import CannotShip
-from surefeed._objects import reach
 from surefeed._objects.pickler import dumps
 from surefeed._transport.messages import Check, Checked, Describe, Fork, Need, Pack, Reply, Unpacked
 from surefeed._worker import checking, stream_reader
@@ -99,11 +97,31 @@ class PackedHere:
         """The payload's file goes with its last reference."""
 
 
-class ShippingLauncher:
+class ShippingLauncher(abc.ABC):
     def __init__(self, shipment: Shipment, notices: Notices) -> None:
         self.shipment, self._notices = shipment, notices
         self.dataset_bytes = shipment.summary.size
         self._late_libraries: list[str] = []  # those that only the workers have imported
+
+    @abc.abstractmethod
+    def start(self, count: int, waiting: Waiting | None) -> list[Worker]:
+        """Start workers, and send each of them the shipment."""
+
+    def check(self, spec: DatasetSpec, key: Key, timer: StallTimer, *, may_have_changed: bool) -> None:
+        """Raise CannotShip if a fresh worker gives another sample than the training process.
+
+        `may_have_changed` says that the loop has run since the dataset was in the state that has been packed.
+        """
+        is_local = isinstance(self, FreshLauncher)
+        found = is_local and first_difference(spec, self, key, timer)
+        if not is_local or (found and may_have_changed):
+            with contextlib.closing(FreshLauncher(PackedHere(spec, 1, timer.for_server()), 1, self._notices)) as now:
+                found = first_difference(spec, now, key, timer)
+        if found:
+            raise CannotShip(
+                f"in a fresh process its first sample {found}, so it depends on something that is not copied, such "
+                "as a library's setting or the order of a set. Set that up in worker_init_fn"
+            )
 
     def give_cautions(self, cautions: list[str]) -> None:
         for text in cautions:
@@ -215,6 +233,14 @@ class PackedInFork:
             owner.close()
 
 
+def packed(spec: DatasetSpec, workers: int, forks: ForkLauncher | None, waiting: Waiting) -> Shipment:
+    """Pack the dataset as it was at the epoch's start, which only the template knows if the epoch began with forks."""
+    if forks:
+        with contextlib.suppress(PackerFailed):  # packing runs libraries' code, which may fail in a fork too
+            return PackedInFork(forks, workers, waiting)
+    return PackedHere(spec, workers, waiting)
+
+
 # Check fresh workers against the training process, whose hidden state they may lack in silence.
 #
 # One sample is loaded in a fresh process and here, under the same seeds. A part of it that differs counts only if
@@ -259,24 +285,6 @@ def _in_fresh_process(launcher: Launcher, check: Check, timer: StallTimer) -> Pa
         pool.close(0)
 
 
-@contextlib.contextmanager
-def _unopened_afterwards(spec: DatasetSpec) -> Iterator[None]:
-    """Take back what the dataset opens on first use, which could keep it from being shipped in the next epoch."""
-    before = reach.variables(spec.roots())
-    owners = {"dataset", *(path.rpartition(".")[0] for path in before)}
-    unset = {path for path, each in before.items() if checking.is_unset(each.value)}
-    yield
-    for path, variable in reach.variables(spec.roots()).items():
-        if type(variable.holder) is not dict or not path.startswith("dataset"):
-            continue
-        if path not in before and path.rpartition(".")[0] in owners:
-            del variable.holder[variable.name]
-        elif path in unset:
-            variable.assign(before[path].value)
-            if before[path].value is not None:
-                before[path].value.clear()
-
-
 def first_difference(spec: DatasetSpec, launcher: Launcher, key: Key, timer: StallTimer) -> str | None:
     """Return the part of a sample that fresh workers get wrong, if there is one. Raises CannotShip."""
     if any(stream_reader.queues(spec.reached)):  # what the check took from a queue would be lost to the epoch
@@ -285,15 +293,13 @@ def first_difference(spec: DatasetSpec, launcher: Launcher, key: Key, timer: Sta
     there = _in_fresh_process(launcher, Check(pickled, runs_init=False), timer)
     if there is None:
         return None
-    with _unopened_afterwards(spec):
-        here = checking.load_parts(spec, key)
+    here = checking.load_parts(spec, key)
     if not (differing := _differing(there, here, _TOLERANCE)):
         return None
     there_again = _in_fresh_process(launcher, Check(pickled, runs_init=True), timer)
     if there_again is None:
         return None
-    with _unopened_afterwards(spec):
-        differing -= _differing(here, checking.load_parts(spec, key))
+    differing -= _differing(here, checking.load_parts(spec, key))
     differing -= _differing(there, there_again)
     if "error" in differing:
         return f"raises {there['error']}" if there["error"] else None

@@ -6,28 +6,28 @@ import logging
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from surefeed._base import system
-from surefeed._base.errors import FallbackWarning, Notices, warn
+from surefeed._base.errors import CannotShip, FallbackWarning, Notices, warn
 from surefeed._batches.spec import DatasetSpec, Key
-from surefeed._executors import evidence, fresh
+from surefeed._executors import evidence
 from surefeed._executors.evidence import Evidence
-from surefeed._executors.fresh import FreshLauncher, PackedHere, PackedInFork, PackerFailed, Shipment, ShippingLauncher
 from surefeed._executors.in_process import InProcessExecutor
 from surefeed._executors.local import ForkLauncher
-from surefeed._executors.protocol import Executor, Fault, Launcher, Rung, StartMethod
-from surefeed._executors.ray_cluster import IdleActors, RayCluster
-from surefeed._executors.server import server
+from surefeed._executors.protocol import Executor, Fault, IdleActors, Rung, StartMethod
 from surefeed._executors.watch import Guarding, StallTimer
 from surefeed._executors.workers import WorkerExecutor, naming_the_limit
-from surefeed._fresh import settings
-from surefeed._fresh.steps import CannotShip
 from surefeed._objects import origins, reach
 from surefeed._objects.parts import attributes_of
+from surefeed._transport import logs
 from surefeed._worker import stream_reader
+
+if TYPE_CHECKING:
+    from surefeed._executors.fresh import ShippingLauncher
+    from surefeed._executors.ray_cluster import RayCluster
 
 # On which rung a loader's workers start. `choose` decides, with no I/O, and the `Ladder` acts on it.
 
@@ -37,7 +37,7 @@ _log = logging.getLogger("surefeed")
 class WorkerOptions(NamedTuple):
     num_workers: int
     context: str | None  # the name of `multiprocessing_context`
-    cluster: RayCluster | None
+    cluster: "RayCluster | None"
 
 
 class StartState:
@@ -54,19 +54,19 @@ class StartState:
         self.notices = notices
 
     def start_as(self, method: StartMethod) -> None:
-        """This holds for one epoch."""
+        """Record how this epoch's workers start."""
         _log.debug("Workers start as %r: %s", *method)
         self.method = method
 
     def learn(self, method: StartMethod) -> None:
-        """This holds for every epoch from now on."""
+        """Record how workers must start in every epoch from now on."""
         self.method = self.learnt = method
 
     def note_checked(self) -> None:
         self.is_checked = True
 
     def note_unshippable(self, refusal: CannotShip) -> None:
-        """A copy is remembered, as the refusal's traceback would keep the packed dataset."""
+        """Remember a copy of the error, because its traceback would keep the packed dataset in memory."""
         _log.debug("The dataset can't go to fresh workers: %s", refusal)
         self.unshippable = CannotShip(str(refusal), refusal.needs_this_process)
 
@@ -108,6 +108,8 @@ def warm_up(spec: DatasetSpec, options: WorkerOptions) -> None:
     can = system.abilities()
     found = Evidence(evidence.crashes_in_fork(reach.near(spec.roots())) if options.num_workers else None)
     if can.passes_descriptors and choose(options, None, found, can).name in ("fresh", "ray"):
+        from surefeed._executors.server import server
+
         things = [spec.dataset, *list(attributes_of(spec.dataset).values())[:100]]
         names = {type(thing).__module__ for thing in things}
         with contextlib.suppress(OSError):  # the first epoch will say what is wrong
@@ -118,7 +120,7 @@ def warm_up(spec: DatasetSpec, options: WorkerOptions) -> None:
 #
 #     fork ──▶ a new fork ──▶ fresh workers ──▶ the training process
 #
-# The ladder starts executors and keeps what they are started from. When to climb is decided in `_epoch.faults`. Every
+# The ladder starts executors and keeps what they are started from. `_epoch/faults.py` decides when to climb. Every
 # rung but the last sees the dataset as it was when the ladder was made.
 
 _RUNGS = {"fork": Rung.FORK, "fresh": Rung.FRESH, "ray": Rung.FRESH, "none": Rung.HERE}
@@ -183,13 +185,13 @@ class Ladder:
             return self.open(_RUNGS[state.method.name], options.num_workers, one_key)
         except CannotShip as refusal:
             if options.cluster:
-                raise RuntimeError(f"surefeed can't ship the dataset to the cluster: {refusal}.") from None
+                raise RuntimeError(f"surefeed can't send the dataset to the cluster: {refusal}.") from None
         self._go_without_shipping()
         return self.first(one_key)
 
     def _go_without_shipping(self) -> None:
         """Fresh workers were chosen, and the dataset can't go to them."""
-        state, context, text = self._state, self._options.context, "the dataset can't be shipped to fresh workers"
+        state, context, text = self._state, self._options.context, "the dataset can't be copied to fresh workers"
         assert state.unshippable
         if state.unshippable.needs_this_process or not system.abilities().safe_fork:
             state.fall_back(f"{text}: {self.refusal}")
@@ -197,12 +199,12 @@ class Ladder:
         if context:
             advice = "Forking the training process instead. Leave multiprocessing_context out to accept that."
             warn(f"You asked for {context!r}, but {text}: {self.refusal}. {advice}", FallbackWarning)
-        state.learn(StartMethod("fork", f"the dataset can't be shipped: {self.refusal}"))
+        state.learn(StartMethod("fork", f"the dataset can't be copied: {self.refusal}"))
 
-    def _own_handlers(self) -> list[settings.PlacedHandler]:
+    def _own_handlers(self) -> list[logs.PlacedHandler]:
         """Return the log handlers that the dataset holds, or whose stream it does."""
         held = {id(thing) for _, thing in self._spec.reached.objects}
-        return settings.handlers_where(lambda handler: id(handler) in held or _writes_to_memory(handler, held))
+        return logs.handlers_where(lambda handler: id(handler) in held or _writes_to_memory(handler, held))
 
     def open(self, rung: Rung, width: int, one_key: OneKey, *, may_be_stuck: bool = False) -> Executor:
         """Start workers on a rung. Those of any other have ended. Raises CannotShip."""
@@ -246,7 +248,9 @@ class Ladder:
             self._drop_fresh()
             raise
 
-    def _fresh_launcher(self) -> ShippingLauncher:
+    def _fresh_launcher(self) -> "ShippingLauncher":
+        from surefeed._executors import fresh  # a job that forks never imports this
+
         options, state, waiting = self._options, self._state, self._timer.for_server()
         if state.unshippable and self._forks:
             raise CannotShip(self.refusal, state.unshippable.needs_this_process)
@@ -258,46 +262,26 @@ class Ladder:
             width = options.num_workers
             self._fresh = RayLauncher(options.cluster, state.idle_actors, self._spec, width, state.notices, waiting)
         elif self._fresh is None:
-            self._fresh = FreshLauncher(self._packed(as_at_start=True), options.num_workers, state.notices)
+            shipment = fresh.packed(self._spec, options.num_workers, self._forks, waiting)
+            self._fresh = fresh.FreshLauncher(shipment, options.num_workers, state.notices)
         return self._fresh
-
-    def _packed(self, *, as_at_start: bool) -> Shipment:
-        width, waiting = self._options.num_workers, self._timer.for_server()
-        if as_at_start and self._forks:
-            with contextlib.suppress(PackerFailed):  # packing runs libraries' code, which may fail in a fork too
-                return PackedInFork(self._forks, width, waiting)
-        return PackedHere(self._spec, width, waiting)
 
     def _shipped(self, width: int, one_key: OneKey) -> Executor:
         launcher = self._fresh_launcher()
         if not self._state.is_checked and (key := one_key()) is not None:
-            self._check(launcher, key)
+            launcher.check(self._spec, key, self._timer, may_have_changed=self._forks is not None)
             self._state.note_checked()
         launcher.give_cautions(launcher.shipment.summary.cautions)
-        executor = WorkerExecutor(cast(Launcher, launcher), width, self._timer, self._guarding())
+        executor = WorkerExecutor(launcher, width, self._timer, self._guarding())
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(executor.close, at_once=True)
             executor.await_first()
             on_failure.pop_all()
         return executor
 
-    def _check(self, launcher: ShippingLauncher, key: Key) -> None:
-        """Raise CannotShip if a fresh worker gives another sample than the training process."""
-        is_local = isinstance(launcher, FreshLauncher)
-        found = is_local and fresh.first_difference(self._spec, cast(Launcher, launcher), key, self._timer)
-        if not is_local or (found and self._forks):  # the loop may have changed the dataset since the epoch's start
-            now = FreshLauncher(self._packed(as_at_start=False), 1, self._state.notices)
-            with contextlib.closing(now):
-                found = fresh.first_difference(self._spec, now, key, self._timer)
-        if found:
-            raise CannotShip(
-                f"in a fresh process its first sample {found}, so it depends on something that does not travel, such "
-                "as a library's setting or the order of a set. Set that up in worker_init_fn"
-            )
-
     def settle(self, reason: str) -> None:
         """The fault that led to this rung has proved to be the fork's. Later epochs start here."""
-        _log.debug("The rung %s has cured the fault: %s", self.rung.name, reason)
+        _log.debug("Starting workers as %s has cured the fault: %s", self.rung.name, reason)
         self.is_guarded = False
         if self.rung == Rung.HERE:
             self._state.fall_back(reason)
@@ -305,9 +289,9 @@ class Ladder:
             self._state.learn(StartMethod("fresh", f"{reason}, and a fresh one did not"))
 
     def _drop_fresh(self) -> None:
-        fresh, self._fresh = self._fresh, None
-        if fresh:
-            fresh.close()
+        launcher, self._fresh = self._fresh, None
+        if launcher:
+            launcher.close()
 
     def close(self) -> None:
         self._drop_fresh()

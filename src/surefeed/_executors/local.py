@@ -6,23 +6,19 @@ import select
 import signal
 import time
 import traceback
-from collections.abc import Sequence
 from typing import Any, NoReturn, cast
 
 from surefeed._base import memory, processes, system
-from surefeed._base.errors import ignoring, warn
+from surefeed._base.errors import CannotShip, ignoring, warn
 from surefeed._batches import status
 from surefeed._batches.spec import DatasetSpec
 from surefeed._batches.status import STOP, Activity, Stage
 from surefeed._executors.protocol import Died, Heard, Report, Unwatch, Waiting, Worker
-from surefeed._executors.server import server
-from surefeed._fresh.steps import CannotShip
 from surefeed._transport.messages import (
     Answer,
     BatchReady,
     Channel,
     Fork,
-    Launch,
     Need,
     NewSlab,
     Place,
@@ -234,28 +230,6 @@ class LocalWorker:
                 owner.close()
             self._leases.clear()
         return messages
-
-
-def start_fresh(
-    count: int, payload: Sequence[int], template: bool, defaults: dict[str, str], modules: Any, waiting: Waiting | None
-) -> list[LocalWorker]:
-    """Have the server start workers on a payload. They may not be running yet on return."""
-    server.load(modules, waiting)
-    workers = [LocalWorker() for _ in range(count)]
-    with open(os.devnull, "w") as nowhere:
-        output = [fd if _is_open(fd) else nowhere.fileno() for fd in (1, 2)]
-        descriptors = [*output, *(fd for worker in workers for fd in worker.theirs), *payload]
-        server.launch(Launch(count, len(payload), template, defaults), descriptors, modules, waiting)
-    for worker in workers:
-        worker.launched()
-    return workers
-
-
-def _is_open(fd: int) -> bool:
-    try:
-        return os.get_inheritable(fd)  # one of ours may have taken the number of a closed stream
-    except OSError:
-        return False
 
 
 # Forked workers: forks of a template, which is itself one fork of the training process.

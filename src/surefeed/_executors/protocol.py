@@ -36,7 +36,7 @@ class Report(NamedTuple):
 
 
 class Died(NamedTuple):
-    """Stands last among a worker's messages."""
+    """The worker has ended. This is the last of its messages."""
 
     report: Report
 
@@ -60,7 +60,8 @@ class Worker(Protocol):
     def post(self, message: ToWorker) -> bool:
         """Never blocks. True if part is left over: then call `flush` when the first descriptor is writable."""
 
-    def post_requests(self, requests: list[RequestFields]) -> bool: ...
+    def post_requests(self, requests: list[RequestFields]) -> bool:
+        """Ask for batches. It returns what `post` does."""
 
     def flush(self) -> bool: ...
 
@@ -69,10 +70,10 @@ class Worker(Protocol):
     def rest(self) -> bool: ...
 
     def activity(self) -> Activity:
-        """Cheap, unlike `report`."""
+        """Return what the worker is doing. This is cheap, unlike `report`."""
 
     def generators(self) -> bytes | None:
-        """Their states after its last batch, if it keeps them."""
+        """Return the states of the worker's global generators after its last batch, if it keeps them."""
 
     def report(self) -> Report: ...
 
@@ -84,7 +85,7 @@ class Worker(Protocol):
         """After `ask_to_stop`: raise KeyboardInterrupt in the sample that it is loading."""
 
     def kill(self, *, with_children: bool = False) -> None:
-        """May be called from any thread."""
+        """End the worker at once. Any thread may call this."""
 
     def finish(self, deadline: float) -> list[Heard]:
         """Wait for its exit, kill it at the deadline, release all. Returns its last messages."""
@@ -92,6 +93,13 @@ class Worker(Protocol):
 
 # Called now and then while workers can't start yet, with a way to learn why. It may warn or raise.
 Waiting = Callable[[Callable[[], str]], None]
+
+
+class IdleActors:
+    """A loader's Ray actors that wait for its next epoch."""
+
+    def __init__(self) -> None:
+        self.actors: list[Any] = []
 
 
 class Launcher(Protocol):
@@ -103,13 +111,13 @@ class Launcher(Protocol):
     def start(self, count: int, waiting: Waiting | None) -> list[Worker]: ...
 
     def synced_values(self) -> list[bytes]:
-        """For `Begin`."""
+        """Return today's contents of the shared values that a worker on another machine can't map."""
 
     def supplement(self, need: Need) -> Any:
-        """What to give `Worker.answer`. Raises CannotShip."""
+        """Pack what a worker has asked for, to be given to `Worker.answer`. Raises CannotShip."""
 
     def explain(self, unpacked: Unpacked) -> Exception:
-        """Why a worker could not unpack the dataset."""
+        """Return the error that says why a worker could not unpack the dataset."""
 
     def close(self) -> None:
         """Release the copy of the dataset. Its workers have ended."""
@@ -140,7 +148,7 @@ FaultKind = Literal["died", "touched", "deadlocked", "stalled", "raised", "overd
 
 
 class Fault(NamedTuple):
-    """Something has gone wrong in a worker. Whose doing it is remains to be judged.
+    """Something has gone wrong in a worker. It is not yet known whether the sample or the fork is the cause.
 
     A worker that has `raised` an error which a fork can cause waits for an `Answer` before it goes on.
     """
@@ -187,10 +195,10 @@ class Executor(Protocol):
         """Whether it sleeps in `wait`, where an interruption disturbs nothing."""
 
     def tell(self, worker: int, message: EpochConfig | DigestEvery | Answer) -> None:
-        """Never blocks. An `EpochConfig` begins an epoch."""
+        """Send a message without blocking. An `EpochConfig` begins an epoch."""
 
     def submit(self, worker: int, requests: list[BatchRequest]) -> None:
-        """Never blocks."""
+        """Ask a worker for batches, without blocking."""
 
     def wait(self, seconds: float) -> list[Event]:
         """Return what has happened, once something has or the time is up."""

@@ -33,13 +33,6 @@ class RayCluster:
         return f"RayCluster({', '.join([repr(self.address), *(f'{k}={v!r}' for k, v in self.actor_options.items())])})"
 
 
-class IdleActors:
-    """A loader's actors that wait for its next epoch."""
-
-    def __init__(self) -> None:
-        self.actors: list[Any] = []
-
-
 def _hosts(name: str) -> set[str]:
     """Return the addresses of a host. All of this machine's count as one."""
     import psutil

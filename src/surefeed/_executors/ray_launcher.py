@@ -17,8 +17,8 @@ from surefeed._base.errors import Notices, warn
 from surefeed._batches.spec import DatasetSpec
 from surefeed._batches.status import Activity, Stage
 from surefeed._executors.fresh import PackedHere, ShippingLauncher, pool_sizes
-from surefeed._executors.protocol import Died, Report, Waiting, Worker
-from surefeed._executors.ray_cluster import IdleActors, RayCluster, connect
+from surefeed._executors.protocol import Died, IdleActors, Report, Waiting, Worker
+from surefeed._executors.ray_cluster import RayCluster, connect
 from surefeed._executors.ray_relay import Relay
 from surefeed._executors.server import server
 from surefeed._executors.workers import GRACE_SECONDS

@@ -11,9 +11,9 @@ from typing import Any
 
 from surefeed._base import memory
 from surefeed._batches.status import Activity
-from surefeed._executors.local import LocalWorker, start_fresh
+from surefeed._executors.local import LocalWorker
 from surefeed._executors.protocol import Died, Report, Unwatch
-from surefeed._executors.server import server
+from surefeed._executors.server import server, start_fresh
 from surefeed._transport.messages import Requests
 
 

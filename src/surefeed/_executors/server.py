@@ -13,6 +13,7 @@ from typing import Any
 
 from surefeed._base import memory, processes, system
 from surefeed._batches import status
+from surefeed._executors.local import LocalWorker
 from surefeed._executors.protocol import Waiting
 from surefeed._fresh.libraries import Baseline
 from surefeed._transport.messages import Channel, Import, Imported, Launch
@@ -113,7 +114,7 @@ class Server:
         return self._current
 
     def _retire(self) -> None:
-        """It ends by itself once its workers have."""
+        """Stop using the current server. It exits by itself once its workers have ended."""
         assert self._current
         old, self._current = self._current, None
         old.control.close()
@@ -166,7 +167,7 @@ class Server:
                     raise ServerFailed(f"the server that starts workers can't run ({cause})")
 
     def _await_imports(self, current: _Process, waiting: Waiting | None) -> str | None:
-        """None when all is imported; else the module that started threads, or "" if the server died."""
+        """Return None once all is imported, or the module that started threads, or "" if the server died."""
         control, poller = current.control, select.poll()
         snapshots_left = current.baseline.prepare(current.requested)
         while current.awaited:
@@ -206,3 +207,25 @@ class ServerFailed(RuntimeError):
 
 server = Server()
 atexit.register(server.close)
+
+
+def start_fresh(
+    count: int, payload: Sequence[int], template: bool, defaults: dict[str, str], modules: Any, waiting: Waiting | None
+) -> list[LocalWorker]:
+    """Have the server start workers on a payload. They may not be running yet on return."""
+    server.load(modules, waiting)
+    workers = [LocalWorker() for _ in range(count)]
+    with open(os.devnull, "w") as nowhere:
+        output = [fd if _is_open(fd) else nowhere.fileno() for fd in (1, 2)]
+        descriptors = [*output, *(fd for worker in workers for fd in worker.theirs), *payload]
+        server.launch(Launch(count, len(payload), template, defaults), descriptors, modules, waiting)
+    for worker in workers:
+        worker.launched()
+    return workers
+
+
+def _is_open(fd: int) -> bool:
+    try:
+        return os.get_inheritable(fd)  # one of ours may have taken the number of a closed stream
+    except OSError:
+        return False

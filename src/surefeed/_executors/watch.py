@@ -56,7 +56,7 @@ class Wait:
         self._timer, self._stopwatch = timer, Stopwatch(min(waited, timer.interval))
         self._quiet_from, self._has_warned = 0.0, False
 
-    def heard(self) -> None:
+    def restart_timeout(self) -> None:
         """Something has arrived, or a fault has been cured, so `timeout` counts from here."""
         self._quiet_from = self._stopwatch.tick()
 
@@ -238,7 +238,7 @@ def how_it_ended(report: Report) -> str:
 
 
 def death(worker: int, report: Report, name: Namer, suffix: str = "") -> str:
-    """Ends with the words that torch would have used, which people search for and handlers match."""
+    """Describe a worker's death. The text ends with torch's words, which people search for and handlers match."""
     code, pid = report.code, report.pid
     if code is not None and code < 0:
         torch_words = f"DataLoader worker (pid {pid}) is killed by signal: {signal.strsignal(-code)}."

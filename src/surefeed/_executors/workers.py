@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator
 
 from surefeed._base import processes
-from surefeed._base.errors import out_of_descriptors
+from surefeed._base.errors import CannotShip, out_of_descriptors
 from surefeed._batches.spec import BatchRequest, BatchResult, EpochConfig
 from surefeed._batches.status import WHOLE_BATCH
 from surefeed._executors import watch
@@ -30,10 +30,9 @@ from surefeed._executors.protocol import (
     Worker,
 )
 from surefeed._executors.watch import START_GRACE_SECONDS, Guarding, StallTimer, Wait, Watch
-from surefeed._fresh import settings
-from surefeed._fresh.steps import CannotShip
 from surefeed._objects import pickler
 from surefeed._objects.pickler import dumps
+from surefeed._transport import logs
 from surefeed._transport.messages import (
     Answer,
     BatchReady,
@@ -140,7 +139,7 @@ class Pool:
 
     def _is_for_caller(self, number: int, message: Heard) -> bool:
         if type(message) is Log:
-            settings.handle_log(message.logger, message.record)
+            logs.handle_log(message.logger, message.record)
         elif type(message) is Need:
             self._answer(self.workers[number], message)
         elif type(message) is Unwatch:
@@ -192,7 +191,7 @@ class Pool:
 def _finish(worker: Worker, deadline: float) -> None:
     for message in worker.finish(deadline):
         if type(message) is Log:
-            settings.handle_log(message.logger, message.record)
+            logs.handle_log(message.logger, message.record)
 
 
 @atexit.register
@@ -201,7 +200,7 @@ def _close_all() -> None:
         pool.close(GRACE_SECONDS)
 
 
-# Worker processes, here or on a cluster, as an executor.
+# The executor.
 
 _ONLY_INTS = {int}
 _ENDING_LOOK_SECONDS = 0.05

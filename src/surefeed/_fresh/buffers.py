@@ -13,10 +13,11 @@ import numpy as np
 import torch
 
 from surefeed._base import system, torch_internals
+from surefeed._base.errors import Unshippable
 from surefeed._base.memory import SLAB_NAME, Mapping, address_of
-from surefeed._fresh import steps
+from surefeed._fresh import rebuild
 from surefeed._fresh.handles import FileIdentity, open_same_file
-from surefeed._fresh.steps import Call, Unshippable
+from surefeed._fresh.rebuild import Call
 from surefeed._objects import tensors
 
 # Which file, if any, an address is mapped from.
@@ -114,7 +115,7 @@ def is_unchanged(region: Region) -> bool:
     return True
 
 
-# Reduce arrays and tensors: one copy for each block of memory, and none for shared or mapped ones.
+# The reducers of arrays and tensors.
 
 
 class _Span:
@@ -130,7 +131,7 @@ def _bounds(array: np.ndarray) -> tuple[int, int]:
 
 
 class BufferPacker:
-    def __init__(self, sent: steps.SentDescriptors) -> None:
+    def __init__(self, sent: rebuild.SentDescriptors) -> None:
         self._sent = sent
         self._regions = Regions()
         self._blocks: dict[tuple[int, int], tuple[Any, Any]] = {}
@@ -220,7 +221,7 @@ class BufferPacker:
         storage = tensor.untyped_storage()
         if torch_internals.storage_identity(storage) not in self._storages:
             copy = Call(
-                _synced_storage, steps.RECEIVED, bytearray(tensors.storage_bytes(storage).data), len(self.synced)
+                _synced_storage, rebuild.RECEIVED, bytearray(tensors.storage_bytes(storage).data), len(self.synced)
             )
             self._storages[torch_internals.storage_identity(storage)] = copy, storage
             self.synced.append(storage)
@@ -303,7 +304,7 @@ def _tensor(storage: Any, dtype: torch.dtype, offset: int, shape: Any, strides: 
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides).requires_grad_(grad)
 
 
-def _synced_storage(received: steps.Received, content: bytearray, number: int) -> torch.UntypedStorage:
+def _synced_storage(received: rebuild.Received, content: bytearray, number: int) -> torch.UntypedStorage:
     storage = torch.frombuffer(content, dtype=torch.uint8).clone().untyped_storage()
     received.synced_storages.append((number, storage))
     return storage

@@ -32,7 +32,7 @@ from surefeed._base.errors import warn
 from surefeed._base.integrations import Setting
 from surefeed._batches import collate
 from surefeed._fresh import rebuild
-from surefeed._fresh.steps import Call, ignore
+from surefeed._fresh.rebuild import Call, ignore
 from surefeed._objects import origins, pickler, reach
 from surefeed._objects.origins import namespace_of
 from surefeed._objects.parts import is_atom, is_plain, is_python_class
@@ -136,7 +136,7 @@ def entries_of(cached: Any) -> list[tuple[tuple[Any, ...], dict[str, Any], Any]]
     return entries
 
 
-# Reduce the user's modules, classes and functions to values, as they are today.
+# The reducers of modules, classes and functions.
 
 _BASICS = ("__name__", "__file__", "__package__", "__doc__")
 _NEVER_SHIPPED = frozenset(("__builtins__", "__loader__", "__spec__", "__path__", "__cached__", *_BASICS))
@@ -177,7 +177,7 @@ def _is_code(value: Any) -> bool:
 
 def _seldom_called(kind: type, name: str) -> bool:
     """Methods whose globals, such as a model or a table of raw data, should not travel unasked."""
-    if any(library.is_training_method(kind, name) for library in integrations.loaded()):
+    if any(library.is_training_method(kind, name) for library in integrations.loaded_with_storage()):
         return True
     return name == "__init__" and (hasattr(kind, "__getitem__") or hasattr(kind, "__iter__"))
 

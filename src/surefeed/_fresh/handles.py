@@ -19,8 +19,9 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from surefeed._base import integrations, system
-from surefeed._fresh import steps
-from surefeed._fresh.steps import Packing, Unshippable
+from surefeed._base.errors import Unshippable
+from surefeed._fresh import rebuild
+from surefeed._fresh.rebuild import Packing
 
 # Open files: those that read are reopened at their position, those that write keep their descriptor.
 
@@ -79,7 +80,7 @@ def reduce_file(file: Any, packer: Packing) -> Any:
     position = file.tell() if file.readable() and file.seekable() else None
     if file.readable() and position is None:
         raise Unshippable(file, "a pipe or device that only one reader can use", needs_this_process=True)
-    return _buffered, (steps.RECEIVED, type(file), file.raw, position)
+    return _buffered, (rebuild.RECEIVED, type(file), file.raw, position)
 
 
 def _reduce_raw(file: io.FileIO, packer: Packing) -> Any:
@@ -118,7 +119,7 @@ def _raw(source: Any, mode: str, name: Any, position: int | None) -> io.FileIO:
     return file
 
 
-def _buffered(received: steps.Received, kind: type, raw: Any, position: int | None) -> Any:
+def _buffered(received: rebuild.Received, kind: type, raw: Any, position: int | None) -> Any:
     file = kind(raw)
     if position is not None:
         file.seek(position)
@@ -135,7 +136,7 @@ def _reduce_text(file: io.TextIOWrapper) -> Any:
         raise Unshippable(file, f"{reason}; use readline()") from None
     options = {"encoding": file.encoding, "errors": file.errors, "newline": _newline(file)}
     options |= {"line_buffering": file.line_buffering, "write_through": file.write_through}  # type: ignore[dict-item]
-    return _text, (steps.RECEIVED, file.buffer, options, getattr(file, "mode", None), position)
+    return _text, (rebuild.RECEIVED, file.buffer, options, getattr(file, "mode", None), position)
 
 
 def _newline(file: io.TextIOWrapper) -> str | None:
@@ -145,7 +146,7 @@ def _newline(file: io.TextIOWrapper) -> str | None:
 
 
 def _text(
-    received: steps.Received, buffer: Any, options: dict[str, Any], mode: str | None, position: int | None
+    received: rebuild.Received, buffer: Any, options: dict[str, Any], mode: str | None, position: int | None
 ) -> io.TextIOWrapper:
     file = io.TextIOWrapper(buffer, **options)
     if mode is not None:
@@ -309,7 +310,7 @@ def _sqlite_cursor(connection: Any, row_factory: Any, arraysize: int, had_query:
     return cursor
 
 
-# Objects that pickle refuses, or would copy into something else: what becomes of each in a worker.
+# All other handles, and the table of their reducers.
 
 Reducer = Callable[[Any, Packing], Any]
 
@@ -419,7 +420,7 @@ def _local_only(what: str) -> Reducer:
 
 def _ctypes_data(data: Any, _: Packing) -> Any:
     if hasattr(data, "_wrapper") or not data._b_needsfree_:
-        raise Unshippable(data, "shared ctypes memory; a tensor with share_memory_() does the same and can travel")
+        raise Unshippable(data, "shared ctypes memory; a tensor with share_memory_() does the same and can be sent")
     return NotImplemented
 
 
@@ -446,7 +447,7 @@ def _new_context_variable(name: str, value: list[Any]) -> Any:
 
 _INHERITED_ONLY = refusal(
     "a multiprocessing object that only a fork inherits; a tensor with share_memory_() or a "
-    "Manager's proxy does the same and can travel"
+    "Manager's proxy does the same and can be sent"
 )
 
 # (module, class, reducer), looked up only in modules that are loaded. The first match serves.
@@ -500,7 +501,10 @@ _EXACT: dict[type, Reducer] = {
 def reducer_for(kind: type) -> Reducer | None:
     if kind in _EXACT:
         return _EXACT[kind]
-    for module, name, reducer in [*(row for library in integrations.loaded() for row in library.handles()), *_TABLE]:
+    for module, name, reducer in [
+        *(row for library in integrations.loaded_with_storage() for row in library.handles()),
+        *_TABLE,
+    ]:
         base = getattr(sys.modules.get(module), name, None)
         if isinstance(base, type) and base in kind.__mro__:
             return reducer

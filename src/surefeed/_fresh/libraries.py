@@ -22,8 +22,9 @@ import numpy as np
 import torch
 
 from surefeed._base import integrations, memory, system
+from surefeed._base.errors import CannotShip
 from surefeed._base.integrations import Setting
-from surefeed._fresh.steps import Call, CannotShip
+from surefeed._fresh.rebuild import Call
 from surefeed._objects import origins, pickler
 from surefeed._objects.origins import namespace_of
 from surefeed._objects.parts import CONTAINERS, MAX_PLAIN_DEPTH, is_atom, is_plain, is_python_class
@@ -186,7 +187,7 @@ def step_of(change: Setting) -> Call:
 def _works_only_whole(place: Place) -> bool:
     """Libraries fill such tables with each other's code."""
     name = f"{place.module}:{place.name}"
-    return name == _COLLATE_TABLE or any(name in library.whole_tables for library in integrations.loaded())
+    return name == _COLLATE_TABLE or any(name in library.whole_tables for library in integrations.loaded_with_storage())
 
 
 def holds_address(value: Any) -> bool:
@@ -288,7 +289,7 @@ def _is_of_a_kernel(value: Any) -> bool:
 
 
 def judge(place: Place, value: Any, current: Any, fresh: Any, described: Container[str]) -> list[Setting]:
-    """What is to travel of a value whose fingerprint differs from a fresh import's."""
+    """Return the changed settings to send to workers, for a value that differs from a fresh import's."""
     if _is_of_a_kernel(value):
         return []
     module, owner, name = place
@@ -430,11 +431,11 @@ def hidden_settings(modules: Container[str]) -> list[Setting]:
     found = [
         setting for name, reader in _READERS.items() if sys.modules.get(name) for setting in reader(sys.modules[name])
     ]
-    found += [setting for library in integrations.loaded() for setting in library.settings()]
+    found += [setting for library in integrations.loaded_with_storage() for setting in library.settings()]
     return [setting for setting in found if setting.module in modules]
 
 
-# What the script has changed in libraries: flags, replaced functions, entries in registries.
+# All changes that travel with one dataset.
 
 
 class _Watch:

@@ -28,7 +28,7 @@ from surefeed._fresh import handles, libraries, rebuild
 from surefeed._fresh.buffers import BufferPacker
 from surefeed._fresh.code import CodePacker
 from surefeed._fresh.libraries import step_of
-from surefeed._fresh.steps import Call, Later, SentDescriptors, ignore
+from surefeed._fresh.rebuild import Call, Later, SentDescriptors, ignore
 from surefeed._objects import origins, pickler
 from surefeed._objects.parts import CONTAINERS, attributes_of, is_plain, slots_of
 from surefeed._objects.pickler import HOOKS, put_attributes
@@ -122,7 +122,7 @@ def singletons() -> dict[int, Any]:
         found[id(getattr(sys, name))] = getattr, (sys, name)
     for name in ("MISSING", "KW_ONLY"):
         found[id(getattr(dataclasses, name))] = getattr, (dataclasses, name)
-    for library in integrations.loaded():
+    for library in integrations.loaded_with_storage():
         found |= library.singletons()
     return found
 
@@ -191,7 +191,7 @@ class Losses:
 
     def steps(self, names: set[str]) -> list[Call]:
         """For the objects and the names that are new since the last call."""
-        steps, new_names, libraries = [], names - self._seen_names, integrations.loaded()
+        steps, new_names, libraries = [], names - self._seen_names, integrations.loaded_with_storage()
         for at in range(0 if new_names else self._seen, len(self._things)):
             thing, wanted = self._things[at], new_names if at < self._seen else names
             for library in libraries:
@@ -230,7 +230,7 @@ def _is_data(value: Any) -> bool:
     return is_plain(value) or type(value) in (np.ndarray, torch.Tensor)
 
 
-# The pickler that takes a dataset to a fresh worker.
+# The pickler.
 
 _OUT_OF_BAND_BYTES = 4096
 
@@ -395,7 +395,7 @@ class Packer(cloudpickle.Pickler):
         return super().reducer_override(kind) if reduced is None else reduced
 
     def _reduce_module(self, module: types.ModuleType) -> Any:
-        companions = [thing for library in integrations.loaded() for thing in library.travels_with(module)]
+        companions = [thing for library in integrations.loaded_with_storage() for thing in library.travels_with(module)]
         reduced = self.code.reduce_module(module)
         return (*reduced, companions, None, None, ignore) if companions else reduced
 

@@ -23,15 +23,16 @@ import numpy as np
 import torch
 
 from surefeed._base import integrations, memory, processes, system
+from surefeed._base.errors import CannotShip, Unshippable
 from surefeed._base.integrations import Setting
 from surefeed._base.memory import Mapping
-from surefeed._base.processes import collector_paused
+from surefeed._base.processes import Received, collector_paused
 from surefeed._batches.spec import DatasetSpec
 from surefeed._fresh import code, libraries, settings
 from surefeed._fresh.code import FrozenGlobals, order_warning
 from surefeed._fresh.libraries import step_of
 from surefeed._fresh.packer import Packer
-from surefeed._fresh.steps import CannotShip, Received, Unshippable, received
+from surefeed._fresh.rebuild import received
 from surefeed._objects import origins, pickler, reach, tensors
 from surefeed._objects.parts import attributes_of
 from surefeed._objects.pickler import summarize
@@ -391,7 +392,7 @@ class Contents:
             tracker._fd = self._descriptors[manifest.tracker]
         sys.meta_path.insert(0, _Finder(manifest))  # type: ignore[arg-type]
         spec: DatasetSpec = self.load(received)[1]
-        for library in integrations.loaded():
+        for library in integrations.loaded_with_storage():
             library.after_arrival()
         return spec
 

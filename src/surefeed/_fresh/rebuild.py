@@ -1,7 +1,4 @@
-"""In a worker: rebuild the user's modules, classes and functions, without running their source.
-
-Everything here may be asked twice for one thing, by a later payload or by a cycle. The first wins.
-"""
+"""The steps that a payload is made of. Each runs in a fresh worker, while the payload is unpickled."""
 
 import abc
 import builtins
@@ -10,14 +7,117 @@ import functools
 import importlib
 import importlib.util
 import marshal
+import os
 import sys
 import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 from surefeed._base import processes
+from surefeed._base.errors import Unshippable
+from surefeed._base.memory import Descriptor
+from surefeed._base.processes import Received
 from surefeed._objects import pickler
 from surefeed._objects.origins import namespace_of
+
+# Pieces that the reducers build a payload from.
+
+
+class Call:
+    """Unpickles as `function(*arguments)`, at its place in the stream."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._reduced
+
+
+class Later:
+    """Unpickles as a list that is worked out only when the pickler gets here."""
+
+    def __init__(self, make: Callable[[], list[Any]]) -> None:
+        self._make = make
+
+    def __reduce__(self) -> Any:
+        return list, (self._make(),)
+
+
+def ignore(*_: Any) -> None:
+    """A state setter for state that does its work by being unpickled."""
+
+
+# The descriptors that travel with a payload, on both sides.
+
+
+def received() -> Received:
+    """A placeholder in a dump. The unpickler puts the worker's `Received` in its place."""
+    raise RuntimeError("only a worker's unpickler can open a payload")
+
+
+RECEIVED = Call(received)
+
+
+def descriptor(received: Received, number: int) -> int:
+    return received.descriptors[number]
+
+
+class Packing(Protocol):
+    """The `Packer`, as far as the reducers of handles need it."""
+
+    @property
+    def sent(self) -> "SentDescriptors": ...
+
+
+class SentDescriptors:
+    """With `remote`, the payload goes to another machine, and nothing can be shared with it."""
+
+    def __init__(self, remote: bool, imports: set[str]) -> None:
+        """`imports` gathers the libraries that the server is to import ahead."""
+        self.remote, self.imports = remote, imports
+        self.descriptors: list[int] = []
+        self.reopens = False  # something is opened on arrival, which forked workers must not share
+        self._numbers: dict[int, int] = {}
+        self._owners: list[Any] = []
+
+    def note_reopening(self) -> None:
+        self.reopens = True
+
+    def share(self, culprit: Any, what: str) -> None:
+        """Called for everything that is shared rather than copied. Raises if that can't be."""
+        if self.remote:
+            raise Unshippable(culprit, f"{what}, which can't cross machines")
+
+    def borrow(self, fd: int, owner: Any, what: str) -> Call:
+        """Send a descriptor that stays open for as long as `owner` lives."""
+        self.share(owner, what)
+        return self.send(fd, owner)
+
+    def send(self, fd: int, owner: Any) -> Call:
+        """As `borrow`, for memory through which the loop can't steer the dataset."""
+        if fd not in self._numbers:
+            self._numbers[fd] = len(self.descriptors)
+            self.descriptors.append(fd)
+            self._owners.append(owner)
+        return Call(descriptor, RECEIVED, self._numbers[fd])
+
+    def duplicate(self, fd: int, culprit: Any, what: str) -> Call:
+        """Send a descriptor that the user may close meanwhile."""
+        self.share(culprit, what)
+        return Call(descriptor, RECEIVED, self.enclose(fd))
+
+    def enclose(self, fd: int) -> int:
+        """Send a copy of a descriptor, and give its place among the payload's."""
+        if fd not in self._numbers:
+            copy = Descriptor(os.dup(fd))
+            self.send(copy.fd, copy)
+            self._numbers[fd] = self._numbers[copy.fd]
+        return self._numbers[fd]
+
+
+# Rebuild the user's modules, classes and functions, without running their source.
+#
+# Everything here may be asked twice for one thing, by a later payload or by a cycle. The first wins.
 
 _shells: dict[int, types.ModuleType] = {}
 _filled: set[int] = set()
@@ -199,7 +299,7 @@ class LeftBehind:
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
         raise RuntimeError(
-            f"The global {vars(self)['_name']} can't be shipped to a fresh worker. Create it in worker_init_fn, "
+            f"The global {vars(self)['_name']} can't be copied to a fresh worker. Create it in worker_init_fn, "
             'or pass multiprocessing_context="fork".'
         )
 

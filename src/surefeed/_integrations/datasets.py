@@ -10,13 +10,13 @@ import torch
 
 from surefeed._base import torch_internals
 from surefeed._base.integrations import Handle, Integration
-from surefeed._fresh.packer import Packer
 from surefeed._plans import graph, indexing
 from surefeed._plans.graph import Batched, Node, Ragged, Unfit
 from surefeed._plans.run import Run
 from surefeed._plans.symbols import GaveUp, Symbol, proxy_of, symbol_of
 
 if TYPE_CHECKING:
+    from surefeed._fresh.packer import Packer
     from surefeed._plans.tracer import Trace
 
 # Hugging Face's `Dataset`, for the fast path: rows straight from Arrow's buffers, which stay where they are.
@@ -227,7 +227,7 @@ def _has_buffer(step: Any) -> bool:
     return "BufferShuffled" in type(step).__name__ or any(_has_buffer(s) for s in inner if s is not None)
 
 
-def _sync_epoch(stream: Any, packer: Packer) -> Any:
+def _sync_epoch(stream: Any, packer: "Packer") -> Any:
     if packer.sent.remote and isinstance(stream._epoch, torch.Tensor):
         packer.buffers.sync_each_epoch(stream._epoch)
     return NotImplemented

@@ -7,14 +7,16 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from surefeed._base import processes, torch_internals
 from surefeed._base.integrations import Handle, Integration, frames_in, is_instance
-from surefeed._fresh.packer import Packer
-from surefeed._loader import DataLoader, hand_on, read
+from surefeed._loader import DataLoader, arguments_for_copy, read
 from surefeed._objects import reach
 from surefeed._position.samplers import nested
+
+if TYPE_CHECKING:
+    from surefeed._fresh.packer import Packer
 
 # Accelerate, and the Transformers `Trainer` on top of it.
 #
@@ -188,7 +190,7 @@ class AccelerateSupport(Integration):
         if is_source and (
             is_of_shards or any(source.dataset is each for each in (dataset, getattr(dataset, "dataset", None)))
         ):
-            arguments = hand_on(source)
+            arguments = arguments_for_copy(source)
         elif self._installed and self._installed.options.seed is not None and given.get("generator") is None:
             source = None
             arguments = self._installed.arguments(
@@ -316,7 +318,7 @@ _TRAINER_FACTS = frozenset(
 )
 
 
-def _reduce_trainer(trainer: Any, packer: Packer) -> Any:
+def _reduce_trainer(trainer: Any, packer: "Packer") -> Any:
     """A DataModule points at its Trainer, which holds the model, the optimizers and the loggers."""
     facts = {}
     for name in _TRAINER_FACTS:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from surefeed._arrays.readers import Reader, as_tensor
 from surefeed._base.integrations import Integration, Setting, is_instance
 from surefeed._batches.collate import stack_sparse
 from surefeed._objects import pickler
@@ -147,17 +146,13 @@ def _molecule(kind: Any, content: bytes) -> Any:
     return molecule
 
 
-# SciPy: sparse matrices, as samples and as arrays.
+# SciPy: sparse matrices as samples.
 
 
 class SciPySupport(Integration):
     def collate_functions(self) -> dict[Any, Callable[..., Any]]:
         sparse = sys.modules.get("scipy.sparse")
         return {(sparse.spmatrix, getattr(sparse, "sparray", sparse.spmatrix)): _stack_scipy} if sparse else {}
-
-    def array_reader(self, source: Any, name: str) -> Reader | None:
-        sparse = sys.modules.get("scipy.sparse")
-        return ScipyReader(name, source) if sparse and sparse.issparse(source) else None
 
 
 def from_scipy(matrix: Any) -> torch.Tensor:
@@ -179,26 +174,6 @@ def from_scipy(matrix: Any) -> torch.Tensor:
 
 def _stack_scipy(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
     return stack_sparse([from_scipy(s) if hasattr(s, "tocoo") else torch.as_tensor(s) for s in samples])
-
-
-class ScipyReader(Reader):
-    is_sparse = True
-
-    def __init__(self, name: str, matrix: Any) -> None:
-        super().__init__(name, matrix.shape, matrix.dtype)
-        if matrix.ndim != 2:
-            raise ValueError(f"{name} must be a sparse matrix with two axes, not {matrix.ndim}")
-        self._matrix = matrix.tocsr()
-
-    def take(self, rows: np.ndarray) -> torch.Tensor:
-        if not len(rows):
-            parts = (
-                torch.zeros(1, dtype=torch.long),
-                torch.zeros(0, dtype=torch.long),
-                as_tensor(np.empty(0, self.dtype)),
-            )
-            return sparse_from_parts("sparse_csr", (0, *self.sample_shape), parts)
-        return from_scipy(self._matrix[rows])
 
 
 # torchdata: under `install`, its `StatefulDataLoader` runs on surefeed, and saves surefeed's states.

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from surefeed._base.errors import Unshippable
 from surefeed._base.integrations import Integration, is_instance
-from surefeed._fresh.steps import Unshippable
 from surefeed._objects import pickler
 from surefeed._plans import graph, pictures
 from surefeed._plans.pictures import Move, Step

@@ -19,9 +19,12 @@ from surefeed._arrays.readers import Grid, Labels, NumpyReader, Reader, SlicingR
 from surefeed._arrays.sources import open_source
 from surefeed._arrays.zarrs import TensorStoreReader, refuse_group, zarr_arrays
 from surefeed._base import system
+from surefeed._base.errors import Unshippable
 from surefeed._base.integrations import Handle, Integration, is_instance
 from surefeed._fresh.handles import FileIdentity, existing_file, identify, refusal
-from surefeed._fresh.steps import Packing, Unshippable
+from surefeed._fresh.rebuild import Packing
+from surefeed._integrations.others import from_scipy
+from surefeed._objects.tensors import sparse_from_parts
 
 # h5py: read-only files are reopened in fresh workers, and datasets serve as arrays.
 
@@ -279,3 +282,32 @@ def _duckdb(identity: FileIdentity | None, settings: dict[str, str]) -> Any:
 
 class FsspecSupport(Integration):
     whole_tables = ("fsspec.registry:_registry", "fsspec.implementations.memory:store")
+
+
+# SciPy: sparse matrices as arrays.
+
+
+class SciPyArrays(Integration):
+    def array_reader(self, source: Any, name: str) -> Reader | None:
+        sparse = sys.modules.get("scipy.sparse")
+        return ScipyReader(name, source) if sparse and sparse.issparse(source) else None
+
+
+class ScipyReader(Reader):
+    is_sparse = True
+
+    def __init__(self, name: str, matrix: Any) -> None:
+        super().__init__(name, matrix.shape, matrix.dtype)
+        if matrix.ndim != 2:
+            raise ValueError(f"{name} must be a sparse matrix with two axes, not {matrix.ndim}")
+        self._matrix = matrix.tocsr()
+
+    def take(self, rows: np.ndarray) -> torch.Tensor:
+        if not len(rows):
+            parts = (
+                torch.zeros(1, dtype=torch.long),
+                torch.zeros(0, dtype=torch.long),
+                as_tensor(np.empty(0, self.dtype)),
+            )
+            return sparse_from_parts("sparse_csr", (0, *self.sample_shape), parts)
+        return from_scipy(self._matrix[rows])

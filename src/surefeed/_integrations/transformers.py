@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from surefeed._base.integrations import Handle, Integration, is_instance
-from surefeed._fresh.steps import Packing
 from surefeed._plans import collation, graph
 from surefeed._plans.graph import Batched, Entry, Node, Unbatched, Whole
 from surefeed._plans.run import Run
@@ -234,7 +233,7 @@ class TokenizersSupport(Integration):
         return [("tokenizers", "Tokenizer", _tokenizer)]
 
 
-def _tokenizer(tokenizer: Any, _: Packing) -> Any:
+def _tokenizer(tokenizer: Any, _: Any) -> Any:
     maker, arguments, state = tokenizer.__reduce_ex__(5)[:3]
     return maker, arguments, (state, tokenizer.encode_special_tokens), None, None, _fill_tokenizer
 

@@ -116,7 +116,7 @@ def functions_in(member: Any) -> list[types.FunctionType]:
     return []
 
 
-# What a dataset reaches through its attributes and its code, and by which path.
+# The walk from the dataset to all that it reaches.
 
 _MAX_ITEMS = 20_000
 _MAX_OBJECTS = 500_000

@@ -180,7 +180,7 @@ class Race:
             self.is_lost = statistics.median(self._planned[1:]) > _LOSS * statistics.median(self._ordinary)
 
 
-# The one way into the fast path: make a plan, check it against the dataset's own code, and run it.
+# Making, checking and running a plan.
 
 _CHECKED_SAMPLES = 4
 _MOST_PLANS = 8  # in an epoch, for a dataset that keeps changing

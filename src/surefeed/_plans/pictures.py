@@ -78,7 +78,7 @@ def random_flip(axis: int, chance: float) -> Move:
     return Move(apply, 1)
 
 
-# Plan a chain of transforms on a picture.
+# The steps of a chain, and their plan.
 
 MODES = ("L", "RGB")
 

@@ -110,7 +110,7 @@ def sample_of(trace: "Trace", dataset: Any, index: Any) -> Any:
     return rebuilt(samples[0], lambda _: proxy_of(trace.value(next(values))))
 
 
-# Run a copy of the dataset's `__getitem__` on stand-ins, and record what it does.
+# The trace.
 
 MARK = "__surefeed_traced__"  # in the globals of each copy
 # These only use their arguments in ways that a proxy hears of.

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from surefeed._arrays import remote
 from surefeed._batches.spec import Earlier, OnFailure
+from surefeed._data import remote
 from surefeed._data.shared_memory import SharedFile
 from surefeed._objects.parts import is_plain
 from surefeed._position.samplers import Place

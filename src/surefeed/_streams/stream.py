@@ -9,12 +9,12 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from surefeed._arrays import remote
 from surefeed._base import integrations, seeds
 from surefeed._base.errors import add_note
 from surefeed._base.options import whole_number
 from surefeed._batches.digests import digest_of
 from surefeed._batches.spec import OnFailure
+from surefeed._data import remote
 from surefeed._objects.pickler import summarize
 from surefeed._position.samplers import Place
 from surefeed._streams import plans
@@ -289,7 +289,7 @@ class Reader:
         self._block, self._saved, self._loaded = [*waiting.values()][::-1], state if self._size > 1 else None, None
 
 
-# ShardStream: the user's shards and the function that reads one, as an `IterableDataset`.
+# The public class.
 
 
 def _takes_start(read: Callable[..., Any]) -> bool:

@@ -70,7 +70,7 @@ def load_parts(spec: DatasetSpec, key: Key) -> Parts:
     return {"error": None} | devices | {name: _comparable(part) for name, part in parts.items()}
 
 
-def is_unset(value: Any) -> bool:
+def _is_unset(value: Any) -> bool:
     """Say whether a variable holds nothing yet, as one does that is opened or filled on first use."""
     return value is None or (type(value) in (dict, list) and not value)
 
@@ -99,10 +99,14 @@ def answer(spec: DatasetSpec, check: Check, send: Callable[[Checked], None], *, 
         spec.worker_init_fn(0)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     before, offsets = Snapshot(spec.roots(), 0), _offsets(spec)
-    unset = {path for path, each in reach.variables(spec.roots()).items() if is_unset(each.value)}
+    unset = {path for path, each in reach.variables(spec.roots()).items() if _is_unset(each.value)}
     parts = None if has_open_logs else load_parts(spec, pickle.loads(check.key))
-    changed = [path for path in Snapshot(spec.roots(), 0).changes_since(before) if path in before and path not in unset]
-    # A sample that moves the dataset on would do so in the training process too.
-    moves_on = not all(isinstance(before.variable(path).value, GENERATORS) for path in changed)
+    # A sample that changes the dataset, if only by opening a file, would do so in the training process too.
+    moves_on = False
+    for path in Snapshot(spec.roots(), 0).changes_since(before):
+        if path in before and path not in unset:
+            moves_on = moves_on or not isinstance(before.variable(path).value, GENERATORS)
+        elif path.startswith("dataset"):
+            moves_on = True
     moves_on = moves_on or not offsets.items() <= _offsets(spec).items()
     send(Checked(None if moves_on or parts is None else pickle.dumps(parts)))

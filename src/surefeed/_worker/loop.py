@@ -22,12 +22,12 @@ from surefeed._batches.concurrent_fetch import ConcurrentFetcher, concurrent_for
 from surefeed._batches.spec import BatchRequest, DatasetSpec, EpochConfig, Patch
 from surefeed._batches.status import STAGE, STOP, TAKEN, Stage, WorkerStatus, status_of, write_stacks_to
 from surefeed._batches.stream_fetcher import StreamFetcher
-from surefeed._fresh import payload, settings
 from surefeed._objects import origins, parts, pickler, reach, tensors
 from surefeed._objects.parts import CONTAINERS
 from surefeed._objects.pickler import dumps
 from surefeed._objects.reach import Variable, facts_of
 from surefeed._objects.snapshot import Snapshot
+from surefeed._transport import logs
 from surefeed._transport.messages import Begin, Check, DigestEvery, Outdated, Requests, Rest, Unpacked
 from surefeed._worker import checking, process, seeding, stream_reader
 from surefeed._worker.open_files import WrittenFiles
@@ -112,7 +112,7 @@ def _may_be_a_cache(value: object) -> bool:
     return is_data or is_standard or parts.is_resource(kind) or origins.is_own_class(kind)
 
 
-# The worker's loop, the same whichever way the worker was started.
+# The loop.
 
 _UNCHECKED = ForkChecks()
 _REST_SECONDS = 2.0  # between epochs, after which free slabs are given back
@@ -136,11 +136,13 @@ def work(
         try:
             spec = obtain()
         except Exception as error:  # the training process explains it
+            from surefeed._fresh import payload
+
             link.send(Unpacked(pickler.capture_error(error, dumps), payload.suspects_of(error)))
         else:
             gc.freeze()  # the collector need not visit, and so copy, the dataset's pages
             gc.enable()
-            settings.keep_here(spec.log_handlers)
+            logs.keep_here(spec.log_handlers)
             link.send(Unpacked())
             loop = _Loop(link, status, spec, ends.record, checks)
             try:

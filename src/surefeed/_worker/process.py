@@ -2,26 +2,27 @@
 
 import atexit
 import contextlib
-import ctypes
+import functools
 import json
+import mmap
 import os
 import signal
-import struct
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from surefeed._base import memory, system
-from surefeed._batches import status
 from surefeed._transport.messages import Channel, Exited, Started
 
 # A worker's signals.
 #
 # Those that a job scheduler or a terminal sends to every process are left to the training process, so that it can
-# save a checkpoint first. One that a worker sends to itself ends it: a library that does so counts on not going on,
-# and may return memory that it never wrote.
+# save a checkpoint first. One that reaches only the worker ends it, as under torch: a library that signals its own
+# process counts on not going on, and may return memory that it never wrote. The worker tells the two apart by whether
+# its parent has had the signal too.
 
 LEFT_TO_TRAINING = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
@@ -30,6 +31,7 @@ LEFT_TO_TRAINING = [
 
 # With this, the training process has a worker raise KeyboardInterrupt, so that the dataset's `finally` blocks run.
 INTERRUPT = getattr(signal, "SIGVTALRM", 0)
+_PARENT_SECONDS = 1.0  # within which a signal to every process has reached the parent too
 
 
 def obey_interrupts(is_loading: Callable[[], bool]) -> None:
@@ -50,58 +52,41 @@ def signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def leave_signals() -> None:
-    """A handler that does nothing, not SIG_IGN, which the dataset's subprocesses would inherit."""
+@functools.cache
+def _times_heard() -> memoryview:
+    """Return when the process that forks workers last had each signal. Its forks share this memory."""
+    return memoryview(mmap.mmap(-1, 8 * signal.NSIG)).cast("d")  # type: ignore[return-value]
+
+
+def leave_signals(*, is_worker: bool = False) -> None:
+    """Install handlers, and not SIG_IGN, which the dataset's subprocesses would inherit."""
+    _times_heard()
+    handler = _OwnSignals() if is_worker and system.abilities().safe_fork else _note
     signal.set_wakeup_fd(-1)
     for number in LEFT_TO_TRAINING:
-        signal.signal(number, _ignore)
+        signal.signal(number, handler)
         signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
-class _Action(ctypes.Structure):
-    """Linux's `struct sigaction`."""
-
-    _fields_ = (
-        ("handler", ctypes.c_void_p),
-        ("mask", ctypes.c_ubyte * 128),
-        ("flags", ctypes.c_int),
-        ("restorer", ctypes.c_void_p),
-    )
+def _note(number: int, _: Any) -> None:
+    _times_heard()[number] = time.monotonic()  # type: ignore[call-overload]
 
 
-def obey_own_signals() -> None:
-    """Python does not say who sent a signal. With SA_SIGINFO, the kernel writes that on the signal stack."""
-    if not system.abilities().linux_calls:
-        return
-    for number in LEFT_TO_TRAINING:
-        signal.signal(number, _ignore_unless_own)
-        signal.siginterrupt(number, False)
-        action = _Action()
-        memory.libc().sigaction(number, None, ctypes.byref(action))
-        action.flags |= 4  # SA_SIGINFO
-        memory.libc().sigaction(number, ctypes.byref(action), None)
+class _OwnSignals:
+    """A worker's handler. It may run long after the signal, if compiled code was busy."""
 
+    def __init__(self) -> None:
+        self._counts_from = dict.fromkeys(LEFT_TO_TRAINING, time.monotonic())
 
-def _ignore(*_: Any) -> None:
-    pass
-
-
-def _ignore_unless_own(number: int, _: Any) -> None:
-    stack, senders = status.signal_stack().raw, {}
-    for each in LEFT_TO_TRAINING:
-        for code in (0, -1, -6, 0x80):  # sent by kill, sigqueue, raise, the kernel
-            head = struct.pack("iii", each, 0, code)
-            at = stack.rfind(head)
-            while at >= 0:
-                pid, user = struct.unpack_from("iI", stack, at + 16)
-                if not at % 8 and user in (0, os.getuid()) and (pid or code in (0, 0x80)):
-                    senders[pid] = each
-                at = stack.rfind(head, 0, at)
-    # One that left no trace went to another thread, as only a signal that this thread raised would.
-    if senders.get(os.getpid()) == number or (not senders and number == signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
+    def __call__(self, number: int, _: Any) -> None:
+        deadline = time.monotonic() + _PARENT_SECONDS
+        while _times_heard()[number] < self._counts_from[number] - _PARENT_SECONDS:
+            if time.monotonic() > deadline:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+            time.sleep(0.01)
+        self._counts_from[number] = time.monotonic()
 
 
 def restore_in_children() -> None:
@@ -116,7 +101,7 @@ def restore_in_children() -> None:
 
     def in_child() -> None:
         for number in LEFT_TO_TRAINING:
-            if signal.getsignal(number) in (_ignore, _ignore_unless_own):
+            if signal.getsignal(number) is _note or isinstance(signal.getsignal(number), _OwnSignals):
                 signal.signal(number, signal.SIG_DFL)
         after()
 
@@ -209,8 +194,7 @@ def write_to(stdout: int, stderr: int) -> None:
 
 def become_worker() -> None:
     atexit._clear()  # those functions are the parent's
-    leave_signals()
-    obey_own_signals()
+    leave_signals(is_worker=True)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     restore_in_children()
     if system.abilities().linux_calls and not any(name.startswith("MALLOC_") for name in os.environ):

@@ -11,11 +11,10 @@ import numpy as np
 
 from surefeed._base import processes, system
 from surefeed._base.errors import add_note
+from surefeed._base.processes import Received
 from surefeed._batches.fetcher import Fetcher
 from surefeed._batches.spec import BatchRequest, BatchResult, EpochConfig
 from surefeed._batches.status import STAGE, Stage
-from surefeed._fresh.payload import Contents
-from surefeed._fresh.steps import Received
 from surefeed._objects import pickler
 from surefeed._objects.pickler import dumps
 from surefeed._transport.messages import Advice, Answer, BatchReady, Channel, Extras, Log, Message, Need, Suspect
@@ -49,7 +48,7 @@ class Link:
 
     @property
     def is_ours(self) -> bool:
-        """False in a process that the dataset has forked."""
+        """Whether this is the worker itself, and not a process that the dataset has forked."""
         return self._pid == os.getpid()
 
     def allocate(self, size: int) -> np.ndarray | None:
@@ -83,9 +82,11 @@ class Link:
         answer, descriptors = self.request(Need(kind, subject))
         if answer.refusal:
             raise RuntimeError(
-                f"A worker needs something that can't be shipped to it: {answer.refusal}. To inherit it "
+                f"A worker needs something that can't be copied to it: {answer.refusal}. To inherit it "
                 'instead, pass multiprocessing_context="fork".'
             )
+        from surefeed._fresh.payload import Contents
+
         return Contents(descriptors).load(self.received)[1]
 
     def log(self, logger: str, fields: dict[str, Any]) -> None:
@@ -110,7 +111,7 @@ _COST_FACTOR = 50  # without a limit, measuring takes at most a fiftieth of the 
 
 
 def _growth_bound() -> int:
-    """Rises by at least as much as private memory does: a page is copied or first touched in a fault."""
+    """Return a number that rises at least as fast as private memory, as each new private page costs a fault."""
     import resource
 
     usage = resource.getrusage(resource.RUSAGE_SELF)
@@ -123,7 +124,7 @@ class MemoryWatch:
         self._known, self._bound, self._next_look = 0, _growth_bound() if limit is None else 0, 0.0
 
     def measure(self, now: float) -> int | None:
-        """None if nothing much can have changed."""
+        """Return the worker's private bytes, or None if they can't have changed much."""
         if self.limit is None and now < self._next_look:
             return None
         self._next_look, bound = now + _LOOK_SECONDS, _growth_bound()
@@ -227,7 +228,7 @@ class Sender:
                 self._ask_whether_own(request, pickler.capture_error(error, dumps))
 
     def _ask_whether_own(self, request: BatchRequest, failure: pickler.Failure) -> None:
-        """Wait for the training process. If it climbs the ladder, this worker ends here."""
+        """Ask the training process about the error. If that moves to another kind of worker, this one ends here."""
         if failure.kind not in self._own_errors:
             self._link.request(Suspect(request.number, failure.kind, failure.summary))
             self._own_errors.add(failure.kind)

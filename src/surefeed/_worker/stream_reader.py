@@ -94,7 +94,7 @@ def note_taking(reached: Reached, on_taking: Callable[[], None]) -> None:
             wrap(thing, "_callmethod", lambda method, *_: method in _TAKING_METHODS)
 
 
-# A worker's part in sharing a stream: it reports what the stream gives and does, and decides nothing.
+# What the worker observes of its stream.
 
 _RETURNS = frozenset(code for name, code in opcode.opmap.items() if name in ("RETURN_VALUE", "RETURN_CONST"))
 _MOST_ITERATORS = 32

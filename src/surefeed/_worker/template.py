@@ -18,16 +18,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from surefeed._base import processes, system
+from surefeed._base.errors import CannotShip
 from surefeed._base.memory import Descriptor
 from surefeed._batches import status
 from surefeed._batches.spec import DatasetSpec
 from surefeed._batches.status import WorkerStatus
-from surefeed._fresh import settings
-from surefeed._fresh.libraries import Baseline
-from surefeed._fresh.payload import pack
-from surefeed._fresh.steps import CannotShip
 from surefeed._objects import origins, pickler
-from surefeed._transport import slabs
+from surefeed._transport import logs, slabs
 from surefeed._transport.messages import Channel, Describe, Fork, Need, Pack, Reply, Unpacked
 from surefeed._worker import inheritance, loop, open_files, process
 from surefeed._worker.inheritance import LostThreads, Tripwire
@@ -58,8 +55,8 @@ class Inheritance:
         self._writers = open_files.writers_in(thing for _, thing in spec.reached.objects)
         process.flush_output(*self._writers)
         # A fork that went through the loggers would have to copy the page of each.
-        self._loggers = settings.capture_logging()
-        self._own_handlers = settings.handlers_where(lambda handler: origins.is_own_class(type(handler)))
+        self._loggers = logs.capture_logging()
+        self._own_handlers = logs.handlers_where(lambda handler: origins.is_own_class(type(handler)))
 
     @property
     def lost_threads(self) -> LostThreads | None:
@@ -101,8 +98,8 @@ class Inheritance:
             )
         open_files.OwnOffsetOnFirstRead([file for file in self._files if file.may_be_a_log], self._writers)
         link.received.open_for_writing += reversed(self._writers)
-        settings.forward_logging(self._loggers, link.log)
-        settings.keep_here(self._own_handlers)
+        logs.forward_logging(self._loggers, link.log)
+        logs.keep_here(self._own_handlers)
         _become_child_of_multiprocessing(lifeline)
         if type(sys.stdout) is io.TextIOWrapper and not sys.stdout.closed:  # so that a kill loses nothing
             sys.stdout.reconfigure(line_buffering=True)
@@ -128,6 +125,8 @@ class _RemoteImporter:
     """Has the training process, which owns the clean server, import libraries there."""
 
     def __init__(self, channel: Channel) -> None:
+        from surefeed._fresh.libraries import Baseline
+
         self._channel = channel
         self.baseline = Baseline()
 
@@ -137,6 +136,8 @@ class _RemoteImporter:
 
 
 def pack_and_serve(spec: DatasetSpec, ends: Ends) -> NoReturn:
+    from surefeed._fresh.payload import pack
+
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     status.write_stacks_to(ends.record)
     processes.enter_worker(None)
@@ -158,7 +159,7 @@ def pack_and_serve(spec: DatasetSpec, ends: Ends) -> NoReturn:
     os._exit(0)
 
 
-# The template: a single-threaded copy of the training process, made at an epoch's start.
+# The template's loop.
 
 
 class Template:

@@ -70,7 +70,7 @@ for context in (None, "fork"):
 many = surefeed.DataLoader(range(900_000), 300_000, num_workers=1, collate_fn=list, multiprocessing_context="fork")
 print([batch[-1] for batch in many], flush=True)
 """
-    lines = ["[1, 2, 3, 4]", "True none The dataset can't be shipped", "True fork", "[299999, 599999, 899999]"]
+    lines = ["[1, 2, 3, 4]", "True none The dataset can't be copied", "True fork", "[299999, 599999, 899999]"]
     assert run("-c", program)[0].splitlines() == lines
 
 

@@ -78,7 +78,7 @@ def test_what_cannot_cross_is_refused_by_its_path(ray_nodes, Loader, tmp_path):
         for thing in (torch.zeros(1).share_memory_(), log, (i for i in range(3))):
             dataset = Calling(int)
             dataset.thing = thing
-            with pytest.raises(RuntimeError, match=r"can't ship the dataset to the cluster: dataset\.thing"):
+            with pytest.raises(RuntimeError, match=r"can't send the dataset to the cluster: dataset\.thing"):
                 iter(Loader(dataset, num_workers=1))
 
 
