@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 import torch
-from support import PROGRAMS, flat, run_apart
+from support import PROGRAMS, flat, run, run_apart, write
 
 from surefeed import DataLoader, LoaderWarning
 
@@ -48,3 +48,20 @@ def test_lightning_cycles_a_short_loader_in_new_orders():
     loaders = [DataLoader(range(size), 16, shuffle=True, seed=0) for size in (48, 16)]
     lightning.Trainer(max_epochs=3, accelerator="cpu", **quiet).fit(Model(), loaders)
     assert len(set(seen)) == len(seen) == 9
+
+
+def test_the_doctor_lets_lightnings_sanity_check_pass(tmp_path):
+    script = """
+        import lightning, torch
+        class Model(lightning.LightningModule):
+            def training_step(self, batch, _):
+                print("a step was taken")
+            def validation_step(self, batch, _):
+                pass
+            def configure_optimizers(self):
+                return torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+        validation, training = (torch.utils.data.DataLoader(range(64), size) for size in (3, 5))
+        lightning.Trainer(max_epochs=1, accelerator="cpu", logger=False).fit(Model(), training, validation)
+    """
+    out, _ = run("-m", "surefeed", "doctor", write(tmp_path / "train.py", script), cwd=tmp_path)
+    assert "batch_size=5" in out and "a step was taken" not in out

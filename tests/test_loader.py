@@ -311,3 +311,13 @@ def test_import_brings_no_optional_library():
     loaded = set(run("-c", program)[0].split())
     assert "torch" in loaded
     assert not loaded & {"ray", "zarr", "tensorstore", "scipy", "h5py", "dask", "xarray", "datasets", "fsspec", "PIL"}
+
+
+def test_a_fork_imports_nothing_of_fresh_workers_arrays_or_ray():
+    program = """
+import sys, fsspec, h5py, scipy.sparse, surefeed
+assert len(list(surefeed.DataLoader(range(8), 2, num_workers=2))) == 4
+print(*(name for name in sys.modules if name.startswith(("surefeed._fresh", "surefeed._arrays")) or ".ray_" in name))
+"""
+    pytest.importorskip("h5py")
+    assert run("-c", program)[0] == "\n"

@@ -179,6 +179,8 @@ def chains():
             [v.RandomCrop(129), v.RandomApply([jitter]), v.RandomGrayscale(), v.RandomHorizontalFlip(), *last]
         )
         yield v.Compose([v.Resize((135, 140)), v.RandomRotation(9), jitter, v.RandAugment(), *last, v.RandomErasing()])
+        blur, erasing = v.RandomApply([v.GaussianBlur(5), jitter]), v.RandomErasing(value="random", inplace=True)
+        yield v.Compose([v.RandomResizedCrop(130), v.RandomGrayscale(0.5), blur, *last, erasing, v.RandomErasing()])
         pads = [v.Pad(3), v.RandomCrop(132, 5, padding_mode="reflect"), v.RandomVerticalFlip(), v.CenterCrop(140)]
         yield v.Compose([v.Resize(140), *pads, v.Grayscale(3), v.PILToTensor()])
     yield pytest.importorskip("timm.data").create_transform(130, is_training=True)

@@ -5,10 +5,11 @@ import sys
 import time
 
 import accelerate
+import pytest
 import torch
 import torch.distributed as dist
 
-from surefeed import DataLoader, ShardStream
+from surefeed import DataLoader, EvaluationSampler, ShardStream
 from surefeed._position.validation import Gathering
 
 folder = sys.argv[1]
@@ -90,6 +91,9 @@ for own_rank, is_peer in ((0, True), (rank, not rank)):
         assert not is_peer
     else:
         assert is_peer and flat(loader) == list(range(2, 8))
+
+with pytest.raises(RuntimeError, match="Accelerate is sharding a sampler"):
+    list(prepared(range(48), False, sampler=EvaluationSampler(range(48)))[1])
 
 # Both ranks save twice at one step, and rank 1 is late. Its second state must not pass for the next step's.
 gathering = Gathering()

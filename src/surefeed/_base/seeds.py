@@ -80,6 +80,21 @@ def _arrays(state: Any) -> Any:
     return state
 
 
+class States:
+    """The states of some generators at one moment. Two are equal if none of those has been drawn from in between."""
+
+    def __init__(self, generators: Iterable[Any]) -> None:
+        self._generators = list(generators)
+        self._states = [generator_state(each) for each in self._generators]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, States) and self._states == other._states
+
+    def restore(self) -> None:
+        for generator, state in zip(self._generators, self._states):
+            set_generator_state(generator, state)
+
+
 def global_generators() -> dict[str, Any]:
     """The objects behind `torch.rand`, `numpy.random.rand` and `random.random`."""
     return {
@@ -157,12 +172,11 @@ def seed_libraries(libraries: Iterable[Integration], seed: int, epoch: int, posi
 
 def rewinder(held: Iterable[Any] = ()) -> Callable[[], None]:
     """A function that puts the global generators, and these, back as they are now."""
-    state, own = global_state(), [(each, generator_state(each)) for each in held]
+    state, own = global_state(), States(held)
 
     def rewind() -> None:
         set_global_state(state)
-        for generator, saved in own:
-            set_generator_state(generator, saved)
+        own.restore()
 
     return rewind
 
@@ -200,7 +214,10 @@ def set_global_state(state: tuple[Any, ...]) -> None:
 
 
 def fingerprint() -> tuple[Any, ...]:
-    """Return a value that compares equal until one of the global generators is drawn from."""
+    """Return a value that compares equal until one of the global generators is drawn from.
+
+    The seeds of samplers are derived from it, so its form is frozen.
+    """
     for_torch, for_numpy, for_random = global_state()
     return for_torch.numpy().tobytes(), _flat(for_numpy), for_random
 

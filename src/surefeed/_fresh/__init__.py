@@ -1,1 +1,1 @@
-"""The dataset's way to a fresh worker. `payload.pack` sends, and `arrival` receives."""
+"""The dataset's way to a fresh worker. `payload.pack` sends, and `payload.Contents` receives."""

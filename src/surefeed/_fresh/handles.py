@@ -300,7 +300,7 @@ def _sqlite_cursor(connection: Any, row_factory: Any, arraysize: int, had_query:
         def _fetch(self, method: Any, *arguments: Any) -> Any:
             if had_query and self.description is None:
                 raise RuntimeError(
-                    "This SQLite cursor ran its query in the training process, and its rows can't travel "
+                    "This SQLite cursor ran its query in the training process, and its rows can't be sent "
                     "to a worker. Run the query in __iter__ or __getitem__."
                 )
             return method(*arguments)

@@ -12,7 +12,7 @@ import torch
 from surefeed._base.errors import Unshippable
 from surefeed._base.integrations import Integration, is_instance
 from surefeed._objects import pickler
-from surefeed._plans import graph, pictures
+from surefeed._plans import floats, graph, pictures
 from surefeed._plans.pictures import Move, Step
 
 # Pillow: registered formats, pictures whose copy would lose frames, and what the fast path knows.
@@ -221,20 +221,39 @@ def _jittered(step: Any, photo: Any, *, is_v2: bool) -> Any:
     return photo
 
 
-def _on_photo(step: Any, *, is_v2: bool) -> Callable[[Any], Any] | None:
-    """Return what stands for a `ColorJitter`, or for a `RandomApply` of one."""
-    inner = vars(step).get("transforms")
-    if type(step).__name__ == "ColorJitter":
-        return functools.partial(_jittered, step, is_v2=is_v2)
-    is_one_jitter = type(inner) is list and [type(each).__name__ for each in inner] == ["ColorJitter"]
-    if type(step).__name__ != "RandomApply" or not is_one_jitter or type(inner[0]).__module__.startswith(_V2) != is_v2:  # type: ignore[index]
+def _grey(photo: Any) -> Any:
+    """With no saturation, each pixel has its own grey in all three channels."""
+    grey = photo.recoloured("saturation", 0.0)
+    grey.info = {}  # as torchvision makes a new picture of an array
+    return grey
+
+
+def _on_photo(step: Any) -> Callable[[Any], Any] | None:
+    """Return what stands for a step that changes colours, or that often leaves the picture as it is."""
+    name, is_v2 = type(step).__name__, type(step).__module__.startswith(f"{_V2}.")
+
+    def sometimes_grey(photo: Any) -> Any:
+        if not photo.can_recolour:
+            return step(photo.real())
+        return _grey(photo) if torch.rand(1) < step.p else photo
+
+    def sometimes(picture: Any) -> Any:
+        if torch.rand(1) >= step.p if is_v2 else step.p < torch.rand(1):
+            return picture
+        for inner in step.transforms:
+            on_photo = _on_photo(inner) if floats.is_photo(picture) else None
+            picture = on_photo(picture) if on_photo else inner(floats.real(picture))
+        return picture
+
+    if not type(step).__module__.startswith(_V1):
         return None
-
-    def sometimes(photo: Any) -> Any:
-        is_skipped = torch.rand(1) >= step.p if is_v2 else step.p < torch.rand(1)
-        return photo if is_skipped else _jittered(step.transforms[0], photo, is_v2=is_v2)
-
-    return sometimes
+    if name == "ColorJitter":
+        return functools.partial(_jittered, step, is_v2=is_v2)
+    if name == "Grayscale" and step.num_output_channels == 3:
+        return lambda photo: _grey(photo) if photo.can_recolour else step(photo.real())
+    if name == "RandomApply" and type(vars(step).get("transforms")) is list and step.transforms:
+        return sometimes
+    return sometimes_grey if name == "RandomGrayscale" else None
 
 
 def _writes(step: Any) -> bool:
@@ -270,9 +289,13 @@ class TorchvisionSupport(Integration):
         if name in _MOVING:
             draws, version = _MOVING[name]
             return step("by picture", draws, functools.partial(version, transform, is_v2=is_v2), gains="Crop" in name)
-        on_photo = _on_photo(transform, is_v2=is_v2)
-        gains = on_photo is not None or name in ("Resize", "RandomResizedCrop")
-        return step("by picture", name in _RANDOM, on_photo=on_photo, gains=gains) if name in _FIXED | _RANDOM else None
+        if name not in _FIXED | _RANDOM:
+            return None
+        inner = [type(each).__name__ for each in vars(transform).get("transforms", ())]
+        gains = not {"Resize", "RandomResizedCrop", "ColorJitter"}.isdisjoint([name, *inner])
+        on_photo = _on_photo(transform)
+        gains = gains and (on_photo is not None or not inner)
+        return step("by picture", name in _RANDOM, on_photo=on_photo, gains=gains, erases=name == "RandomErasing")
 
 
 # timm: its twins of torchvision's transforms, for the fast path.

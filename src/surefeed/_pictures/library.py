@@ -217,6 +217,10 @@ def get() -> Library | None:
     return library if library.kernels else None
 
 
+def is_loaded() -> bool:
+    return _library.kernels is not None
+
+
 def summary() -> str:
     return "".join(f". {each}" for each in (_library.kernels and IN_USE, _library.remark) if each)
 

@@ -179,12 +179,8 @@ def recolour(kernels: Any, pixels: np.ndarray, name: str, factor: float) -> None
     if name == "hue":
         kernels.shift_hue(address, count, int(factor * 255) & 255)
         return
-    level = (
-        -1
-        if name == "saturation"
-        else int(kernels.sum_greys(address, count) / count + 0.5)
-        if name == "contrast"
-        else 0
-    )
+    level = -1 if name == "saturation" else 0
+    if name == "contrast":
+        level = int(kernels.sum_greys(address, count) / count + 0.5)
     single = np.array([factor], np.float32)
     kernels.blend(address, single.ctypes.data, count, level)

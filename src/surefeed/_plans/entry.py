@@ -23,7 +23,7 @@ from surefeed._plans.collation import Collate
 from surefeed._plans.graph import Node, Unfit, Whole
 from surefeed._plans.guards import Guards
 from surefeed._plans.pictures import Step
-from surefeed._plans.run import Generators, Run, Schedule, Tools, draw_words, undrawn
+from surefeed._plans.run import Run, Schedule, Tools, draw_words, generator_states, undrawn
 from surefeed._plans.symbols import GaveUp
 
 # In a dataset with no plan, give known transforms the kernels, and turn a picture into floats by one table.
@@ -259,7 +259,7 @@ class Plan:
             began, read = time.thread_time(), getattr(dataset, "__getitems__", None)
             samples = read(indices) if read else [dataset[index] for index in indices]
             self.ordinary_seconds = (time.thread_time() - began) / len(indices)
-            after = self.draws and Generators.now()
+            after = self.draws and generator_states()
         for program in filter(None, (self._samples, self._collated)):
             keys, theirs = indices, samples
             if program is self._collated:
@@ -267,7 +267,7 @@ class Plan:
                 keys, theirs = (keys * times)[:times], collate((samples * times)[:times])
             with undrawn() if self.draws else contextlib.nullcontext():
                 run = self._run(program, keys, Tools())
-                ours = _contents(run.constant(program.output)), self.draws and Generators.now()
+                ours = _contents(run.constant(program.output)), self.draws and generator_states()
             if ours != (_contents(theirs), after):
                 raise GaveUp("its plan gives other values than its own code, as after a change in a library")
         self.batched, self.looped = (
@@ -374,7 +374,7 @@ class FastPath:
             self._timed = time.thread_time(), len(indices), not self._race.wants_ordinary
             if self._race.wants_ordinary:
                 return None
-        before = Generators.now() if plan.draws else None
+        before = generator_states() if plan.draws else None
         try:
             batch = plan.make(indices, tools)
         except Exception as error:  # the dataset's own code now meets the same sample, and raises or skips it

@@ -107,6 +107,7 @@ class Table:
         return out if self._kind is torch.Tensor else out.as_subclass(self._kind)
 
     def look_up_picture(self, picture: Any, out: np.ndarray) -> None:
+        picture = put_off(picture) if library.is_loaded() else picture  # the table alone is not worth loading them
         if is_photo(picture):
             picture.look_up(self._bits, out)
         else:

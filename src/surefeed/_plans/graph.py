@@ -16,7 +16,7 @@ import torch
 from surefeed._objects import tensors
 from surefeed._plans.guards import is_stock_function
 
-# What a plan is made of: one node for each call that a sample makes.
+# Nodes: one for each call that a sample makes.
 
 SHARED = -1  # among a node's roots, it stands for whatever outlives the sample, such as the dataset
 

@@ -97,6 +97,7 @@ class Step(NamedTuple):
     writes: bool = False  # to a tensor that it is given
     on_photo: Callable[[Any], Any] | None = None  # the same for a `Photo`, where that would not put the work off itself
     gains: bool = False  # it is faster on a `Photo`
+    erases: bool = False  # it only writes over a part of a tensor, or of its copy, whatever the strides
     inner: Any = None  # the function that an unknown step calls, if it is only a wrapper
 
     def apply(self, picture: Any) -> Any:
@@ -245,26 +246,35 @@ class Chain:
             self._shape = planes.shape
             with contextlib.suppress(GaveUp):  # the steps then run as they are
                 self.table, _ = table_of(self.steps[self._start : self._stop], middle)
-        self.has_sink = bool(self.table) and self._stop == len(self.steps)
+        self._tail = self.steps[self._stop :]
+        self.has_sink = bool(self.table) and all(step.erases for step in self._tail)
+        self._kind = type(examples[self._stop])
         self.saves_work = bool(self.table and self._mode)
 
     def sink(self, run: Run) -> tuple[Any, Callable[..., None]]:
         assert self.table
-        out = _room(run, self.table, self._shape)
+        out = _room(run, self.table, self._shape, may_defer=not self._tail)
         places = out.pixels.numpy() if type(out) is Deferred else floats.bits_of(out)
         table = self.table if type(out) is not Deferred else floats.unchanged(self._shape[0])
 
         def fill(place: int, picture: Any) -> None:
             picture = self._head(picture)
-            if floats.is_photo(picture) and (3, picture.height, picture.width) == self._shape and self._mode:
-                run.beside(
-                    functools.partial(table.look_up_picture, picture, places[place]), is_small=picture.is_encoded
-                )
-                return
-            planes = floats.planes_of(picture) if self._is_usual(picture) else None if self._mode else _planes(picture)
-            if planes is None or (len(planes), *planes[0].shape) != self._shape:
-                raise Unfit("a picture has another size or mode")
-            table.look_up_one(planes, places[place])
+            if not self._mode:
+                planes = _planes(picture)
+                if planes is None or planes.shape != self._shape:
+                    raise Unfit("a picture has another size or type")
+                table.look_up_one(planes, places[place])
+            else:
+                if not floats.is_photo(picture) and self._is_usual(picture):
+                    picture.load()  # a TIFF may be turned as it is decoded
+                if not self._is_usual(picture) or (picture.height, picture.width) != self._shape[1:]:
+                    raise Unfit("a picture has another size or mode")
+                is_small = floats.is_photo(picture) and picture.is_encoded and not self._tail
+                run.beside(functools.partial(table.look_up_picture, picture, places[place]), is_small=is_small)
+            for step in self._tail:
+                given = out[place].as_subclass(self._kind)
+                if (erased := step.transform(given)) is not given:
+                    out[place] = erased
 
         return out, fill
 
@@ -347,10 +357,11 @@ def _chain(trace: "Trace", steps: list[Step], given: Any) -> Value:
     return Value(trace, node)
 
 
-def _room(run: Run, table: Table, shape: Sequence[int]) -> Any:
+def _room(run: Run, table: Table, shape: Sequence[int], *, may_defer: bool = True) -> Any:
     """Return the column, still empty."""
     node = run.node
-    defers = run.tools.defers_table and node.is_output and node.defers and table.values.element_size() > 1
+    may_defer = may_defer and run.tools.defers_table and node.is_output and node.defers
+    defers = may_defer and table.values.element_size() > 1
     dtype = torch.uint8 if defers else table.values.dtype
     memory = run.memory(shape, dtype)
     memory = torch.empty((run.count, *shape), dtype=dtype) if memory is None else memory

@@ -9,15 +9,14 @@ import contextlib
 import dataclasses
 import itertools
 import operator
-import pickle
-import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from surefeed._base import seeds
 from surefeed._plans import graph
 from surefeed._plans.graph import ARRAYS, Node, Unbatched, Unfit, Whole, make_dict, make_list, make_tuple
 
@@ -278,31 +277,18 @@ class Run:
 # The global generators that transforms draw from: take a batch's draws at once, or take draws back.
 
 
-class Generators(NamedTuple):
-    """The states of the three global generators."""
-
-    of_torch: bytes
-    of_random: Any
-    of_numpy: Any
-
-    @classmethod
-    def now(cls) -> "Generators":
-        of_numpy = (
-            pickle.dumps(np.random.get_state(legacy=False)) if "timm" in sys.modules else None
-        )  # only it draws there
-        return cls(torch.default_generator.get_state().numpy().tobytes(), random.getstate(), of_numpy)
-
-    def restore(self) -> None:
-        torch.default_generator.set_state(torch.frombuffer(bytearray(self.of_torch), dtype=torch.uint8))
-        random.setstate(self.of_random)
-        if self.of_numpy:
-            np.random.set_state(pickle.loads(self.of_numpy))
+def generator_states() -> seeds.States:
+    """NumPy's generator is left alone unless timm is loaded, as no other known transform draws from it."""
+    generators = seeds.global_generators()
+    if "timm" not in sys.modules:
+        del generators["numpy"]
+    return seeds.States(generators.values())
 
 
 @contextlib.contextmanager
 def undrawn() -> Iterator[None]:
     """Afterwards, the generators are as they were."""
-    before = Generators.now()
+    before = generator_states()
     try:
         yield
     finally:

@@ -2,13 +2,9 @@
 
 import contextlib
 import pickle
-import random
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-
-import numpy as np
-import torch
 
 from surefeed._base import integrations, seeds
 from surefeed._base.seeds import state_check
@@ -23,32 +19,28 @@ from surefeed._transport.messages import SeededByInit
 
 _LOOK_SECONDS = 0.02
 _FIRST_BATCHES = 4
-_READERS: dict[str, Callable[[], Any]] = {
-    "torch": lambda: torch.default_generator.get_state().numpy().tobytes(),
-    "numpy": lambda: pickle.dumps(np.random.get_state(legacy=False)),
-    "random": random.getstate,
-}
 
 
 class GeneratorLog:
     def __init__(self, fd: int) -> None:
         self._area = status.generators_area(fd)
         self._states: dict[str, Any] = {}
+        self._generators = seeds.global_generators()
         self._drawn: set[str] = set()
         self._next_look, self._batches = 0.0, 0
 
     def at_start(self) -> None:
         """Before the epoch's stream is opened."""
-        self._states = {name: read() for name, read in _READERS.items()}
+        self._states = {name: seeds.generator_state(each) for name, each in self._generators.items()}
         status.write_generators(self._area, pickle.dumps((True, self._states)))
 
     def after_batch(self, now: float, *, surely: bool = False) -> None:
         self._batches += 1
         names: Iterable[str] = self._drawn
         if now > self._next_look or surely or self._batches <= _FIRST_BATCHES:
-            names, self._next_look = _READERS, now + _LOOK_SECONDS
+            names, self._next_look = self._generators, now + _LOOK_SECONDS
         if names:
-            states = {name: _READERS[name]() for name in names}
+            states = {name: seeds.generator_state(self._generators[name]) for name in names}
             self._drawn |= {name for name, state in states.items() if state != self._states[name]}
             self._states |= states
             status.write_generators(self._area, pickle.dumps((False, self._states)))
@@ -58,9 +50,8 @@ def restore_generators(saved: bytes, *, at_start: bool) -> bool:
     """Put them in place if they were saved at this moment of the epoch, its start or after a batch, and say so."""
     were_at_start, states = pickle.loads(saved)
     if were_at_start == at_start:
-        torch.default_generator.set_state(torch.frombuffer(bytearray(states["torch"]), dtype=torch.uint8))
-        np.random.set_state(pickle.loads(states["numpy"]))
-        random.setstate(states["random"])
+        for name, generator in seeds.global_generators().items():
+            seeds.set_generator_state(generator, states[name])
     return bool(were_at_start == at_start)
 
 
