@@ -13,6 +13,7 @@ from . import publish
 SECTIONS = (
     "wild",
     "recipes",
+    "photographs",
     "jobs",
     "throughput",
     "tuned",
@@ -46,7 +47,7 @@ def main() -> None:
     if given.into:
         from . import measure
 
-        if given.sections[0] not in ("wild", "recipes"):  # those run as users run them
+        if given.sections[0] not in ("wild", "recipes", "photographs"):  # those run as users run them
             os.environ["OMP_NUM_THREADS"] = "1"  # for peers whose workers don't limit torch's threads themselves
         measure.REPEATS, measure.ONLY, measure.PUBLISH = given.repeats, given.only, given.publish
         with open(given.into, "w") as file:

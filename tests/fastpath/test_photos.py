@@ -143,7 +143,7 @@ def test_a_damaged_cache_is_compiled_again(tmp_path):
 def test_nobody_waits_for_the_compiler_and_numba_is_never_imported(tmp_path):
     program = """
 import sys, time, surefeed
-from surefeed._photos import library
+from surefeed._pictures import library
 assert library.get() is None and "being compiled" in library.summary()
 while not library.get():
     time.sleep(0.1)

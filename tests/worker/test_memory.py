@@ -67,3 +67,12 @@ def test_growth_gets_one_warning_that_names_the_records(monkeypatch):
     with pytest.warns(LoaderWarning, match=r"dataset\.records.*SharedList") as said:
         assert sum(flat(DataLoader(dataset, num_workers=2))) == 400 * 300_000
     assert len(said) == 1
+
+
+def test_a_loop_that_waits_for_large_batches_needs_two_slabs_for_each_worker():
+    dataset = Calling(lambda _: time.sleep(0.1) or torch.zeros(1 << 20), 12)
+    loader, most = DataLoader(dataset, 1, num_workers=1, prefetch_factor=2), 0
+    for batch in loader:
+        most = max(most, loader.stats().shared_memory_bytes)
+        del batch
+    assert most == 2 * 4 << 20

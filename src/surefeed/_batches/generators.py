@@ -1,8 +1,10 @@
 """Random generators that a dataset, a transform, a class or a library holds."""
 
+import itertools
 import random
 import sys
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from surefeed._objects.reach import Reached
 
 _SEEDED_BY_US = frozenset((*sys.stdlib_module_names, "numpy", "torch", "surefeed"))
 _MOST_CHECKS = 2000  # of generators that wait for their first draw; each takes some microseconds
+_found_in_libraries: "weakref.WeakKeyDictionary[Reached, list[tuple[str, Any]]]" = weakref.WeakKeyDictionary()
 
 
 def is_held(thing: Any) -> bool:
@@ -54,7 +57,16 @@ def _of_libraries(reached: Reached) -> Iterator[tuple[str, Any]]:
 
 
 def _generators_in(namespace: Any) -> list[tuple[str, Any]]:
-    return [(name, value) for name, value in namespace.copy().items() if issubclass(type(value), GENERATORS)]
+    values = namespace.copy()
+    are_generators = map(issubclass, map(type, values.values()), itertools.repeat(GENERATORS))
+    return list(itertools.compress(values.items(), are_generators))
+
+
+def find_in_libraries(reached: Reached) -> list[tuple[str, Any]]:
+    """The training process calls this before it forks. A worker that looked would copy the pages of whole libraries."""
+    if reached not in _found_in_libraries:
+        _found_in_libraries[reached] = list(_of_libraries(reached))
+    return _found_in_libraries[reached]
 
 
 class Held(NamedTuple):
@@ -72,7 +84,7 @@ class Held(NamedTuple):
 def held_generators(reached: Reached) -> Held:
     own = reached.of_kind(GENERATORS)
     found: dict[int, tuple[str, Any]] = {}
-    for path, thing in (*own, *_of_libraries(reached)):
+    for path, thing in (*own, *find_in_libraries(reached)):
         if is_held(thing):
             found.setdefault(id(thing), (path, thing))
     libraries = integrations.loaded() if found else []

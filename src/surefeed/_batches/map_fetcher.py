@@ -69,7 +69,7 @@ class Planned:
         self._path.begin_epoch()
         is_in_worker, length = processes.current_worker() is not None, length_of(self._spec.dataset)
         is_eager = is_in_worker or config.gpu is not None
-        self._is_possible = self._spec.batched and (is_eager or length is None or length >= _FEWEST_SAMPLES_IN_ALL)
+        self.is_possible = self._spec.batched and (is_eager or length is None or length >= _FEWEST_SAMPLES_IN_ALL)
         self._waits = not is_eager and type(self._spec.dataset) in _left_early
         memory, note_sample = functools.partial(_memory, config.gpu), functools.partial(_note_sample, self._stamps)
         self._tools = Tools(memory, note_sample, config.gpu is not None, is_in_worker)
@@ -82,7 +82,7 @@ class Planned:
 
     def make(self, indices: Any) -> Any:
         """Return the batch or its `Samples`, or None if the dataset's own code must make it."""
-        is_plannable = self._is_possible and type(indices) is list and len(indices) >= FEWEST_SAMPLES
+        is_plannable = type(indices) is list and len(indices) >= FEWEST_SAMPLES
         if not is_plannable or not collate.table_is_stock():
             return None
         if self._samples < _FEWEST_SAMPLES_SO_FAR:
@@ -93,7 +93,10 @@ class Planned:
                 return None
         if self._counts_threads and self._path.plan and self._path.plan.facts.has_photos:
             self._counts_threads, self._tools.threads = False, min(torch.get_num_threads(), system.usable_cores())
-        return self._path.make(indices, self._tools)
+        made = self._path.make(indices, self._tools)
+        if made is None and self._samples >= _FEWEST_SAMPLES_SO_FAR and self._path.has_given_up:
+            self.is_possible = False
+        return made
 
     def news(self) -> str | None:
         """Return what the fast path does, now and then, and only if that has changed."""
@@ -226,7 +229,8 @@ class MapFetcher(Fetcher):
         try:
             self.seed(request.position, request.key)
             indices = request.key if self.spec.batched else [request.key]
-            if self._planned and not (request.omit or request.alone) and self._fill_by_plan(indices, result):
+            may_plan = self._planned and self._planned.is_possible and not (request.omit or request.alone)
+            if may_plan and self._fill_by_plan(indices, result):
                 return
             if self.read_batch:
                 samples, indices = self.read_whole(request, result)
@@ -246,7 +250,8 @@ class MapFetcher(Fetcher):
             self.note_state(result)
             if self._planned:
                 self._planned.note_batch_done()
-                result.plan = self._planned.news()
+                if news := self._planned.news():
+                    result.plan = news
 
     def _fill_by_plan(self, indices: Key, result: BatchResult) -> bool:
         assert self._planned
@@ -267,14 +272,14 @@ class MapFetcher(Fetcher):
         stamps = self.status.stamps if len(indices) < len(self.status.stamps) else [0.0] * len(indices)
         finish = self._finisher(len(indices))
         samples: list[Any] = []
-        failed = False
+        failed, now = False, perf_counter
         for place, index in enumerate(indices):
-            stamps[place] = perf_counter()
+            stamps[place] = now()
             if omit and place in omit:
                 samples.append(None)
                 continue
             try:
-                samples.append(finish(dataset[index]) if finish else dataset[index])
+                samples.append(dataset[index] if finish is None else finish(dataset[index]))
             except Exception as error:  # `sift` raises it or counts it as skipped
                 samples.append(Raised(error))
                 failed = True

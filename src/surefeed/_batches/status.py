@@ -145,7 +145,7 @@ _MAX_STACK_BYTES = 1 << 20
 
 
 # The file holds the offset of its text, the generators, the status, and then the text.
-_GENERATORS_START, _STATUS_START = 8, 24 << 10
+_GENERATORS_START, _STATUS_START = 8, 32 << 10
 
 
 def new_record() -> memory.Descriptor:

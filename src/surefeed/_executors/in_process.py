@@ -15,6 +15,8 @@ from surefeed._executors.protocol import Event, Fault, Leftovers, Report, Usage
 from surefeed._transport.messages import Answer, DigestEvery
 from surefeed._worker.inheritance import frames_of_other_threads
 
+_PLAIN_FIELDS = frozenset(("number", "batch", "count", "started", "fetch_seconds", "collate_seconds"))
+
 
 class InProcessExecutor:
     """With `concurrency`, threads load ahead. Without, a batch is made when it is waited for.
@@ -70,9 +72,12 @@ class InProcessExecutor:
 
     def _make(self, request: BatchRequest) -> BatchResult:
         if self._fetcher.config.options.seed is None:
-            return self._fetcher.make(request)
-        with self._fetcher.keeping_generators():
-            return self._fetcher.make(request)
+            result = self._fetcher.make(request)
+        else:
+            with self._fetcher.keeping_generators():
+                result = self._fetcher.make(request)
+        result.is_plain = _PLAIN_FIELDS.issuperset(vars(result))
+        return result
 
     def _wait_for_thread(self, seconds: float) -> list[Event]:
         if self._thread is None:

@@ -12,6 +12,7 @@ import torch
 
 from surefeed._base import system
 from surefeed._base.errors import CannotShip, FallbackWarning, Notices, warn
+from surefeed._batches import generators
 from surefeed._batches.spec import DatasetSpec, Key
 from surefeed._executors import evidence
 from surefeed._executors.evidence import Evidence
@@ -222,6 +223,7 @@ class Ladder:
     def _forked(self, width: int) -> Executor:
         if self._forks is None:
             guard = evidence.guard_for(self._spec, width) if self.is_guarded else None
+            generators.find_in_libraries(self._spec.reached)
             self._forks = ForkLauncher(self._spec, guard)
         return WorkerExecutor(self._forks, width, self._timer, self._guarding())
 

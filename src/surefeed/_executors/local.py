@@ -99,6 +99,9 @@ class LocalWorker:
     def post_requests(self, requests: list[RequestFields]) -> bool:
         return self.post(Requests(requests, self._leases.take_released()))
 
+    def release_early(self) -> bool:
+        return self._leases.has_large_released() and self.post_requests([])
+
     def flush(self) -> bool:
         self._channel.flush()
         return bool(self._channel.unsent)

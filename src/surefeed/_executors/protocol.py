@@ -63,6 +63,9 @@ class Worker(Protocol):
     def post_requests(self, requests: list[RequestFields]) -> bool:
         """Ask for batches. It returns what `post` does."""
 
+    def release_early(self) -> bool:
+        """Tell the worker of large slabs that the loop has freed. It returns what `post` does."""
+
     def flush(self) -> bool: ...
 
     def answer(self, payload: Any, refusal: str | None) -> None: ...

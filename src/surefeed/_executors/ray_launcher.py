@@ -108,6 +108,9 @@ class RayWorker:
         self._owed += len(requests)
         return self.post(Requests(requests, []))
 
+    def release_early(self) -> bool:
+        return False
+
     def flush(self) -> bool:
         return False
 

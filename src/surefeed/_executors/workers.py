@@ -217,6 +217,7 @@ class WorkerExecutor:
         self._early: list[tuple[int, Heard]] = []
         self._interval = timer.interval
         self._next_look = 0.0
+        self._has_slabs = False
 
     @property
     def is_waiting(self) -> bool:
@@ -252,11 +253,16 @@ class WorkerExecutor:
             self._pool.flush_later(worker)
 
     def wait(self, seconds: float) -> list[Event]:
+        for number in self._watches if self._has_slabs else ():
+            if self._pool.workers[number].release_early():
+                self._pool.flush_later(number)
         messages, self._early = self._early or self._pool.wait(min(seconds, self._interval)), []
         events = [
             _result_of(message) if type(message) is BatchReady else self._event(worker, message)
             for worker, message in messages
         ]
+        if events and type(events[0]) is BatchResult:
+            self._has_slabs = bool(events[0].buffers)
         if (now := time.perf_counter()) > self._next_look:
             self._next_look = now + self._interval * 0.9
             events += self._look()

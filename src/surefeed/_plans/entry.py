@@ -33,6 +33,7 @@ from surefeed._plans.symbols import GaveUp
 
 _MOST_RUNS = 64  # a dataset may build new transforms for each sample
 _CALLS_BEFORE_FUSING = 8
+_BATCHES_WITHOUT_A_CALL = 8
 
 
 class _Run:
@@ -65,7 +66,7 @@ class _Run:
 
 class Fusion:
     def __init__(self) -> None:
-        self._runs = _Runs()
+        self._runs, self._batches = _Runs(), 0
         self._methods: list[tuple[type, str, Any, Any]] = []
         for kind, name in (each for support in integrations.loaded() for each in support.sequences()):
             if Guards().is_unpatched(kind):
@@ -81,10 +82,12 @@ class Fusion:
 
     @property
     def is_possible(self) -> bool:
-        return bool(self._methods)
+        """It is not, in a dataset whose first batches have called no sequence of transforms."""
+        return bool(self._methods) and (self._runs.was_called or self._batches < _BATCHES_WITHOUT_A_CALL)
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
+        self._batches += 1
         is_main = threading.current_thread() is threading.main_thread()
         methods = [each for each in self._methods if is_main and vars(each[0])[each[1]] is each[2]]
         try:
@@ -102,7 +105,7 @@ class _Runs:
         self.found: dict[tuple[int, str], _Run] = {}
         self._starts: dict[type, bool] = {}
         self._steps: dict[int, tuple[Any, Guards, Step | None]] = {}
-        self.has_photos = False
+        self.has_photos = self.was_called = False
 
     def _apply(self, transform: Any, picture: Any) -> Any:
         """Only a known step is given a `Photo`, or may make one."""
@@ -126,7 +129,7 @@ class _Runs:
     def replacement(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def call(sequence: Any, *inputs: Any, **keywords: Any) -> Any:
-            transforms = sequence.transforms
+            transforms, self.was_called = sequence.transforms, True
             is_usual = len(inputs) == 1 and not keywords and type(transforms) is list and transforms
             if not is_usual or torch.compiler.is_compiling():
                 return original(sequence, *inputs, **keywords)
@@ -329,6 +332,11 @@ class FastPath:
         self._plans = self._misses = 0
         if self.plan is None:
             self._guards = None
+
+    @property
+    def has_given_up(self) -> bool:
+        """Whether the rest of this epoch has no plan."""
+        return self.plan is None and self._guards is not None
 
     def summary(self, untried: str) -> str:
         """Say what makes the batches. `untried` is the reason to give if no plan has been attempted."""

@@ -196,23 +196,26 @@ class Run:
             return None
         given = []
         for each in rule.inputs:
-            if each.is_constant:
-                column = self.constant(each)
-                is_fit = each.function is None or not each.form or graph.form_of(column) == each.form
-            else:
+            if not each.is_constant:
                 column = self.column(each)
-                is_fit = rule.takes_any or isinstance(column, ARRAYS)
-            if not is_fit:
-                return None
+                if not (rule.takes_any or isinstance(column, ARRAYS)):
+                    return None
+            elif each.function is None:
+                column = each.example
+            else:
+                column = self.constant(each)
+                if each.form and graph.form_of(column) != each.form:
+                    return None
             given.append(column)
         self.node = node
         try:
             column = rule.compute(self, *given)
         except (Unbatched, FloatingPointError):  # the real call then raises or warns in its own way
             return None
-        has_form = node.form and not node.is_constant and isinstance(column, ARRAYS)
-        if has_form and (column.dtype != node.form[0] or column.shape[1:] != node.form[1]):
-            return None
+        if node.form and not node.is_constant and isinstance(column, ARRAYS):
+            dtype, shape = node.form
+            if column.dtype != dtype or column.shape != (self.count, *shape):
+                return None
         self.batched.append(node)
         return column
 

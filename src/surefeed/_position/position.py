@@ -170,7 +170,8 @@ class Position:
         if self.ahead or self._ahead or self.not_yet_drawn:
             self.ahead = (*self._ahead, *self.not_yet_drawn)
         copy = object.__new__(Position)
-        vars(copy).update(vars(self), published=None, _previous=None)
+        copy.__dict__ = self.__dict__.copy()
+        copy.published = copy._previous = None  # type: ignore[assignment]  # else all copies would stay alive
         self._previous, self.published = self.published, copy
 
 

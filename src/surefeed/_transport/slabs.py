@@ -193,6 +193,7 @@ class Slabs:
 
 # Linux allows a process 65,530 maps. Past this many, batches are copied to ordinary memory.
 _MAX_LEASES = 16_384
+_WORTH_A_MESSAGE_BYTES = 2 << 20  # the release of a smaller slab goes with the next request
 
 
 class _MappedSlab(Mapping):
@@ -248,6 +249,13 @@ class Leases:
                 wholes[number] = np.asarray(lease)
         views = [wholes[number][offset : offset + size] for number, offset, size in places]
         return views if len(_held) <= _MAX_LEASES else [view.copy() for view in views]
+
+    def has_large_released(self) -> bool:
+        """Say whether a slab has been freed that the worker should hear of before it makes a new one."""
+        if not self._ended:
+            return False
+        mappings = (self._mappings.get(number) for number in list(self._ended))
+        return any(mapping and mapping.size >= _WORTH_A_MESSAGE_BYTES for mapping in mappings)
 
     def take_released(self) -> list[int]:
         released = []

@@ -197,7 +197,7 @@ class _Loop:
             if not inbox:
                 if (self._concurrent or self._resting) and not self._await_message():
                     continue
-                inbox.extend(channel.receive())
+                inbox.extend(self._receive())
                 if channel.closed:
                     return
                 continue
@@ -206,8 +206,6 @@ class _Loop:
                 if not self._sender.is_done:
                     self._do(_new(BatchRequest, message))
             elif type(message) is Requests:
-                if message.released:
-                    self._slabs.release(message.released)
                 inbox.extendleft(reversed(message.requests))
             elif type(message) is Begin:
                 self._begin(message)
@@ -224,6 +222,14 @@ class _Loop:
                 checking.answer(self._spec, message, self._link.send, has_open_logs=has_open_logs)
             else:
                 return
+
+    def _receive(self) -> list[Any]:
+        """Slabs are released at once, so that the earlier requests among the messages can use them again."""
+        messages = self._link.channel.receive()
+        for message in messages:
+            if type(message) is Requests and message.released:
+                self._slabs.release(message.released)
+        return messages
 
     def _await_message(self) -> bool:
         """False if something else ended the wait."""

@@ -66,7 +66,7 @@ def test_bad_windows(options, words):
 
 MANY_AT_ONCE = """
 import os, sys, warnings, numpy as np, surefeed, zarr
-from surefeed._data.arrays.zarrs import ZarrReader
+from surefeed._arrays.zarrs import ZarrReader
 warnings.simplefilter("ignore")
 folder, values = sys.argv[1], np.arange(2048 * 16, dtype="f4").reshape(2048, 16)
 for n, rows in enumerate((16, 24, 7, 40)):
