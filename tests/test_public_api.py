@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import typing
 
 import pytest
 from support import run
@@ -93,3 +94,7 @@ def test_fields_of_stats():
 def test_flags(command):
     words = run("-m", "surefeed", *command.split(), "--help")[0].replace(",", " ").split()
     assert set(FLAGS[command].split()) <= set(words)
+
+
+def test_the_loaders_annotations_can_be_resolved():
+    assert typing.get_type_hints(surefeed.DataLoader.__init__)["cluster"] == surefeed.RayCluster | None

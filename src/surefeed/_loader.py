@@ -4,11 +4,12 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch.utils.data import Dataset, Sampler
 
+import surefeed  # so that the annotations can be resolved, without importing RayCluster now
 from surefeed._base import integrations, torch_internals
 from surefeed._base.options import NAMES, Options, is_word, whole_number
 from surefeed._batches.collate import default_collate
@@ -20,9 +21,6 @@ from surefeed._executors.ladder import warm_up
 from surefeed._position.loader_position import LoaderPosition
 from surefeed._position.samplers import nested, watch_epoch
 from surefeed._position.shuffle import Shuffle
-
-if TYPE_CHECKING:
-    from surefeed._executors.ray_cluster import RayCluster
 
 T_co = TypeVar("T_co", covariant=True)
 _Base = torch.utils.data.DataLoader
@@ -91,7 +89,7 @@ class DataLoader(_Base[T_co]):
         optimize: `False` turns the fast path off, so that the dataset's own code runs for every sample.
     """
 
-    cluster: "RayCluster | None"
+    cluster: "surefeed.RayCluster | None"
     uneven_ranks: Literal["stop"] | None
 
     def __init__(
@@ -120,7 +118,7 @@ class DataLoader(_Base[T_co]):
         max_skipped_samples: int = Options.max_skipped_samples,
         max_restarts: int = Options.max_restarts,
         stall_warning_seconds: float | None = Options.stall_warning_seconds,
-        cluster: "RayCluster | None" = Options.cluster,
+        cluster: "surefeed.RayCluster | None" = Options.cluster,
         max_worker_bytes: int | None = Options.max_worker_bytes,
         refill_skipped: bool = Options.refill_skipped,
         max_retries: int = Options.max_retries,

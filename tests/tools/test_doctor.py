@@ -4,6 +4,8 @@ import json
 import pytest
 from support import run, run_apart, write
 
+pytestmark = pytest.mark.long
+
 SCRIPT = """
 import os, random, sys, time, numpy as np, torch
 from support import segfault
@@ -98,14 +100,12 @@ lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, lo
 """
 
 
-@pytest.mark.long
 def test_under_lightning_with_two_ranks(tmp_path):
     report = examine(tmp_path, LIGHTNING, status=0, runner=run_apart)
     assert "Tensor, built at train.py:7; batch_size=8" in report and "built at train.py:9" in report
     assert "surefeed's batches are torch's" in report
 
 
-@pytest.mark.long
 def test_a_shuffled_sharded_stream_is_no_fault(tmp_path):
     source = """import datasets, torch
 stream = datasets.Dataset.from_dict({"x": list(range(400))}).to_iterable_dataset(8).shuffle(seed=1, buffer_size=20)
@@ -197,7 +197,6 @@ def on_two_ranks(folder, source, status):
     return " ".join(out.split())
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(("seed", "status"), [("0", 0), ("dist.get_rank()", 1)])
 def test_samples_that_two_ranks_train_on(tmp_path, seed, status):
     source = f"""import torch, torch.distributed as dist
@@ -218,7 +217,6 @@ for batch in %s:
 """
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -231,7 +229,6 @@ def test_under_accelerate_with_two_ranks(tmp_path, arguments, words):
     assert words in report and report.count("not compared") == words.count("not compared")
 
 
-@pytest.mark.long
 def test_ranks_are_compared_where_accelerate_is_only_imported(tmp_path):
     source = """import accelerate, torch, torch.distributed as dist
 dist.init_process_group("gloo")

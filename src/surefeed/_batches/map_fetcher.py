@@ -67,9 +67,10 @@ class Planned:
 
     def begin(self, config: EpochConfig) -> None:
         self._path.begin_epoch()
-        is_in_worker, length = processes.current_worker() is not None, length_of(self._spec.dataset)
+        is_in_worker = processes.current_worker() is not None
         is_eager = is_in_worker or config.gpu is not None
-        self.is_possible = self._spec.batched and (is_eager or length is None or length >= _FEWEST_SAMPLES_IN_ALL)
+        length = None if is_eager else length_of(self._spec.dataset)  # torch's workers never ask for it
+        self.is_possible = self._spec.batched and (length is None or length >= _FEWEST_SAMPLES_IN_ALL)
         self._waits = not is_eager and type(self._spec.dataset) in _left_early
         memory, note_sample = functools.partial(_memory, config.gpu), functools.partial(_note_sample, self._stamps)
         self._tools = Tools(memory, note_sample, config.gpu is not None, is_in_worker)

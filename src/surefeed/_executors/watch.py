@@ -41,7 +41,7 @@ class StallTimer:
 
     def __init__(self, timeout: float, warn_after: float | None) -> None:
         self.timeout, self.warn_after = timeout, warn_after
-        self.interval = min([LOOK_SECONDS, *(limit / 20 for limit in (timeout, warn_after) if limit)])
+        self.interval = min([LOOK_SECONDS, *(float(limit) / 20 for limit in (timeout, warn_after) if limit)])
 
     def for_server(self) -> Callable[[Callable[[], str]], None]:
         wait = Wait(self)

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import json
 import mmap
@@ -20,7 +21,7 @@ from surefeed._transport.messages import Channel, Exited, Started
 # A worker's signals.
 #
 # Those that a job scheduler or a terminal sends to every process are left to the training process, so that it can
-# save a checkpoint first. One that reaches only the worker ends it, as under torch: a library that signals its own
+# save a checkpoint first. A SIGTERM that reaches only the worker ends it, as under torch: a library that ends its own
 # process counts on not going on, and may return memory that it never wrote. The worker tells the two apart by whether
 # its parent has had the signal too.
 
@@ -53,40 +54,42 @@ def signals_held() -> Iterator[None]:
 
 
 @functools.cache
-def _times_heard() -> memoryview:
-    """Return when the process that forks workers last had each signal. Its forks share this memory."""
-    return memoryview(mmap.mmap(-1, 8 * signal.NSIG)).cast("d")  # type: ignore[return-value]
+def _parents_sigterm() -> ctypes.c_double:
+    """Return when the process that forks workers last had a SIGTERM. Its forks share this memory."""
+    return ctypes.c_double.from_buffer(mmap.mmap(-1, ctypes.sizeof(ctypes.c_double)))
 
 
 def leave_signals(*, is_worker: bool = False) -> None:
     """Install handlers, and not SIG_IGN, which the dataset's subprocesses would inherit."""
-    _times_heard()
-    handler = _OwnSignals() if is_worker and system.abilities().safe_fork else _note
+    _parents_sigterm()
     signal.set_wakeup_fd(-1)
+    handler = _Handler(is_worker=is_worker and system.abilities().safe_fork)
     for number in LEFT_TO_TRAINING:
         signal.signal(number, handler)
         signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
-def _note(number: int, _: Any) -> None:
-    _times_heard()[number] = time.monotonic()  # type: ignore[call-overload]
+class _Handler:
+    """It may run long after the signal, if compiled code was busy."""
 
-
-class _OwnSignals:
-    """A worker's handler. It may run long after the signal, if compiled code was busy."""
-
-    def __init__(self) -> None:
-        self._counts_from = dict.fromkeys(LEFT_TO_TRAINING, time.monotonic())
+    def __init__(self, *, is_worker: bool) -> None:
+        self._is_worker, self._last_handled = is_worker, time.monotonic()
 
     def __call__(self, number: int, _: Any) -> None:
+        if number == signal.SIGTERM and self._is_worker:
+            self._end_unless_parent_has_it()
+        elif number == signal.SIGTERM:
+            _parents_sigterm().value = time.monotonic()
+
+    def _end_unless_parent_has_it(self) -> None:
         deadline = time.monotonic() + _PARENT_SECONDS
-        while _times_heard()[number] < self._counts_from[number] - _PARENT_SECONDS:
+        while _parents_sigterm().value < self._last_handled - _PARENT_SECONDS:
             if time.monotonic() > deadline:
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                signal.raise_signal(signal.SIGTERM)
             time.sleep(0.01)
-        self._counts_from[number] = time.monotonic()
+        self._last_handled = time.monotonic()
 
 
 def restore_in_children() -> None:
@@ -101,7 +104,7 @@ def restore_in_children() -> None:
 
     def in_child() -> None:
         for number in LEFT_TO_TRAINING:
-            if signal.getsignal(number) is _note or isinstance(signal.getsignal(number), _OwnSignals):
+            if isinstance(signal.getsignal(number), _Handler):
                 signal.signal(number, signal.SIG_DFL)
         after()
 

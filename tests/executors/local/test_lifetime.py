@@ -8,9 +8,9 @@ import threading
 import psutil
 import pytest
 import torch
-from support import Calling, flat, run, started
+from support import Calling, first_time, flat, run, started
 
-from surefeed import DataLoader
+from surefeed import DataLoader, LoaderWarning
 
 PREAMBLE = """
 import ctypes, os, signal, subprocess, sys, time, torch, surefeed
@@ -173,3 +173,15 @@ child.start(), child.join()
 print(child.exitcode, len(list(theirs)), torch.get_num_threads())
 """
     assert run("-c", program, seconds=90) == ("1000000 [0, 1, 2]\n" * 2 + "0 9 2\n", "")
+
+
+def test_a_sigterm_for_one_worker_ends_it_and_other_signals_do_not(context, tmp_path):
+    def sample(index):
+        if index in (1, 3) and first_time(tmp_path / str(index)):
+            os.kill(os.getpid(), signal.SIGUSR1 if index == 1 else signal.SIGTERM)
+        return os.getpid()
+
+    loader = DataLoader(Calling(sample, 5), num_workers=1, multiprocessing_context=context)
+    with pytest.warns(LoaderWarning, match="SIGTERM"):
+        pids = flat(loader)
+    assert len(set(pids[:3])) == len(set(pids[3:])) == 1 and pids[2] != pids[3]
