@@ -1,6 +1,7 @@
 """Everyday datasets, each turn in a new program: from building the loader to the last batch."""
 
 import functools
+import gc
 import hashlib
 import importlib
 import importlib.util
@@ -102,6 +103,7 @@ def _measure(way: str, recipe: Any) -> Any:
         return None if recipe.collate_fn else _peers_seconds(recipe)
     if way != LIMIT:
         importlib.import_module(way).DataLoader  # noqa: B018  (the import is not timed)
+    gc.collect()  # the imports leave a full collection due, which would land on whoever allocates next
     began = time.perf_counter()
     loader = None if way == LIMIT else _loader(way, recipe)
     for _ in range(recipe.epochs):

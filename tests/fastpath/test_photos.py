@@ -12,7 +12,7 @@ import pytest
 import torch
 from exactness import plan_of
 from PIL import Image, ImageEnhance
-from support import run
+from support import assert_same, run
 
 import surefeed
 from surefeed._pictures import library, photo
@@ -222,3 +222,20 @@ def test_a_file_that_is_cut_below_the_crop_raises(folder, tmp_path):
     dataset.samples[21] = (str(bad), 0)
     with pytest.raises(OSError, match=r"(?s)truncated.*sample 21"):
         list(surefeed.DataLoader(dataset, 8, num_workers=1))
+
+
+def test_a_few_large_photographs_get_a_plan_with_no_workers(tmp_path):
+    Image.frombytes("RGB", (1500, 1500), random.Random(0).randbytes(3 * 1500**2)).save(path := tmp_path / "large.jpg")
+
+    class Large:
+        paths = [str(path)] * 12
+
+        def __len__(self):
+            return len(self.paths)
+
+        def __getitem__(self, index):
+            return np.array(Image.open(self.paths[index]).resize((8, 8)))
+
+    loader = surefeed.DataLoader(Large(), 4)
+    assert_same(list(loader), list(torch.utils.data.DataLoader(Large(), 4)))
+    assert loader.stats().plan.startswith("a plan")

@@ -31,6 +31,7 @@ from surefeed._plans.run import Tools
 # Making a plan takes about a millisecond. The training process makes one in each epoch, so that nothing of a
 # dataset is kept after it. It waits with that if the last pass over a dataset of the same class ended early.
 _FEWEST_SAMPLES_SO_FAR, _FEWEST_SAMPLES_IN_ALL = 128, 512
+_WORTH_A_PLAN_SECONDS = 0.02  # after a batch that takes this long, even a small dataset gets a plan
 _left_early: "weakref.WeakSet[type]" = weakref.WeakSet()
 _LARGEST_WORKERLESS_BYTES = 1 << 20  # the loop would notice the time that a larger batch takes to gather
 
@@ -98,6 +99,9 @@ class Planned:
         if made is None and self._samples >= _FEWEST_SAMPLES_SO_FAR and self._path.has_given_up:
             self.is_possible = False
         return made
+
+    def note_slow_batch(self) -> None:
+        self.is_possible, self._waits = self._spec.batched and not self._path.has_given_up, False
 
     def news(self) -> str | None:
         """Return what the fast path does, now and then, and only if that has changed."""
@@ -251,6 +255,8 @@ class MapFetcher(Fetcher):
             self.note_state(result)
             if self._planned:
                 self._planned.note_batch_done()
+                if result.fetch_seconds > _WORTH_A_PLAN_SECONDS:
+                    self._planned.note_slow_batch()
                 if news := self._planned.news():
                     result.plan = news
 

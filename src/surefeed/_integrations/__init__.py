@@ -7,14 +7,22 @@ To support a library, add a row. If it needs code, add a class that overrides me
 import functools
 import importlib
 from collections.abc import Callable
+from typing import Any
 
 from surefeed._base.integrations import Integration, Library
+from surefeed._base.processes import collector_paused
 
 
 @functools.cache
 def _support(file: str, name: str) -> Callable[[], Integration]:
     """Return a function that imports one of this package's files, and gives one instance of a class in it."""
-    return functools.cache(lambda: getattr(importlib.import_module(f"{__name__}.{file}"), name)())
+
+    @functools.cache
+    def support() -> Any:
+        with collector_paused():
+            return getattr(importlib.import_module(f"{__name__}.{file}"), name)()
+
+    return support
 
 
 _NEVER_OWN = Library(never_own=True)

@@ -362,7 +362,8 @@ class FastPath:
             return None
         token = processes.is_checking.set(True)
         try:
-            plan = Plan(self._dataset, indices, self._guards, self._default, self._collate_fn, rows_only=rows_only)
+            with processes.collector_paused():  # a trace's many objects would often set off a full collection
+                plan = Plan(self._dataset, indices, self._guards, self._default, self._collate_fn, rows_only=rows_only)
             # One picture's time says nothing about the next one's, and its plan only leaves work out.
             self.plan, self._race = plan, Race(None if plan.facts.has_pictures else plan.ordinary_seconds)
             _log.debug("%s", self.summary(""))
