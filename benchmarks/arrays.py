@@ -16,7 +16,9 @@ COUNT = 8192
 
 
 def _by_sample(library: str, folder: str) -> float:
-    loader = torch.utils.data.DataLoader(clips.BySample(library, folder, COUNT), 32, shuffle=True, num_workers=2)
+    dataset = clips.BySample(library, folder, COUNT)
+    sampler = torch.utils.data.RandomSampler(dataset, num_samples=100 * COUNT)  # more than any machine reads in time
+    loader = torch.utils.data.DataLoader(dataset, 32, sampler=sampler, num_workers=2)
     return measure.steady_rate(loader, lambda batch, _: len(batch))
 
 

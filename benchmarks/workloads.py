@@ -28,7 +28,7 @@ class Workload(torch.utils.data.Dataset):
 
 
 class Rows(Workload):
-    length = 4_000_000
+    length = 40_000_000
 
     def __init__(self) -> None:
         self.rows = torch.rand(4096, 32, generator=torch.Generator().manual_seed(0))
