@@ -251,3 +251,18 @@ list(torch.utils.data.DataLoader(Data(), 4))
 """
     shares = examine(tmp_path, source, status=0).partition(" time ")[2].split()
     assert shares[1] == "MedianBlur" and "cv2" not in shares
+
+
+def test_time_in_a_dataset_of_a_library_is_not_the_loaders(tmp_path):
+    pytest.importorskip("datasets")
+    source = """import datasets, torch
+rows = datasets.Dataset.from_dict({"ids": [[1] * 64] * 256}).with_format("torch")
+list(torch.utils.data.DataLoader(rows, 32))
+"""
+    assert "% Dataset.__getitem__ " in examine(tmp_path, source, status=0)
+
+
+def test_what_torch_refuses_with_no_workers_is_a_fault(tmp_path):
+    source = "import torch\nlist(torch.utils.data.DataLoader([torch.eye(2).to_sparse()] * 8, 4))"
+    report = examine(tmp_path, source, status=1)
+    assert "FAULT This script is wrong under torch's loader" in report and "Use surefeed's loader" in report

@@ -117,6 +117,7 @@ class Loaders:
 _WORTH_A_CHANGE = 1.2  # times the speed
 _FEWEST_ROWS, _DISTINCT, _REPEATED = 16, 0.9, 0.75
 _HANG_SECONDS = 10.0  # beyond three times what surefeed took
+_WRONG_UNDER_TORCH = "This script is wrong under torch's loader: {}. surefeed's is right."
 _SAMPLE_ADVICE = (
     "Mend or remove the bad data, or pass max_skipped_samples= with refill_skipped=True. "
     "`surefeed doctor --scan` lists every bad sample."
@@ -206,11 +207,8 @@ class Checkup:
         alone = self._read_alone()
         wrong = theirs.failure or repeats(theirs, alone)
         self._judge(ours, theirs, alone, wrong, difference, bool(unsteady))
-        rows = {
-            "no workers": alone,
-            f"torch, {config.num_workers} workers": theirs,
-            f"surefeed, {config.num_workers} workers": ours,
-        }
+        workers = "1 worker" if config.num_workers == 1 else f"{config.num_workers} workers"
+        rows = {"no workers": alone, f"torch, {workers}": theirs, f"surefeed, {workers}": ours}
         report.add_speeds({name: each for name, each in rows.items() if not each.failure})
         report.add("workers", ": ".join(state.start.method))
         report.add("fast path", state.counters.plan)
@@ -221,12 +219,14 @@ class Checkup:
 
     def _read_alone(self) -> Reading:
         config = self._config.with_settings(num_workers=0)
-        try:
-            if self._given.is_own or self._given.num_workers:
-                return self._read(config.with_options(optimize=self._given.is_own and config.options.optimize))[0]
+        if not self._given.is_own and not self._given.num_workers:
             self._restore_seeds()
-            start = readings.by_torch(config)
-            return readings.time_into(readings.compare_into(Reading(), start), start, config.batch_size or 1, 0)
+            reading = readings.by_torch(config)
+            if reading.failure:
+                self._report.fault(_WRONG_UNDER_TORCH.format(reading.failure.rstrip(".")))
+            return reading
+        try:
+            return self._read(config.with_options(optimize=self._given.is_own and config.options.optimize))[0]
         except Exception as error:  # passed on, unless the dataset needs what only a worker has
             if config.spec.worker_init_fn is None:
                 raise
@@ -248,7 +248,7 @@ class Checkup:
         if own := repeats(ours, alone):
             report.fault(f"With workers, under either loader, {own}. Look for a fixed seed in worker_init_fn.")
         elif wrong and self._given.num_workers and not self._given.is_own:
-            report.fault(f"This script is wrong under torch's loader: {wrong}. surefeed's is right.")
+            report.fault(_WRONG_UNDER_TORCH.format(wrong.rstrip(".")))
         report.add("torch", f"with workers, {wrong}" if wrong else "its workers show no crash, hang or repeat")
 
     def _profile(self) -> None:
@@ -256,7 +256,7 @@ class Checkup:
         with readings.by_surefeed(self._config.with_settings(num_workers=0).with_options(optimize=False)) as (start, _):
             batches = start()
             next(batches)  # it imports and opens what later ones find ready
-            shares = readings.time_shares(lambda: list(itertools.islice(itertools.chain(batches, start()), 4)))
+            shares = readings.time_shares(itertools.chain(batches, start()), self._config.spec.dataset)
         self._report.facts["time_shares"] = dict(shares)
         self._report.add("time", "\n".join(f"{share:.0%} {label}" for label, share in shares))
 

@@ -37,6 +37,7 @@ from surefeed._position.samplers import innermost
 
 _EPOCHS, _BATCHES, _SECONDS = 2, 32, 1.5  # that are compared, of each epoch; and that a speed is measured for
 _TIMEOUT_SECONDS = 30.0
+_DOCTOR = psutil.Process()  # it stays the same in the child that runs torch's loader
 Epochs = Callable[[], Iterator[Any]]  # each call starts the next epoch
 
 
@@ -47,13 +48,24 @@ def for_trial(config: LoaderConfig, **settings: Any) -> LoaderConfig:
     return plain_config.with_settings(generator=None, reported_length=None, **settings)
 
 
+def _memory_in_use() -> int:
+    """Return the bytes of the doctor and all its children, with each shared page counted once."""
+    total = 0
+    for process in (_DOCTOR, *_DOCTOR.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):  # it has just ended
+            found = process.memory_full_info()
+            total += getattr(found, "pss", found.uss)
+    return total
+
+
 @dataclasses.dataclass
 class Reading:
     # For each epoch and batch, and each of its fields: the digest of the whole, and those of its rows.
     epochs: list[list[dict[str, tuple[int, list[int]]]]] = dataclasses.field(default_factory=list)
     samples_per_second: float = 0.0
     first_batch_seconds: float = 0.0
-    workers_bytes: int = 0
+    bytes_before: int = dataclasses.field(default_factory=_memory_in_use)
+    added_bytes: int = 0
     failure: str = ""
 
 
@@ -87,22 +99,13 @@ def time_into(reading: Reading, start: Epochs, batch_size: int, workers: int) ->
         for _ in start():
             began, count = began or time.perf_counter(), count + 1
             if count == 1 + workers:
-                reading.workers_bytes = _memory_of_children()
+                reading.added_bytes = max(0, _memory_in_use() - reading.bytes_before)
             elif count > 2 + 4 * workers and time.perf_counter() - began > _SECONDS:
                 reading.samples_per_second = (count - 1) * batch_size / (time.perf_counter() - began)
                 break
         if not count:
             raise RuntimeError("The loader gives no batch. Check the dataset's length, and drop_last.")
     return reading
-
-
-def _memory_of_children() -> int:
-    total = 0
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):  # it has just ended
-            found = child.memory_full_info()
-            total += getattr(found, "pss", found.uss) if child.status() != psutil.STATUS_STOPPED else 0
-    return total
 
 
 @contextlib.contextmanager
@@ -124,7 +127,7 @@ def by_surefeed(config: LoaderConfig) -> Iterator[tuple[Epochs, LoaderState]]:
         state.close()
 
 
-def by_torch(config: LoaderConfig) -> Epochs:
+def _epochs_by_torch(config: LoaderConfig) -> Epochs:
     spec, workers = config.spec, config.num_workers
     options: dict[str, Any] = {"batch_size": spec.batch_size, "drop_last": spec.drop_last}
     if spec.kind == "map":
@@ -159,7 +162,8 @@ def by_torch_in_child(config: LoaderConfig, restore_seeds: Callable[[], None], s
                 os.setsid()
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
                 restore_seeds()  # `random` seeds itself anew after a fork
-                pickle.dump(_read_by_torch(config), file)
+                warnings.simplefilter("ignore")
+                pickle.dump(by_torch(config), file)
                 file.flush()
             finally:
                 os._exit(0)
@@ -175,20 +179,23 @@ def by_torch_in_child(config: LoaderConfig, restore_seeds: Callable[[], None], s
         file.seek(0)
         data = file.read()
     if not data:
-        return Reading(failure="it crashes" if has_ended else f"it hangs: it had not finished after {seconds:.0f} s")
+        return Reading(failure="it crashes" if has_ended else f"it hangs (it was ended after {seconds:.0f} s)")
     return pickle.loads(data)  # type: ignore[no-any-return]
 
 
-def _read_by_torch(config: LoaderConfig) -> Reading:
-    warnings.simplefilter("ignore")
+def by_torch(config: LoaderConfig) -> Reading:
+    """Read with torch's loader, and with the collation that it has in a program that never imports surefeed."""
     table = torch_internals.collate_table()
-    if table[torch.Tensor] is collate.stack_tensors:
+    stack = table[torch.Tensor]
+    if stack is collate.stack_tensors:
         table[torch.Tensor] = torch_internals.stock_collate_of("tensor")
     try:
-        start = by_torch(config)
+        start = _epochs_by_torch(config)
         return time_into(compare_into(Reading(), start), start, config.batch_size or 1, config.num_workers)
     except Exception as error:  # it is what the doctor reports
         return Reading(failure=f"it fails with {summarize(error).strip().splitlines()[-1]:.200}")
+    finally:
+        table[torch.Tensor] = stack
 
 
 def write_trace(counters: Counters, path: str) -> None:
@@ -215,11 +222,12 @@ def write_trace(counters: Counters, path: str) -> None:
 # Where a sample's time goes, by the user's own functions, by transform, and by decoding and collation.
 
 _MOST_LABELS = 7
+_PROFILE_BATCHES, _PROFILE_SECONDS = 4, 0.5  # at least, so that one pause does not decide the shares
 _ENTRIES = ("__call__", "forward")
 _OF_TRANSFORMS = re.compile(r"transform|augment", re.IGNORECASE)
 
 
-def _label(frame: FrameType) -> str | None:
+def _label(frame: FrameType, dataset: Any) -> str | None:
     code = frame.f_code
     if code.co_filename.startswith(PACKAGE):
         return "collation" if code.co_name == "collate_samples" else None
@@ -230,16 +238,16 @@ def _label(frame: FrameType) -> str | None:
         return f"{name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
     if code.co_name == "load" and frame.f_globals.get("__name__") == "PIL.ImageFile":
         return "decoding pictures, whose results surefeed.cached can keep"
-    if code.co_name in ("__getitem__", "__getitems__", "__iter__") and isinstance(
-        owner := frame.f_locals.get("self"), (Dataset, Sampler)
-    ):
-        return f"{type(owner).__name__}.{code.co_name}"
+    if code.co_name in ("__getitem__", "__getitems__", "__iter__"):
+        owner = frame.f_locals.get("self")
+        if owner is dataset or isinstance(owner, (Dataset, Sampler)):
+            return f"{type(owner).__name__}.{code.co_name}"
     kind = type(frame.f_locals.get("self")) if code.co_name in _ENTRIES else object
     return kind.__name__ if _OF_TRANSFORMS.search(kind.__module__) and kind.__name__ != "Compose" else None
 
 
-def time_shares(work: Callable[[], Any]) -> list[tuple[str, float]]:
-    """Run `work`, and return each label's share of its time, largest first. A call counts for its innermost label."""
+def time_shares(batches: Iterator[Any], dataset: Any) -> list[tuple[str, float]]:
+    """Read some batches, and return each label's share of the time. A call counts for its innermost label."""
     seconds: collections.Counter[Any] = collections.Counter()
     stack, last = ["the loader itself"], time.perf_counter()
 
@@ -248,14 +256,17 @@ def time_shares(work: Callable[[], Any]) -> list[tuple[str, float]]:
         if event in ("call", "return"):
             seconds[stack[-1]] += time.perf_counter() - last  # type: ignore[assignment]
             if event == "call":
-                stack.append(_label(frame) or stack[-1])
+                stack.append(_label(frame, dataset) or stack[-1])
             elif len(stack) > 1:
                 stack.pop()
             last = time.perf_counter()
 
+    deadline = last + _PROFILE_SECONDS
     sys.setprofile(note)
     try:
-        work()
+        for count, _ in enumerate(batches, 1):
+            if count >= _PROFILE_BATCHES and time.perf_counter() > deadline:
+                break
     finally:
         sys.setprofile(None)
     total = sum(seconds.values()) or 1

@@ -26,9 +26,9 @@ class Findings:
             self._rows.append((title, text))
 
     def add_speeds(self, readings: dict[str, Any]) -> None:
-        names = ("samples_per_second", "first_batch_seconds", "workers_bytes")
+        names = ("samples_per_second", "first_batch_seconds", "added_bytes")
         found = {way: [getattr(reading, name) for name in names] for way, reading in readings.items()}
-        lines = [f"{'':<22}{'samples/s':>11}{'first batch':>13}{'in workers':>12}"]
+        lines = [f"{'':<22}{'samples/s':>11}{'first batch':>13}{'memory':>12}"]
         lines += [
             f"{way:<22}{rate:>11,.0f}{wait:>11.2f} s{size / 1e6:>9,.0f} MB" for way, (rate, wait, size) in found.items()
         ]

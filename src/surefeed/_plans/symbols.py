@@ -5,6 +5,7 @@ import functools
 import inspect
 import itertools
 import operator
+import os
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -310,7 +311,8 @@ def prepared_code(code: types.CodeType, file_name: str) -> types.CodeType:
             if step.opname == "IS_OP" and not is_with_none and before.opname != "LOAD_COMMON_CONSTANT":
                 raise GaveUp(f"it compares by identity in {code.co_name}")
             if step.opname.startswith(("MATCH_", "IMPORT_")):
-                raise GaveUp(f"it has an import or a match statement in {code.co_name}")
+                where = f"{code.co_name} of {os.path.basename(file_name)}"
+                raise GaveUp(f"it has an import or a match statement in {where}")
             if step.opname == "SETUP_FINALLY":
                 raise GaveUp(f"it has a try statement in {code.co_name}, for which a plan needs Python 3.11")
     return _rewritten(code) if sys.version_info >= (3, 11) else code
