@@ -88,6 +88,11 @@ def _rewritten(text: str, steps: list[dis.Instruction], start: int, end: int, *,
 _READING = frozenset("recv recv_bytes recv_into recvfrom recvmsg read readline readinto makefile".split())
 _NOTICES_A_FORK = frozenset(("getpid", "current_process", "is_alive"))
 _THREAD_SIGNALS = (("queue", "Queue"), ("queue", "SimpleQueue"), ("threading", "Condition"), ("threading", "Event"))
+_PIPE = ("multiprocessing.connection", "Connection")
+_THREAD_POOL = ("concurrent.futures.thread", "ThreadPoolExecutor")
+_PROCESS_POOL = ("concurrent.futures.process", "ProcessPoolExecutor")
+_EVENT_LOOP = ("asyncio", "BaseEventLoop")
+_POOLS = (_THREAD_POOL, _PROCESS_POOL, _EVENT_LOOP, ("multiprocessing.pool", "Pool"))
 
 
 class Evidence(NamedTuple):
@@ -98,10 +103,15 @@ class Evidence(NamedTuple):
     shares_memory: bool = False  # the loop may steer the dataset while workers run
 
 
+def _imported(*classes: tuple[str, str]) -> tuple[type, ...]:
+    """Return those of these classes whose modules are imported. No object can be of the others."""
+    found = [getattr(sys.modules.get(module), name, None) for module, name in classes]
+    return tuple(each for each in found if isinstance(each, type))
+
+
 def _is(thing: Any, *classes: tuple[str, str]) -> bool:
     """Like `isinstance`, but it imports nothing and asks nothing of a proxy."""
-    bases = (getattr(sys.modules.get(module), name, None) for module, name in classes)
-    return any(base in type(thing).__mro__ for base in bases)
+    return issubclass(type(thing), _imported(*classes))
 
 
 def _named(path: str, thing: Any) -> str:
@@ -209,25 +219,24 @@ def _is_shared(thing: Any) -> bool:
 
 def guard_for(spec: DatasetSpec, num_workers: int) -> Guard:
     """Return what forked workers must not use, beside the connections that every fork is kept off."""
-    pools = [thing for _, thing in spec.reached.objects if _has_threads(thing)]
+    pools = [thing for _, thing in spec.reached.of_kind(_imported(*_POOLS)) if _has_threads(thing)]
     return Guard(lambda: _read_for_answers(spec) if num_workers > 1 else {}, pools, LostThreads.of_this_process())
 
 
 def answering_pipe(spec: DatasetSpec) -> str | None:
     """Return the path of a `multiprocessing` pipe that the dataset reads from. Fresh workers would share it too."""
     paths = set(_read_for_answers(spec).values())
-    pipes = (path for path, thing in spec.reached.objects if _is(thing, ("multiprocessing.connection", "Connection")))
-    return next((path for path in pipes if path in paths), None)
+    return next((path for path, _ in spec.reached.of_kind(_imported(_PIPE)) if path in paths), None)
 
 
-def _has_threads(thing: Any) -> bool:
-    if _is(thing, ("concurrent.futures.thread", "ThreadPoolExecutor")):
-        return bool(thing._threads) and not thing._shutdown
-    if _is(thing, ("concurrent.futures.process", "ProcessPoolExecutor")):
-        return bool(thing._processes)
-    if _is(thing, ("asyncio", "BaseEventLoop")):
-        return bool(thing.is_running())
-    return _is(thing, ("multiprocessing.pool", "Pool"))
+def _has_threads(pool: Any) -> bool:
+    if _is(pool, _THREAD_POOL):
+        return bool(pool._threads) and not pool._shutdown
+    if _is(pool, _PROCESS_POOL):
+        return bool(pool._processes)
+    if _is(pool, _EVENT_LOOP):
+        return bool(pool.is_running())
+    return True  # a `multiprocessing` pool starts its threads when it is made
 
 
 def _read_for_answers(spec: DatasetSpec) -> dict[int, str]:
@@ -250,9 +259,10 @@ def _read_for_answers(spec: DatasetSpec) -> dict[int, str]:
 
 def _channels(reached: Reached) -> Iterator[tuple[str, int]]:
     uses_numbers = any(facts_of(function.__code__).descriptor_names for function in reached.loading_functions)
+    pipes, sockets = _imported(_PIPE), _imported(("socket", "socket"))
     for path, thing in reached.objects:
-        is_open_pipe = _is(thing, ("multiprocessing.connection", "Connection")) and not thing.closed
-        if is_open_pipe or (_is(thing, ("socket", "socket")) and thing.fileno() >= 0):
+        is_open_pipe = issubclass(type(thing), pipes) and not thing.closed
+        if is_open_pipe or (issubclass(type(thing), sockets) and thing.fileno() >= 0):
             yield path, thing.fileno()
         elif uses_numbers:
             numbers = {f"{path}.{name}": value for name, value in attributes_of(thing).items()}

@@ -65,7 +65,7 @@ block.close()
 for context in (None, "fork"):
     with warnings.catch_warnings(record=True) as said:
         loader = surefeed.DataLoader(Calling(row, 2000), 8, num_workers=2, multiprocessing_context=context)
-        is_right, shown = all(flat(loader)), None if context else 28
+        is_right, shown = all(flat(loader)), None if context else 27
         print(is_right, loader.stats().start_method, *(str(each.message)[:shown] for each in said))
 many = surefeed.DataLoader(range(900_000), 300_000, num_workers=1, collate_fn=list, multiprocessing_context="fork")
 print([batch[-1] for batch in many], flush=True)
