@@ -15,6 +15,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -50,12 +51,18 @@ def for_trial(config: LoaderConfig, **settings: Any) -> LoaderConfig:
 
 def _memory_in_use() -> int:
     """Return the bytes of the doctor and all its children, with each shared page counted once."""
-    total = 0
+    total, mapped, shared_files = 0, "", {}
     for process in (_DOCTOR, *_DOCTOR.children(recursive=True)):
-        with contextlib.suppress(psutil.Error):  # it has just ended
+        with contextlib.suppress(psutil.Error, OSError):  # it has just ended, or this system has no /proc
             found = process.memory_full_info()
             total += getattr(found, "pss", found.uss)
-    return total
+            mapped += os.fsdecode(Path(f"/proc/{process.pid}/maps").read_bytes())
+            for link in Path(f"/proc/{process.pid}/fd").iterdir():
+                with contextlib.suppress(OSError):  # it has just been closed
+                    if (name := os.readlink(link)).startswith("/dev/shm/"):
+                        shared_files[name] = link.stat().st_size
+    # A batch that waits in torch's queue is an open file that no process has mapped.
+    return total + sum(size for name, size in shared_files.items() if name not in mapped)
 
 
 @dataclasses.dataclass
@@ -67,6 +74,9 @@ class Reading:
     bytes_before: int = dataclasses.field(default_factory=_memory_in_use)
     added_bytes: int = 0
     failure: str = ""
+
+    def note_memory(self) -> None:
+        self.added_bytes = max(self.added_bytes, _memory_in_use() - self.bytes_before)
 
 
 def _fields_of(batch: Any) -> dict[str, tuple[int, list[int]]]:
@@ -84,7 +94,11 @@ def compare_into(reading: Reading, start: Epochs, after_epoch: Callable[[], Any]
         began, batches = time.perf_counter(), list[Any]()
         reading.epochs.append(batches)
         for batch in itertools.islice(start(), _BATCHES):
-            reading.first_batch_seconds = reading.first_batch_seconds or time.perf_counter() - began
+            if not reading.first_batch_seconds:
+                reading.first_batch_seconds = time.perf_counter() - began
+                time.sleep(min(3 * reading.first_batch_seconds, 1))  # the workers get ahead, as behind a real loop
+                reading.note_memory()
+                began = time.perf_counter()
             batches.append(_fields_of(batch))
             if len(batches) >= 4 and time.perf_counter() - began > _SECONDS:
                 break
@@ -99,7 +113,7 @@ def time_into(reading: Reading, start: Epochs, batch_size: int, workers: int) ->
         for _ in start():
             began, count = began or time.perf_counter(), count + 1
             if count == 1 + workers:
-                reading.added_bytes = max(0, _memory_in_use() - reading.bytes_before)
+                reading.note_memory()
             elif count > 2 + 4 * workers and time.perf_counter() - began > _SECONDS:
                 reading.samples_per_second = (count - 1) * batch_size / (time.perf_counter() - began)
                 break
