@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import BatchSampler, IterableDataset
 
-from surefeed._base import torch_internals
+from surefeed._base import seeds, torch_internals
 from surefeed._base.options import NAMES, Options, is_word, whole_number
 from surefeed._batches import stream
 from surefeed._batches.spec import DatasetSpec
@@ -33,12 +33,6 @@ class Auto(int):
 
 class DrawnSeed(int):
     """A seed that no one asked for, which a loaded state may replace."""
-
-
-def draw_seed(generator: Any = None) -> DrawnSeed:
-    import torch
-
-    return DrawnSeed(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 
 
 class Measured(NamedTuple):
@@ -64,7 +58,7 @@ class WorkerCount:
     def seed(self) -> DrawnSeed:
         """Return the seed for a loader that can hold none of its own. It is drawn once."""
         if self._seed is None:
-            self._seed = draw_seed()
+            self._seed = DrawnSeed(seeds.draw())
         return self._seed
 
     def take_seed(self, saved: DrawnSeed) -> None:

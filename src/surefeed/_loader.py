@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 import surefeed  # so that the annotations can be resolved, without importing RayCluster now
-from surefeed._base import integrations, torch_internals
+from surefeed._base import integrations, seeds, torch_internals
 from surefeed._base.options import NAMES, Options, is_word, whole_number
 from surefeed._batches.collate import default_collate
-from surefeed._config import Auto, DrawnSeed, LoaderConfig, clash, draw_seed, given_options, options_of
+from surefeed._config import Auto, DrawnSeed, LoaderConfig, clash, given_options, options_of
 from surefeed._epoch.iterator import LoaderIterator, start_iterator
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._epoch.stats import Stats
@@ -136,7 +136,7 @@ class DataLoader(_Base[T_co]):
         if isinstance(num_workers, str) and not is_auto:
             raise ValueError(f'num_workers must be an integer or "auto", not {num_workers!r}')
         workers = Auto(1) if is_auto else _plain(num_workers)
-        seed = draw_seed(generator) if is_auto and seed is None else seed
+        seed = DrawnSeed(seeds.draw(generator)) if is_auto and seed is None else seed
         self._set_seed(seed)
         options = options_of(self)
         if problem := clash(options, None if isinstance(seed, DrawnSeed) else generator, workers):

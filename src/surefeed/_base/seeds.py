@@ -30,6 +30,11 @@ def state_check(generator: Any) -> int:
     return zlib.crc32(repr(generator_state(generator)).encode())
 
 
+def draw(generator: torch.Generator | None = None) -> int:
+    """Draw a seed as torch's loader does, from this generator or from torch's global one."""
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+
+
 def seed_generator(generator: Any, number: int) -> None:
     if isinstance(generator, torch.Generator):
         generator.manual_seed(number)

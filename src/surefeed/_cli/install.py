@@ -61,8 +61,7 @@ class LoaderSeeds:
         numbers, kind = self._numbers(), self._kind_of(dataset, batch_size)
         number = numbers.next[kind]
         if numbers is self._of_process:
-            draw = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
-            number = numbers.by_draw.setdefault((kind, draw), number)
+            number = numbers.by_draw.setdefault((kind, seeds.draw()), number)
         numbers.next[kind] = max(numbers.next[kind], number + 1)
         return kind << _NUMBER_BITS | number % (1 << _NUMBER_BITS)
 

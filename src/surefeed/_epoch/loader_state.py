@@ -3,8 +3,6 @@
 import weakref
 from typing import Any, Protocol
 
-import torch
-
 from surefeed._base import cuda, integrations, seeds, system, torch_internals
 from surefeed._base.errors import Notices
 from surefeed._base.seeds import workers_seed
@@ -137,7 +135,7 @@ def _draw_seeds(
     else:
         pipe_seed = torch_internals.draw_pipe_seed(dataset, config.generator)
         order.open_early()
-        base_seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=config.generator))
+        base_seed = seeds.draw(config.generator)
     if config.num_workers:  # torch starts the sampler a second time
         order.open_early()
         second = torch_internals.draw_pipe_seed(dataset, config.generator)

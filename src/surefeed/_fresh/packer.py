@@ -235,11 +235,9 @@ def _is_data(value: Any) -> bool:
 _OUT_OF_BAND_BYTES = 4096
 
 
-class _Counter:
-    size = 0
-
+class _NoFile:
     def write(self, data: Any) -> None:
-        self.size += memoryview(data).nbytes
+        """Keep nothing, for a dump that is made only to see what it finds."""
 
 
 class Packer(cloudpickle.Pickler):
@@ -429,7 +427,7 @@ class _Trial(Packer):
     """
 
     def __init__(self, dump: Packer) -> None:
-        super().__init__(_Counter(), remote=dump.sent.remote, known=dump.code)
+        super().__init__(_NoFile(), remote=dump.sent.remote, known=dump.code)
         self._tried = dump._tried
 
     def can_ship(self, thing: Any) -> bool:
@@ -463,17 +461,6 @@ def _reduce_cell(cell: types.CellType) -> Any:
         return rebuild.cell, (), (cell.cell_contents,), None, None, rebuild.fill_cell
     except ValueError:
         return rebuild.cell, ()
-
-
-def size_of(thing: Any) -> int | None:
-    """The bytes that it would add to a payload, or None if it can't be shipped."""
-    counter = _Counter()
-    packer = Packer(counter, remote=False)
-    try:
-        pickle.Pickler.dump(packer, thing)
-    except Exception:  # that is the answer
-        return None
-    return counter.size + sum(buffer.nbytes for buffer in packer.large)
 
 
 def _reduce_type_variable(variable: Any) -> Any:
