@@ -4,8 +4,8 @@ from support import Calling, Stateful, flat, noise, run, write
 from torch.utils.data import get_worker_info
 
 from surefeed import DataLoader
-from surefeed._config import Measured, WorkerCount
 from surefeed._epoch import tuner
+from surefeed._epoch.tuner import Measured, WorkerCount
 
 
 def settled(cores, seconds, cpu, *, step=0.0, passing=0.0, server=1e9, room=1000):

@@ -164,9 +164,11 @@ def threads() -> dict[int, str]:
 
 def open_descriptors() -> dict[int, os.stat_result]:
     found = {}
-    for name in os.listdir("/proc/self/fd" if abilities().procfs else "/dev/fd"):
-        with contextlib.suppress(OSError):  # the listing's own
-            found[int(name)] = os.fstat(int(name))
+    for fd in map(int, os.listdir("/proc/self/fd" if abilities().procfs else "/dev/fd")):
+        try:
+            found[fd] = os.fstat(fd)
+        except OSError:  # it was the listing's own
+            continue
     return found
 
 

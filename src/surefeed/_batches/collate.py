@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from surefeed._base import integrations, processes, torch_internals
-from surefeed._batches.samples import form_difference
 from surefeed._objects import tensors
+from surefeed._objects.samples import form_difference
 from surefeed._objects.tensors import COMPRESSED_LAYOUTS, compressed_parts, sparse_from_parts
 
 # Batches of sparse samples.

@@ -17,9 +17,8 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest as _hash
 
-from surefeed._batches import samples
 from surefeed._batches.collate import Placed
-from surefeed._objects import origins
+from surefeed._objects import origins, samples
 from surefeed._objects.parts import attributes_of
 
 # One column for the whole samples, and then one for each field if there are several. A column has 8 bytes a sample.

@@ -14,16 +14,16 @@ import torch
 
 from surefeed._base import integrations, memory, processes, seeds, system, torch_internals
 from surefeed._base.errors import add_note, warn
-from surefeed._batches import collate, digests, generators, samples
+from surefeed._batches import collate, digests, generators
 from surefeed._batches.collate import LARGE_BYTES, Placed
 from surefeed._batches.generators import Held
 from surefeed._batches.sample_runner import EventLoop, Raised
-from surefeed._batches.samples import form_of, unlike_most
 from surefeed._batches.spec import BatchRequest, BatchResult, DatasetSpec, EpochConfig, Key, Located, Skip, name_index
 from surefeed._batches.status import SINCE, STAGE, TASK, Stage, WorkerStatus
 from surefeed._batches.stream import is_awaitable
-from surefeed._objects import tensors
+from surefeed._objects import samples, tensors
 from surefeed._objects.parts import is_atom
+from surefeed._objects.samples import form_of, unlike_most
 
 # Copy samples as they are made: large ones while they are still in the cache, and any that the dataset reuses.
 

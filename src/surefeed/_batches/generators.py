@@ -39,15 +39,15 @@ def _home(thing: Any) -> str:
 
 def packages_reached(reached: Reached) -> set[str]:
     """Return the installed packages whose code or objects the dataset reaches, but for NumPy and torch."""
-    packages = {_home(thing) for _, thing in reached.objects} - _SEEDED_BY_US
+    code = reached.of_kind((types.ModuleType, type, types.FunctionType))
+    packages = {_home(thing) for _, thing in (*code, *reached.first_of_each_class)} - _SEEDED_BY_US
     return {name for name in packages if not origins.is_own_name(name)}
 
 
 def _of_libraries(reached: Reached) -> Iterator[tuple[str, Any]]:
     """Yield the attributes of libraries' classes and modules, into which the walk does not go."""
-    first_of_class = {id(type(thing)): (path, type(thing)) for path, thing in reversed(reached.objects)}
-    for path, kind in reversed(first_of_class.values()):
-        for base in kind.__mro__:
+    for path, thing in reached.first_of_each_class:
+        for base in type(thing).__mro__:
             if _home(base) not in _SEEDED_BY_US:
                 yield from ((f"{path}.{name}", value) for name, value in _generators_in(vars(base)))
     packages = packages_reached(reached)
@@ -87,9 +87,10 @@ def held_generators(reached: Reached) -> Held:
     for path, thing in (*own, *find_in_libraries(reached)):
         if is_held(thing):
             found.setdefault(id(thing), (path, thing))
-    libraries = integrations.loaded() if found else []
+    if not found:
+        return Held({}, set(), set())
     things = [thing for _, thing in reached.objects]
-    marked = {id(generator) for library in libraries for generator in library.augmenting_generators(things)}
+    marked = {id(each) for library in integrations.loaded() for each in library.augmenting_generators(things)}
     augmenting = {found[key][0] for key in marked & found.keys()}
     unwalked = {found[key][0] for key in found.keys() - {id(thing) for _, thing in own}}
     return Held(dict(found.values()), augmenting, augmenting | unwalked)

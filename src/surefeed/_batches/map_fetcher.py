@@ -13,13 +13,13 @@ from torch.utils.data import Subset
 
 from surefeed._base import cuda, processes, seeds, system
 from surefeed._base.errors import add_note
-from surefeed._batches import collate, failures, samples, stream
+from surefeed._batches import collate, failures, stream
 from surefeed._batches.failures import Retrier, may_pass
 from surefeed._batches.fetcher import Fetcher, Samples
 from surefeed._batches.sample_runner import Raised
 from surefeed._batches.spec import BatchRequest, BatchResult, Cursor, DatasetSpec, EpochConfig, Key, Located, name_index
 from surefeed._batches.status import SINCE, WorkerStatus
-from surefeed._objects import tensors
+from surefeed._objects import samples, tensors
 from surefeed._objects.parts import length_of
 from surefeed._plans import entry
 from surefeed._plans.entry import FastPath

@@ -33,7 +33,7 @@ class OnFailure(NamedTuple):
 
 
 class ShardPlans(Protocol):
-    """What the loader does with a `ShardStream` or a `Mixture`. `_data/shards/plans.py` explains each method."""
+    """What the loader does with a `ShardStream` or a `Mixture`. `_streams/plans.py` explains each method."""
 
     def place(self) -> tuple[int, int]: ...
     def set_epoch(self, epoch: int) -> None: ...
@@ -77,8 +77,8 @@ class DatasetSpec:
         """Return the plans of each `ShardStream` that the dataset is or holds, by its path."""
         if self.kind != "stream" or "surefeed._streams.stream" not in sys.modules:
             return {}
-        found = [("dataset", self.dataset)] if _has_shards(self.dataset) else self.reached.objects
-        return {path: thing.__surefeed_shards__() for path, thing in found if _has_shards(thing)}
+        found = [("dataset", self.dataset)] if _has_shards(type(self.dataset)) else self.reached.where(_has_shards)
+        return {path: thing.__surefeed_shards__() for path, thing in found}
 
     def look_again(self) -> None:
         vars(self).pop("reached", None)
@@ -87,8 +87,8 @@ class DatasetSpec:
         return {name: value for name, value in vars(self).items() if name not in ("reached", "snapshot")}
 
 
-def _has_shards(thing: Any) -> bool:
-    return hasattr(type(thing), "__surefeed_shards__")
+def _has_shards(kind: type) -> bool:
+    return hasattr(kind, "__surefeed_shards__")
 
 
 class Anchor(NamedTuple):
@@ -206,7 +206,7 @@ class EpochConfig(NamedTuple):
     # The rest is for a stream.
     reading: Reading = Reading("unwatched")
     digest_every: int = 0  # the batches whose number is a multiple of this come with digests; with 0, none does
-    old_start: int = 0  # which of `format_3.STARTS` is tried
+    old_start: int = 0  # which of `stream.STARTS` is tried
     sends_tails: Literal["", "first", "all"] = ""  # "first": only if the worker's share fills no batch
     rank_seeds: tuple[int, int, int] | None = None  # with `seed`, what its draws follow from in place of the rank
     shard_plans: tuple[tuple[str, dict[str, Any]], ...] = ()

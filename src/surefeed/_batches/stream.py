@@ -19,11 +19,11 @@ import torch
 from surefeed._base import integrations, processes
 from surefeed._base.errors import PACKAGE, add_note
 from surefeed._base.seeds import generator_state, global_generators, set_generator_state, state_check
-from surefeed._batches import collate, samples
+from surefeed._batches import collate
 from surefeed._batches.digests import ReplayCheck, column_of, columns_of, numbers
 from surefeed._batches.sample_runner import Raised
 from surefeed._batches.spec import Anchor, Cursor, EpochConfig, State
-from surefeed._objects import pickler
+from surefeed._objects import pickler, samples
 from surefeed._objects.parts import is_atom
 from surefeed._objects.pickler import WirePickler, dumps
 
@@ -143,7 +143,8 @@ class SavedCheck(ReplayCheck):
     """Computes the check as that format holds it."""
 
     def _fields_of(self, sample: Any) -> list[int]:
-        return [zlib.crc32(_text_of(part)) for _, part in itertools.islice(samples.leaves_of(sample), 16)]
+        leaves = (part for _, part in samples.parts_of(sample) if samples.children(part) is None)
+        return [zlib.crc32(_text_of(part)) for part in itertools.islice(leaves, 16)]
 
     def _added(self, before: int, field: int) -> int:
         return zlib.crc32(field.to_bytes(4, "little"), before)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from surefeed._base.errors import add_note
+from surefeed._base.seeds import GENERATORS
 from surefeed._batches import failures, generators, stream
 from surefeed._batches.failures import Retrier
 from surefeed._batches.fetcher import Fetcher, Samples
@@ -35,7 +36,7 @@ class _RaisedLater(Raised):
 
 
 def _held_by(spec: DatasetSpec) -> list[Any]:
-    return [thing for _, thing in spec.reached.objects if generators.is_held(thing)]
+    return [thing for _, thing in spec.reached.of_kind(GENERATORS) if generators.is_held(thing)]
 
 
 def _discard(item: Any) -> None:

@@ -29,8 +29,7 @@ from surefeed import _loader
 from surefeed._base import errors, integrations, system
 from surefeed._base.errors import PACKAGE, LoaderWarning
 from surefeed._base.seeds import GENERATORS, generator_state, global_generators, set_generator_state
-from surefeed._batches import collate, failures, samples
-from surefeed._batches.samples import form_of, name_of, parts_of
+from surefeed._batches import collate, failures
 from surefeed._batches.spec import Located
 from surefeed._cli import install, readings
 from surefeed._cli.readings import Reading, for_trial
@@ -38,8 +37,9 @@ from surefeed._cli.report import Findings, show_step
 from surefeed._config import LoaderConfig
 from surefeed._epoch.epoch import Epoch
 from surefeed._epoch.loader_state import LoaderState
-from surefeed._objects import reach
+from surefeed._objects import reach, samples
 from surefeed._objects.pickler import summarize
+from surefeed._objects.samples import form_of, name_of, parts_of
 from surefeed._position.order import order_type
 
 # The loaders that a script has built, and the one to examine.
@@ -134,23 +134,27 @@ def first_difference(one: Reading, other: Reading) -> tuple[str, str] | None:
     """Return the field, and the batch in which it first differs."""
     for epoch, pair in enumerate(zip(one.epochs, other.epochs)):
         for number, (own, theirs) in enumerate(zip(*pair)):
-            for field in own | theirs:
-                if own.get(field) != theirs.get(field):
-                    return field, f"batch {number} of epoch {epoch}"
+            if paths := samples.differences(own, theirs):
+                return name_of(paths[0], "batch"), f"batch {number} of epoch {epoch}"
     return None
+
+
+def _rows_at(batches: list[samples.Fields], path: samples.Path) -> list[int]:
+    return [row for batch in batches if path in batch for row in batch[path].values or ()]
 
 
 def repeats(reading: Reading, alone: Reading) -> str:
     """Say what comes again and again with workers, of the values that differ from each other with none."""
-    for count in (1, 2):
-        pairs = list(zip(reading.epochs, alone.epochs))[:count]
-        batches = [pair for own, theirs in pairs for pair in zip(own, theirs)]
-        for field in batches[0][1] if batches else ():
-            own, theirs = ([row for pair in batches for row in pair[side].get(field, (0, ()))[1]] for side in (0, 1))
-            is_telling = len(theirs) >= _FEWEST_ROWS and len(set(theirs)) >= _DISTINCT * len(theirs)
-            if is_telling and len(set(own)) <= _REPEATED * len(own):
-                where = "from worker to worker" if count == 1 else "from epoch to epoch"
-                found = f"{field} has only {len(set(own))} different values in {len(own)}"
+    with_workers: list[samples.Fields] = []
+    without: list[samples.Fields] = []
+    for where, own, theirs in zip(("from worker to worker", "from epoch to epoch"), reading.epochs, alone.epochs):
+        with_workers += own[: len(theirs)]
+        without += theirs[: len(own)]
+        for path in without[0] if without else ():
+            rows, right = _rows_at(with_workers, path), _rows_at(without, path)
+            is_telling = len(right) >= _FEWEST_ROWS and len(set(right)) >= _DISTINCT * len(right)
+            if is_telling and len(set(rows)) <= _REPEATED * len(rows):
+                found = f"{name_of(path, 'batch')} has only {len(set(rows))} different values in {len(rows)}"
                 return f"it repeats samples or draws {where}: {found}"
     return ""
 

@@ -25,13 +25,13 @@ from torch.utils.data import Dataset, Sampler
 
 from surefeed._base import integrations, seeds, torch_internals
 from surefeed._base.errors import PACKAGE
-from surefeed._batches import collate, digests, samples
+from surefeed._batches import collate
 from surefeed._batches.digests import digest_of
 from surefeed._config import LoaderConfig
 from surefeed._epoch.epoch import Epoch
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._epoch.stats import Counters
-from surefeed._objects import origins
+from surefeed._objects import origins, samples
 from surefeed._objects.parts import length_of
 from surefeed._objects.pickler import summarize
 from surefeed._position.samplers import innermost
@@ -67,8 +67,8 @@ def _memory_in_use() -> int:
 
 @dataclasses.dataclass
 class Reading:
-    # For each epoch and batch, and each of its fields: the digest of the whole, and those of its rows.
-    epochs: list[list[dict[str, tuple[int, list[int]]]]] = dataclasses.field(default_factory=list)
+    # The batches of each epoch. The values of each field are the digests of its rows.
+    epochs: list[list[samples.Fields]] = dataclasses.field(default_factory=list)
     samples_per_second: float = 0.0
     first_batch_seconds: float = 0.0
     bytes_before: int = dataclasses.field(default_factory=_memory_in_use)
@@ -79,14 +79,10 @@ class Reading:
         self.added_bytes = max(self.added_bytes, _memory_in_use() - self.bytes_before)
 
 
-def _fields_of(batch: Any) -> dict[str, tuple[int, list[int]]]:
-    found = {}
-    for path, part in samples.leaves_of(batch):
-        is_rows = isinstance(part, torch.Tensor) and part.layout == torch.strided and not part.is_nested and part.ndim
-        rows = [*map(digests.digest_of, part)] if is_rows else [digests.digest_of(part)]
-        form = str(part.dtype) if hasattr(part, "dtype") else ""
-        found[samples.name_of(path).replace("sample", "batch", 1)] = digests.digest_of((form, rows)), rows
-    return found
+def _digests_of_rows(part: Any) -> list[int]:
+    is_dense = isinstance(part, torch.Tensor) and part.layout == torch.strided and not part.is_nested
+    has_rows = type(part) in (list, tuple) or (is_dense and part.ndim > 0)
+    return [*map(digest_of, part)] if has_rows else [digest_of(part)]
 
 
 def compare_into(reading: Reading, start: Epochs, after_epoch: Callable[[], Any] = bool) -> Reading:
@@ -99,7 +95,7 @@ def compare_into(reading: Reading, start: Epochs, after_epoch: Callable[[], Any]
                 time.sleep(min(3 * reading.first_batch_seconds, 1))  # the workers get ahead, as behind a real loop
                 reading.note_memory()
                 began = time.perf_counter()
-            batches.append(_fields_of(batch))
+            batches.append(samples.fields_of(batch, _digests_of_rows))
             if len(batches) >= 4 and time.perf_counter() - began > _SECONDS:
                 break
         after_epoch()
@@ -113,7 +109,9 @@ def time_into(reading: Reading, start: Epochs, batch_size: int, workers: int) ->
         for _ in start():
             began, count = began or time.perf_counter(), count + 1
             if count == 1 + workers:
+                paused = time.perf_counter()
                 reading.note_memory()
+                began += time.perf_counter() - paused
             elif count > 2 + 4 * workers and time.perf_counter() - began > _SECONDS:
                 reading.samples_per_second = (count - 1) * batch_size / (time.perf_counter() - began)
                 break

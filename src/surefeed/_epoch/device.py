@@ -15,10 +15,11 @@ import torch
 from surefeed._base import cuda, system
 from surefeed._base.errors import warn
 from surefeed._base.integrations import is_instance
-from surefeed._batches import collate, samples
+from surefeed._batches import collate
 from surefeed._batches.spec import BatchResult
 from surefeed._config import LoaderConfig
 from surefeed._executors.protocol import open_batch
+from surefeed._objects import samples
 from surefeed._plans.floats import Deferred
 
 # Copy a tensor into pinned memory. A large one is copied by several threads, as one is slower than the bus.

@@ -8,11 +8,12 @@ from surefeed._base.errors import Notices
 from surefeed._base.seeds import workers_seed
 from surefeed._batches import collate
 from surefeed._batches.spec import EpochConfig, ShardPlans
-from surefeed._config import DrawnSeed, LoaderConfig, WorkerCount
+from surefeed._config import DrawnSeed, LoaderConfig
 from surefeed._epoch.agreement import Agreement, agreement_for
 from surefeed._epoch.changes import DatasetChanges, EpochStarts
 from surefeed._epoch.schedule import Prefetch
 from surefeed._epoch.stats import Counters, Setup, Stats, stats_of
+from surefeed._epoch.tuner import WorkerCount
 from surefeed._executors.ladder import StartState
 from surefeed._objects import reach
 from surefeed._position import samplers, validation

@@ -7,20 +7,96 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from surefeed._base import system
+from surefeed._base import seeds, system
 from surefeed._base.errors import Notices
 from surefeed._base.system import megabytes
 from surefeed._batches.spec import BatchResult, DatasetSpec
-from surefeed._config import LoaderConfig, Measured, WorkerCount
+from surefeed._config import DrawnSeed, LoaderConfig
 from surefeed._epoch.stats import Counters
 from surefeed._executors import watch
 from surefeed._executors.protocol import Usage
 from surefeed._objects import reach
 from surefeed._objects.parts import CONTAINERS
 
+# `num_workers="auto"`: find the number of workers from what is measured on the way. No I/O happens here.
+
+MOST = 64  # unless there are more cores
+_FIRST, _FIXED = 4, 8  # at most: to begin with, and where the number can't change
+_GROWTH = 4
+_STARVED = 0.05  # of the loop's time
+_BUSY = 0.85  # of the cores, above which more workers only take turns
+_GAIN = 1.15  # what more workers must bring
+_SECOND_LOOKS = 1  # before they are judged not to: the first interval holds their start
+
+
+class Measured(NamedTuple):
+    """A part of an epoch with one number of workers."""
+
+    batches_per_second: float
+    wait_fraction: float
+    cores_used: float  # by the workers together
+    room: float  # for how many more workers there is memory
+
+
+class WorkerCount:
+    """Lives as long as its loader."""
+
+    def __init__(self, cores: float) -> None:
+        self._cores = max(cores, 1.0)
+        self.count, self.reason = min(int(self._cores), _FIRST), "a first guess, from this rank's share of the cores"
+        self._seed: DrawnSeed | None = None
+        self.is_fixed = self.is_settled = False
+        self._doubts = 0
+        self._before: tuple[int, float] | None = None  # the number and the rate before the last rise
+
+    def seed(self) -> DrawnSeed:
+        """Return the seed for a loader that can hold none of its own. It is drawn once."""
+        if self._seed is None:
+            self._seed = DrawnSeed(seeds.draw())
+        return self._seed
+
+    def take_seed(self, saved: DrawnSeed) -> None:
+        self._seed = saved
+
+    def fix(self, count: int | None = None) -> None:
+        """For a dataset whose data or state depends on the number."""
+        if count is not None:
+            self.count, self.reason = count, "the checkpoint has a place for each of them"
+        elif not self.is_fixed:
+            self.count, self.reason = min(int(self._cores), _FIXED), "fixed, as each worker has a place of its own"
+        self.is_fixed = self.is_settled = True
+
+    def judge(self, found: Measured) -> None:
+        before, self._before = self._before, None
+        if before and found.batches_per_second < _GAIN * before[1] and found.wait_fraction >= _STARVED:
+            self._doubts += 1
+            if self._doubts <= _SECOND_LOOKS:
+                self._before = before
+            else:
+                self.count, self.reason, self.is_settled = before[0], f"{self.count} were no faster", True
+        elif found.wait_fraction < _STARVED:
+            self.reason = "the loop does not wait for data"
+        else:
+            self._rise(found)
+
+    def _rise(self, found: Measured) -> None:
+        each = max(found.cores_used / self.count, 1e-3)
+        limits = {
+            "the loop still waits for data": self.count * _GROWTH,
+            "they keep this rank's share of the cores busy": max(int(self._cores), int(_BUSY * self._cores / each)),
+            "this rank's share of the memory allows no more": self.count + int(found.room),
+            "samples mostly wait, and that is the most that is tried": max(MOST, int(self._cores)),
+        }
+        self.reason = min(limits, key=limits.__getitem__)
+        wanted = limits[self.reason]
+        if (wanted >= 1.5 * self.count and (wanted <= self._cores or each < 0.5)) or self.count < wanted <= self._cores:
+            self._doubts = 0
+            self._before, self.count = (self.count, found.batches_per_second), wanted
+
+
 # Measure an epoch for `num_workers="auto"`, and say when its number of workers should change.
 
-_STRETCH_SECONDS = 0.3
+_INTERVAL_SECONDS = 0.3
 _WORKER_BYTES = 32 << 20  # the least that one is taken to need
 
 
@@ -34,9 +110,9 @@ class _Totals(NamedTuple):
 class Tuner:
     def __init__(self, choice: WorkerCount, counters: Counters) -> None:
         self._choice, self._counters = choice, counters
-        self._begin_stretch()
+        self._begin_interval()
 
-    def _begin_stretch(self) -> None:
+    def _begin_interval(self) -> None:
         self._start: _Totals | None = None
         self._from_batch = self._counters.batches + self._choice.count  # each worker has delivered by then
 
@@ -54,7 +130,7 @@ class Tuner:
             self._start = self._totals(now, usage())
             return None
         batches, seconds, count = counters.batches - start.batches, now - start.at, choice.count
-        if seconds < _STRETCH_SECONDS or batches % count:  # workers deliver in waves
+        if seconds < _INTERVAL_SECONDS or batches % count:  # workers deliver in waves
             return None
         end = self._totals(now, used := usage())
         each = max(_WORKER_BYTES, largest_worker_bytes) + used.transport_bytes / count
@@ -66,7 +142,7 @@ class Tuner:
         )
         choice.judge(found)
         if choice.count != count:
-            self._begin_stretch()
+            self._begin_interval()
             return choice.count
         self._start = end
         self._from_batch = counters.batches + int(found.batches_per_second * 2)  # it is looked at less often now

@@ -129,19 +129,22 @@ def crashes_in_fork(objects: Any) -> str | None:
 def gather(spec: DatasetSpec, num_workers: int) -> Evidence:
     reached = spec.reached
     for_none = _read_once(spec) or _served_by_thread(spec) or (_scratch_file(spec) if num_workers > 1 else None)
-    return Evidence(crashes_in_fork(reached.objects), for_none, any(_is_shared(thing) for _, thing in reached.objects))
+    return Evidence(crashes_in_fork(reached.first_of_each_class), for_none, _shares_memory(reached))
 
 
 def _read_once(spec: DatasetSpec) -> str | None:
     is_stream = spec.kind == "stream"
-    for path, thing in spec.reached.objects:
-        if type(thing) in (io.FileIO, io.BufferedReader, io.TextIOWrapper) and not thing.closed and thing.readable():
-            is_read_once = not thing.seekable() and (is_stream or thing not in (sys.stdin, sys.__stdin__))
-        else:
-            is_read_once = is_stream and _is(thing, *_THREAD_SIGNALS[:2]) and threading.active_count() > 1
-        if is_read_once:
-            return f"{_named(path, thing)} can be read by one process only. Open it in __iter__ or in worker_init_fn"
-    return None
+    found = [
+        (path, file)
+        for path, file in spec.reached.where(lambda kind: kind in (io.FileIO, io.BufferedReader, io.TextIOWrapper))
+        if not file.closed and not file.seekable() and file.readable()
+        if is_stream or file not in (sys.stdin, sys.__stdin__)
+    ]
+    if is_stream and threading.active_count() > 1:
+        found += spec.reached.of_kind(_imported(*_THREAD_SIGNALS[:2]))
+    if not found:
+        return None
+    return f"{_named(*found[0])} can be read by one process only. Open it in __iter__ or in worker_init_fn"
 
 
 def _served_by_thread(spec: DatasetSpec) -> str | None:
@@ -204,17 +207,20 @@ def _scratch_file(spec: DatasetSpec) -> str | None:
     )
 
 
-def _is_shared(thing: Any) -> bool:
-    kind = type(thing)
-    if issubclass(kind, torch.Tensor):
-        return bool(thing.layout == torch.strided and not thing.is_nested and thing.is_cpu and thing.is_shared())
-    if issubclass(kind, np.ndarray):
-        root = thing
-        while isinstance(root, np.ndarray):
-            root = root.base
-        return root is not None and thing.flags.writeable and (not isinstance(root, torch.Tensor) or root.is_shared())
-    modules = [str(base.__module__).partition(".")[0] for base in kind.__mro__]
-    return not {"multiprocessing", "mmap", "_ctypes"}.isdisjoint(modules)
+def _shares_memory(reached: Reached) -> bool:
+    packages = {"multiprocessing", "mmap", "_ctypes"}
+    if reached.where(lambda kind: any(str(base.__module__).partition(".")[0] in packages for base in kind.__mro__)):
+        return True
+    return any(_is_shared(thing) for _, thing in reached.of_kind((torch.Tensor, np.ndarray)))
+
+
+def _is_shared(array: Any) -> bool:
+    if isinstance(array, torch.Tensor):
+        return bool(array.layout == torch.strided and not array.is_nested and array.is_cpu and array.is_shared())
+    root = array
+    while isinstance(root, np.ndarray):
+        root = root.base
+    return root is not None and array.flags.writeable and (not isinstance(root, torch.Tensor) or root.is_shared())
 
 
 def guard_for(spec: DatasetSpec, num_workers: int) -> Guard:
@@ -258,20 +264,15 @@ def _read_for_answers(spec: DatasetSpec) -> dict[int, str]:
 
 
 def _channels(reached: Reached) -> Iterator[tuple[str, int]]:
-    uses_numbers = any(facts_of(function.__code__).descriptor_names for function in reached.loading_functions)
-    pipes, sockets = _imported(_PIPE), _imported(("socket", "socket"))
-    for path, thing in reached.objects:
-        is_open_pipe = issubclass(type(thing), pipes) and not thing.closed
-        if is_open_pipe or (issubclass(type(thing), sockets) and thing.fileno() >= 0):
-            yield path, thing.fileno()
-        elif uses_numbers:
-            numbers = {f"{path}.{name}": value for name, value in attributes_of(thing).items()}
-            if type(thing) is types.FunctionType and origins.is_own_function(thing):
-                numbers = {name: thing.__globals__.get(name) for name in facts_of(thing.__code__).globals}
-            named = {
-                name for function in reached.loading_functions for name in facts_of(function.__code__).descriptor_names
-            }
-            yield from ((at, fd) for at, fd in numbers.items() if reach.last_name(at) in named and _is_channel(fd))
+    yield from ((path, pipe.fileno()) for path, pipe in reached.of_kind(_imported(_PIPE)) if not pipe.closed)
+    sockets = reached.of_kind(_imported(("socket", "socket")))
+    yield from ((path, each.fileno()) for path, each in sockets if each.fileno() >= 0)
+    named = {name for function in reached.loading_functions for name in facts_of(function.__code__).descriptor_names}
+    for path, thing in reached.objects if named else ():
+        numbers = {f"{path}.{name}": value for name, value in attributes_of(thing).items()}
+        if type(thing) is types.FunctionType and origins.is_own_function(thing):
+            numbers = {name: thing.__globals__.get(name) for name in facts_of(thing.__code__).globals}
+        yield from ((at, fd) for at, fd in numbers.items() if reach.last_name(at) in named and _is_channel(fd))
 
 
 def _is_channel(number: Any) -> bool:

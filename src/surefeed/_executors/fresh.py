@@ -2,28 +2,28 @@
 
 import abc
 import contextlib
+import math
 import pickle
 import select
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from surefeed._base import system
 from surefeed._base.errors import CannotShip, Notices
 from surefeed._base.memory import Descriptor
 from surefeed._batches.spec import DatasetSpec, Key
 from surefeed._executors.local import ForkLauncher
-from surefeed._executors.protocol import Died, Launcher, Waiting, Worker
+from surefeed._executors.protocol import Fault, Launcher, News, Waiting, Worker
 from surefeed._executors.server import SINGLE_THREADED, ServerFailed, server, start_fresh
-from surefeed._executors.watch import Liveness, StallTimer, Stopwatch
-from surefeed._executors.workers import Pool
+from surefeed._executors.watch import IMPORT_GRACE_SECONDS, Liveness, StallTimer, Stopwatch
+from surefeed._executors.workers import WorkerPool
 from surefeed._fresh import settings
 from surefeed._fresh.libraries import Baseline
-from surefeed._fresh.payload import Summary, pack
+from surefeed._fresh.payload import Payload, pack
 from surefeed._objects.pickler import dumps
+from surefeed._objects.samples import differences, name_of
 from surefeed._transport.messages import Check, Checked, Describe, Fork, Need, Pack, Reply, Unpacked
 from surefeed._worker import checking, stream_reader
-from surefeed._worker.checking import Parts
+from surefeed._worker.checking import Loaded
 
 # What launchers have in common whose workers are sent a copy of the dataset.
 
@@ -43,6 +43,10 @@ class ServerImporter:
     def baseline(self) -> Baseline:
         return server.baseline
 
+    @property
+    def string_hash(self) -> int | None:
+        return server.string_hash
+
     def load(self, modules: set[str]) -> None:
         try:
             server.load(modules, self._waiting)
@@ -50,62 +54,15 @@ class ServerImporter:
             raise CannotShip(str(failure)) from None
 
 
-class Extra(NamedTuple):
-    """A further payload, which lives as long as `owner`."""
-
-    descriptors: list[int]
-    cautions: list[str]
-    owner: Any
-
-
-class Shipment(Protocol):
-    """A packed dataset, and whoever can add to it."""
-
-    summary: Summary
-
-    @property
-    def descriptors(self) -> list[int]: ...
-
-    def synced_values(self) -> list[bytes]: ...
-
-    def supplement(self, need: Need) -> Extra: ...
-
-    def explain(self, unpacked: Unpacked) -> CannotShip: ...
-
-    def close(self) -> None: ...
-
-
-class PackedHere:
-    """Raises CannotShip."""
-
-    def __init__(self, spec: DatasetSpec, workers: int, waiting: Waiting | None, *, remote: bool = False) -> None:
-        self.payload = pack(spec, ServerImporter(waiting), workers, remote)
-        self.summary = self.payload.summary(server.shares_string_hash)
-        self.descriptors = self.payload.descriptors
-
-    def synced_values(self) -> list[bytes]:
-        return self.payload.synced_values()
-
-    def supplement(self, need: Need) -> Extra:
-        extra = self.payload.supplement(need)
-        return Extra(extra.descriptors, extra.cautions, extra)
-
-    def explain(self, unpacked: Unpacked) -> CannotShip:
-        return self.payload.explain(unpacked)
-
-    def close(self) -> None:
-        """The payload's file goes with its last reference."""
-
-
 class ShippingLauncher(abc.ABC):
-    def __init__(self, shipment: Shipment, notices: Notices) -> None:
-        self.shipment, self._notices = shipment, notices
-        self.dataset_bytes = shipment.summary.size
+    def __init__(self, payload: "Payload | PackedInFork", notices: Notices) -> None:
+        self.payload, self._notices = payload, notices
+        self.dataset_bytes = payload.size
         self._late_libraries: list[str] = []  # those that only the workers have imported
 
     @abc.abstractmethod
     def start(self, count: int, waiting: Waiting | None) -> list[Worker]:
-        """Start workers, and send each of them the shipment."""
+        """Start workers, and send each of them the payload."""
 
     def check(self, spec: DatasetSpec, key: Key, timer: StallTimer, *, may_have_changed: bool) -> None:
         """Raise CannotShip if a fresh worker gives another sample than the training process.
@@ -115,7 +72,8 @@ class ShippingLauncher(abc.ABC):
         is_local = isinstance(self, FreshLauncher)
         found = is_local and first_difference(spec, self, key, timer)
         if not is_local or (found and may_have_changed):
-            with contextlib.closing(FreshLauncher(PackedHere(spec, 1, timer.for_server()), 1, self._notices)) as now:
+            payload = pack(spec, ServerImporter(timer.for_server()), 1)
+            with contextlib.closing(FreshLauncher(payload, 1, self._notices)) as now:
                 found = first_difference(spec, now, key, timer)
         if found:
             raise CannotShip(
@@ -128,20 +86,20 @@ class ShippingLauncher(abc.ABC):
             self._notices.warn_once(text, text)
 
     def synced_values(self) -> list[bytes]:
-        return self.shipment.synced_values()
+        return self.payload.synced_values()
 
-    def supplement(self, need: Need) -> Extra:
-        extra = self.shipment.supplement(need)
+    def supplement(self, need: Need) -> "Payload | _Supplement":
+        extra = self.payload.supplement(need)
         self.give_cautions(extra.cautions)
         if need.kind == "libraries":
             self._late_libraries += list(need.subject)[:1]
         return extra
 
     def explain(self, unpacked: Unpacked) -> Exception:
-        return self.shipment.explain(unpacked)
+        return self.payload.explain(unpacked)
 
     def close(self) -> None:
-        self.shipment.close()
+        self.payload.close()
         if self._late_libraries:
             with contextlib.suppress(OSError):  # this only saves time: the next workers are born with them
                 server.prepare(self._late_libraries)
@@ -151,13 +109,13 @@ class ShippingLauncher(abc.ABC):
 
 
 class FreshLauncher(ShippingLauncher):
-    def __init__(self, shipment: Shipment, workers: int, notices: Notices) -> None:
-        super().__init__(shipment, notices)
+    def __init__(self, payload: "Payload | PackedInFork", workers: int, notices: Notices) -> None:
+        super().__init__(payload, notices)
         self._defaults = pool_sizes(system.core_share() / workers)
 
     def start(self, count: int, waiting: Waiting | None) -> list[Worker]:
-        summary, payload = self.shipment.summary, self.shipment.descriptors
-        return [*start_fresh(count, payload, summary.wants_template, self._defaults, summary.libraries, waiting)]
+        payload, defaults = self.payload, self._defaults
+        return [*start_fresh(count, payload.descriptors, payload.wants_template, defaults, payload.libraries, waiting)]
 
 
 # A dataset that is packed in a fork of the template, and so as it was at the epoch's start.
@@ -170,8 +128,14 @@ class PackerFailed(Exception):
     """The fork that packs has crashed or got stuck."""
 
 
+class _Supplement(NamedTuple):
+    descriptors: list[int]
+    cautions: list[str]
+    owners: list[Descriptor]  # they keep the descriptors open
+
+
 class PackedInFork:
-    """Raises CannotShip or PackerFailed."""
+    """Stands for a `Payload` that the fork holds. Raises CannotShip or PackerFailed."""
 
     def __init__(self, launcher: ForkLauncher, workers: int, waiting: Waiting) -> None:
         self._waiting = waiting
@@ -181,8 +145,9 @@ class PackedInFork:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             ServerImporter(waiting).load(set())
-            self.summary, self._owners = self._call(Pack(workers, server.shares_string_hash))
+            facts, self._owners = self._call(Pack(workers, server.string_hash))
             on_failure.pop_all()
+        self.size, self.libraries, self.wants_template, self.cautions = facts
         self.descriptors = [owner.fd for owner in self._owners]
 
     def _call(self, request: Any) -> tuple[Any, list[Descriptor]]:
@@ -211,12 +176,12 @@ class PackedInFork:
     def synced_values(self) -> list[bytes]:
         return []
 
-    def supplement(self, need: Need) -> Extra:
+    def supplement(self, need: Need) -> _Supplement:
         try:
             cautions, owners = self._call(need)
         except PackerFailed:
             raise CannotShip("copying it fails in a fork of the training process") from None
-        return Extra([owner.fd for owner in owners], cautions, owners)
+        return _Supplement([owner.fd for owner in owners], cautions, owners)
 
     def explain(self, unpacked: Unpacked) -> CannotShip:
         try:
@@ -233,12 +198,12 @@ class PackedInFork:
             owner.close()
 
 
-def packed(spec: DatasetSpec, workers: int, forks: ForkLauncher | None, waiting: Waiting) -> Shipment:
+def packed(spec: DatasetSpec, workers: int, forks: ForkLauncher | None, waiting: Waiting) -> Payload | PackedInFork:
     """Pack the dataset as it was at the epoch's start, which only the template knows if the epoch began with forks."""
     if forks:
         with contextlib.suppress(PackerFailed):  # packing runs libraries' code, which may fail in a fork too
             return PackedInFork(forks, workers, waiting)
-    return PackedHere(spec, workers, waiting)
+    return pack(spec, ServerImporter(waiting), workers)
 
 
 # Check fresh workers against the training process, whose hidden state they may lack in silence.
@@ -250,39 +215,22 @@ _TOLERANCE = 1e-3  # between the two sides, as sums of floats depend on the numb
 _LONGEST_SAMPLE_SECONDS = 5.0  # a slower one is left to the workers, unchecked
 
 
-def _is_same(one: Any, other: Any, tolerance: float) -> bool:
-    if type(one) is not type(other) or getattr(one, "shape", None) != getattr(other, "shape", None):
-        return False
-    if isinstance(one, float) or (isinstance(one, np.ndarray) and one.dtype.kind in "fc"):
-        return bool(np.allclose(one, other, rtol=tolerance, atol=tolerance / 100, equal_nan=True))
-    return bool(np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
-
-
-def _differing(one: Parts, other: Parts, tolerance: float = 0) -> set[str]:
-    paths = one.keys() | other.keys()
-    return {path for path in paths if not _is_same(one.get(path, ...), other.get(path, ...), tolerance)}
-
-
-def _in_fresh_process(launcher: Launcher, check: Check, timer: StallTimer) -> Parts | None:
+def _in_fresh_process(launcher: Launcher, check: Check, timer: StallTimer) -> Loaded | None:
     """Return None if the sample can't be checked. Raises CannotShip."""
-    waiting, pool = timer.for_server(), Pool(launcher, 1, timer.for_server())
+    pool = WorkerPool(launcher, 1, timer)
     try:
-        if pool.workers[0].post(check):
-            pool.flush_later(0)
-        loading: Stopwatch | None = None
-        while loading is None or loading.tick() < min(_LONGEST_SAMPLE_SECONDS, timer.timeout or np.inf):
-            for _, message in pool.wait(timer.interval):
-                if isinstance(message, Unpacked) and message.failure:
-                    raise launcher.explain(message)
-                if isinstance(message, Unpacked):
-                    loading = Stopwatch()
-                elif isinstance(message, (Died, Checked)):
-                    return pickle.loads(message.parts) if isinstance(message, Checked) and message.parts else None
-            if loading is None:
-                waiting(lambda: pool.workers[0].report().stack)
+        pool.tell(0, check)
+        pool.await_first(IMPORT_GRACE_SECONDS)
+        loading = Stopwatch()
+        while loading.tick() < min(_LONGEST_SAMPLE_SECONDS, timer.timeout or math.inf):
+            for event in pool.wait(timer.interval):
+                if isinstance(event, Fault):
+                    return None
+                if isinstance(event, News) and isinstance(event.message, Checked):
+                    return pickle.loads(event.message.loaded) if event.message.loaded else None
         return None
     finally:
-        pool.close(0)
+        pool.close(at_once=True)
 
 
 def first_difference(spec: DatasetSpec, launcher: Launcher, key: Key, timer: StallTimer) -> str | None:
@@ -293,14 +241,16 @@ def first_difference(spec: DatasetSpec, launcher: Launcher, key: Key, timer: Sta
     there = _in_fresh_process(launcher, Check(pickled, runs_init=False), timer)
     if there is None:
         return None
-    here = checking.load_parts(spec, key)
-    if not (differing := _differing(there, here, _TOLERANCE)):
+    here = checking.load_one(spec, key)
+    paths = differences(there.fields, here.fields, tolerance=_TOLERANCE)
+    if not paths or here.error:
         return None
     there_again = _in_fresh_process(launcher, Check(pickled, runs_init=True), timer)
-    if there_again is None:
+    if there_again is None or there_again.error != there.error:
         return None
-    differing -= _differing(here, checking.load_parts(spec, key))
-    differing -= _differing(there, there_again)
-    if "error" in differing:
-        return f"raises {there['error']}" if there["error"] else None
-    return f"has another value in {min(differing)}" if differing and not here["error"] else None
+    here_again = checking.load_one(spec, key)
+    if there.error:
+        return None if here_again.error else f"raises {there.error}"
+    unsteady = {*differences(here.fields, here_again.fields), *differences(there.fields, there_again.fields)}
+    steady = [path for path in paths if path not in unsteady]
+    return f"has another value in {name_of(steady[0])}" if steady else None

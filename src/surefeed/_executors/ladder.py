@@ -20,7 +20,7 @@ from surefeed._executors.in_process import InProcessExecutor
 from surefeed._executors.local import ForkLauncher
 from surefeed._executors.protocol import Executor, Fault, IdleActors, Rung, StartMethod
 from surefeed._executors.watch import Guarding, StallTimer
-from surefeed._executors.workers import WorkerExecutor, naming_the_limit
+from surefeed._executors.workers import WorkerPool, naming_the_limit
 from surefeed._objects import origins, reach
 from surefeed._objects.parts import attributes_of
 from surefeed._transport import logs
@@ -29,8 +29,6 @@ from surefeed._worker import stream_reader
 if TYPE_CHECKING:
     from surefeed._executors.fresh import ShippingLauncher
     from surefeed._executors.ray_cluster import RayCluster
-
-# On which rung a loader's workers start. `choose` decides, with no I/O, and the `Ladder` acts on it.
 
 _log = logging.getLogger("surefeed")
 
@@ -225,7 +223,7 @@ class Ladder:
             guard = evidence.guard_for(self._spec, width) if self.is_guarded else None
             generators.find_in_libraries(self._spec.reached)
             self._forks = ForkLauncher(self._spec, guard)
-        return WorkerExecutor(self._forks, width, self._timer, self._guarding())
+        return WorkerPool(self._forks, width, self._timer, self._guarding())
 
     def _guarding(self) -> Guarding | None:
         if not self.is_guarded or not self._forks or not self._forks.guard:
@@ -264,8 +262,8 @@ class Ladder:
             width = options.num_workers
             self._fresh = RayLauncher(options.cluster, state.idle_actors, self._spec, width, state.notices, waiting)
         elif self._fresh is None:
-            shipment = fresh.packed(self._spec, options.num_workers, self._forks, waiting)
-            self._fresh = fresh.FreshLauncher(shipment, options.num_workers, state.notices)
+            payload = fresh.packed(self._spec, options.num_workers, self._forks, waiting)
+            self._fresh = fresh.FreshLauncher(payload, options.num_workers, state.notices)
         return self._fresh
 
     def _shipped(self, width: int, one_key: OneKey) -> Executor:
@@ -273,8 +271,8 @@ class Ladder:
         if not self._state.is_checked and (key := one_key()) is not None:
             launcher.check(self._spec, key, self._timer, may_have_changed=self._forks is not None)
             self._state.note_checked()
-        launcher.give_cautions(launcher.shipment.summary.cautions)
-        executor = WorkerExecutor(launcher, width, self._timer, self._guarding())
+        launcher.give_cautions(launcher.payload.cautions)
+        executor = WorkerPool(launcher, width, self._timer, self._guarding())
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(executor.close, at_once=True)
             executor.await_first()

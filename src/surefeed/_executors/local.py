@@ -36,8 +36,6 @@ from surefeed._worker import process
 from surefeed._worker.process import Ends
 from surefeed._worker.template import Guard, Inheritance, Template
 
-# The training process's handle on one worker. `Worker` is all that the pool knows of it.
-
 _EXIT_NOTICE_SECONDS = 0.5
 _CLEAN_UP_SECONDS = 0.5  # for a worker that is interrupted because its time to stop is up
 

@@ -10,6 +10,7 @@ from surefeed._transport import slabs
 from surefeed._transport.messages import (
     Advice,
     Answer,
+    Checked,
     DigestEvery,
     FromWorker,
     Need,
@@ -79,8 +80,6 @@ class Worker(Protocol):
         """Return the states of the worker's global generators after its last batch, if it keeps them."""
 
     def report(self) -> Report: ...
-
-    def shared_bytes(self) -> int: ...
 
     def ask_to_stop(self) -> None: ...
 
@@ -168,7 +167,7 @@ class News(NamedTuple):
     """Any other message of a worker's."""
 
     worker: int
-    message: Unpacked | Advice | SeededByInit | Outdated
+    message: Unpacked | Advice | SeededByInit | Outdated | Checked
 
 
 Event = BatchResult | Fault | News

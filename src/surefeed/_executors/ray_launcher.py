@@ -16,12 +16,13 @@ from surefeed._base import memory
 from surefeed._base.errors import Notices, warn
 from surefeed._batches.spec import DatasetSpec
 from surefeed._batches.status import Activity, Stage
-from surefeed._executors.fresh import PackedHere, ShippingLauncher, pool_sizes
+from surefeed._executors.fresh import ServerImporter, ShippingLauncher, pool_sizes
 from surefeed._executors.protocol import Died, IdleActors, Report, Waiting, Worker
 from surefeed._executors.ray_cluster import RayCluster, connect
 from surefeed._executors.ray_relay import Relay
 from surefeed._executors.server import server
 from surefeed._executors.workers import GRACE_SECONDS
+from surefeed._fresh.payload import pack
 from surefeed._transport.messages import BatchReady, Requests
 
 # The training process's handle on a worker behind a Ray actor.
@@ -118,9 +119,7 @@ class RayWorker:
         return self.post("rest")
 
     def answer(self, payload: Any, refusal: str | None) -> None:
-        self._listen_to(
-            self._relay.answer.remote(self._session, payload.owner.contents() if payload else None, refusal)
-        )
+        self._listen_to(self._relay.answer.remote(self._session, payload.contents() if payload else None, refusal))
 
     def read(self, fd: int) -> list[Any]:
         with contextlib.suppress(BlockingIOError):
@@ -169,9 +168,6 @@ class RayWorker:
             )
         report = report or self._unknown()
         return report._replace(remark=f"It is on Ray node {self._actor.node[:12]}. {report.remark}".strip())  # type: ignore[no-any-return]
-
-    def shared_bytes(self) -> int:
-        return 0
 
     def ask_to_stop(self) -> None:
         if not self._finished and self._stopping is None and not self._lost and ray.is_initialized():
@@ -240,8 +236,8 @@ class RayLauncher(ShippingLauncher):
         notices: Notices,
         waiting: Waiting | None,
     ) -> None:
-        packed = PackedHere(spec, workers, waiting, remote=True)
-        super().__init__(packed, notices)
+        payload = pack(spec, ServerImporter(waiting), workers, remote=True)
+        super().__init__(payload, notices)
         connect(cluster)
         self._options, self._idle = cluster.actor_options, idle
         if not {"scheduling_strategy", "placement_group"} & self._options.keys():
@@ -251,7 +247,7 @@ class RayLauncher(ShippingLauncher):
         self._refuse_if_too_small(workers)
         _all_idle.add(idle)
         defaults = pool_sizes(self._options.get("num_cpus") or 1)
-        self._start = WorkerStart(ray.put(packed.payload.contents()), defaults, packed.summary.libraries)
+        self._start = WorkerStart(ray.put(payload.contents()), defaults, payload.libraries)
 
     def _refuse_if_too_small(self, workers: int) -> None:
         demand = _demand(self._options)

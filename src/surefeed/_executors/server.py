@@ -136,8 +136,9 @@ class Server:
             return self._running().baseline
 
     @property
-    def shares_string_hash(self) -> bool:
-        return self._current is not None and self._current.string_hash == system.string_hash()
+    def string_hash(self) -> int | None:
+        """What `system.string_hash()` gives in the server, once it has answered."""
+        return self._current.string_hash if self._current else None
 
     def load(self, modules: Iterable[str], waiting: Waiting | None = None) -> None:
         """Returns once the server has these modules, but for those that start threads or crash it."""

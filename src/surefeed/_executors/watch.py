@@ -20,7 +20,7 @@ LOOK_SECONDS = 0.2  # the longest that any wait sleeps at a time
 _LONGEST_TICK_SECONDS = 0.3
 # `timeout` is for samples. A fresh worker's start gets this much more, and the server's imports this.
 START_GRACE_SECONDS = 5.0
-_IMPORT_GRACE_SECONDS = 120.0
+IMPORT_GRACE_SECONDS = 120.0
 
 
 class Stopwatch:
@@ -45,7 +45,7 @@ class StallTimer:
 
     def for_server(self) -> Callable[[Callable[[], str]], None]:
         wait = Wait(self)
-        return lambda what: wait.check(lambda: f"Workers are still starting.\n{what()}", _IMPORT_GRACE_SECONDS)
+        return lambda what: wait.check(lambda: f"Workers are still starting.\n{what()}", IMPORT_GRACE_SECONDS)
 
 
 class Wait:
@@ -252,7 +252,7 @@ def death(worker: int, report: Report, name: Namer, suffix: str = "") -> str:
     return "\n".join(filter(None, [*lines, torch_words]))
 
 
-# Look at the workers now and then, for the faults that none of them can report: a deadlock, a stall, a slow sample.
+# The regular look at each worker.
 
 
 class Guarding(NamedTuple):

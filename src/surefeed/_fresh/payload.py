@@ -60,18 +60,13 @@ class Manifest(NamedTuple):
     tracker: int | None = None  # the number of the descriptor of multiprocessing's resource tracker
 
 
-class Summary(NamedTuple):
-    """What the training process needs to know of a payload, which another process may have packed."""
-
-    size: int
-    libraries: set[str]
-    wants_template: bool
-    cautions: list[str]  # of ways in which a worker's copy differs
-
-
 class Importer(Protocol):
     @property
     def baseline(self) -> libraries.Baseline: ...
+
+    @property
+    def string_hash(self) -> int | None:
+        """What `system.string_hash()` gives in fresh workers."""
 
     def load(self, modules: set[str]) -> None:
         """Import these in a clean process, and add what is new there to the baseline."""
@@ -83,10 +78,10 @@ class Payload:
     ) -> None:
         """Raises CannotShip. `seal` must follow."""
         self.remote = remote
-        self.cautions: list[str] = []
+        self.cautions: list[str] = []  # of ways in which a worker's copy differs
         patches = [change for change in changes if change.holds_code and change.needs is None]
         self._offers = [change for change in changes if change.needs is not None]
-        self._roots = roots | _by_path(patches)
+        self.roots = roots | _by_path(patches)
         for tries_left in reversed(range(_TRIES)):
             self._dump = io.BytesIO()
             self.packer = Packer(self._dump, remote=remote, known=known, offers=self._offers)
@@ -101,14 +96,15 @@ class Payload:
                 if not (tries_left and _changed_meanwhile(error)):
                     raise self._blame(error, parts) from None
         names = self.packer.code.descriptor_names
-        if names and (path := code.raw_descriptor(self._roots, names)):
+        if names and (path := code.raw_descriptor(self.roots, names)):
             raise CannotShip(f"{path} is a raw file descriptor; keep a file object, and use its fileno()")
-        if self.packer.code.calls_id and (path := code.keyed_by_id(self._roots)):
+        if self.packer.code.calls_id and (path := code.keyed_by_id(self.roots)):
             raise CannotShip(f"{path} is keyed by id(), and a copy of an object has another; key it by position")
         if function := self.packer.code.nan_tester:
             raise CannotShip(f"{function} tests for NaN by identity, which a copy of one fails; use isnan or isna")
         self.dump_size = self._dump.tell()
         self.size = self.dump_size + sum(buffer.nbytes for buffer in self.packer.large)
+        self.libraries = self.packer.code.libraries
         self.wants_template = self.dump_size >= _TEMPLATE_BYTES and not self.packer.sent.reopens
 
     def _blame(self, error: Exception, parts: Any) -> CannotShip:
@@ -119,7 +115,7 @@ class Payload:
             )
         trail: list[Any] = []
         tracer = Packer(io.BytesIO(), remote=self.remote, offers=self._offers, trail=trail)
-        roots = self._roots | _by_path(filter(self.packer.code.uses, self._offers))
+        roots = self.roots | _by_path(filter(self.packer.code.uses, self._offers))
         with contextlib.suppress(Exception):  # it fails again on purpose, to leave its trail
             tracer.pack(*parts)
         if isinstance(error, Unshippable):
@@ -143,7 +139,7 @@ class Payload:
     def _largest(self) -> str:
         sizes = [
             (thing.nbytes, path)
-            for path, thing in reach.walk(self._roots)
+            for path, thing in reach.walk(self.roots)
             if type(thing) is np.ndarray or (type(thing) is torch.Tensor and thing.layout == torch.strided)
         ]
         return max(sizes)[1] if sizes and max(sizes)[0] > self.size / 10 else "the dataset"
@@ -176,12 +172,6 @@ class Payload:
     def contents(self) -> Any:
         return memory.Mapping(self._file.fd, os.fstat(self._file.fd).st_size, shared=False).array()
 
-    def summary(self, shares_secret: bool) -> Summary:
-        """`shares_secret`: workers hash strings as this process does."""
-        code = self.packer.code
-        cautions = [*self.cautions, *filter(None, [order_warning(self._roots, code, shares_secret)])]
-        return Summary(self.size, code.libraries, self.wants_template, cautions)
-
     def synced_values(self) -> list[bytes]:
         return [tensors.storage_bytes(storage).tobytes() for storage in self.packer.buffers.synced]
 
@@ -189,10 +179,10 @@ class Payload:
         """Why a worker could not unpack it, from the classes whose code was running then."""
         summary = unpacked.failure.summary if unpacked.failure else ""
         for suspect in unpacked.suspects:
-            if found := reach.first(self._roots, lambda thing: type(thing).__name__ == suspect):  # noqa: B023
+            if found := reach.first(self.roots, lambda thing: type(thing).__name__ == suspect):  # noqa: B023
                 break
         else:
-            found = reach.first(self._roots, lambda thing: _file_name(thing) in summary)
+            found = reach.first(self.roots, lambda thing: _file_name(thing) in summary)
         path = found[0] if found else "dataset"
         return CannotShip(f"{path} can't be unpickled in a worker ({summary:.300}); create it on first use instead")
 
@@ -226,6 +216,9 @@ class Payload:
         self._namespaces.update(extra._namespaces)
         self.packer.lent.update(extra.packer.lent)
         return extra
+
+    def close(self) -> None:
+        """There is nothing to do, as the file goes with the last reference to the payload."""
 
     @functools.cached_property
     def _namespaces(self) -> dict[int, dict[str, Any]]:
@@ -285,6 +278,8 @@ def pack(spec: DatasetSpec, importer: Importer, workers: int, remote: bool = Fal
     if may_change:
         code.frozen = FrozenGlobals(code.namespaces)
     payload.packer.offer(changes)
+    if caution := order_warning(payload.roots, code, importer.string_hash == system.string_hash()):
+        payload.cautions.append(caution)
     found = settings.capture(code.strings if remote else None)
     tracker = found.get("machine", {}).get("tracker")
     if tracker is not None:  # with its own, a worker would unlink the shared memory that it attaches to

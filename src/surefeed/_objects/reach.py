@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dis
 import functools
+import io
 import itertools
 import logging
 import re
@@ -122,6 +123,7 @@ _MAX_ITEMS = 20_000
 _MAX_OBJECTS = 500_000
 # A quick look goes through short containers whole, and through the first few items of long ones.
 _SHORT, _FEW, _NEAR_OBJECTS = 64, 4, 2000
+_FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 _LONGEST_PATH = 400  # a chain of linked objects would else have paths that take quadratic memory
 
 
@@ -129,7 +131,7 @@ def is_closed(kind: type) -> bool:
     """Say whether the walk stops at objects of this class, whose insides are not the dataset's."""
     if issubclass(kind, (types.ModuleType, logging.Logger)) or hasattr(kind, "__surefeed_opaque__"):
         return True
-    if str(kind.__module__).startswith("multiprocessing."):
+    if kind in _FILES or str(kind.__module__).startswith("multiprocessing."):
         return True
     return is_python_class(kind) and any(library.stays_behind(kind) for library in integrations.loaded())
 
@@ -155,6 +157,12 @@ class Variable(NamedTuple):
             object.__setattr__(self.holder, self.name, value)
 
 
+class _ClassFacts(NamedTuple):
+    is_closed: bool
+    slots: Any
+    is_own: bool  # it is the user's, or derives from a class that is
+
+
 class Walk:
     """The one walker of a dataset's objects. It visits each once, nearest first.
 
@@ -165,7 +173,7 @@ class Walk:
         self._seen: dict[int, Any] = {}
         self._items, self._with_constructors = items, with_constructors
         self._search = parts.Search(is_closed, self._seen)
-        self._facts: dict[int, tuple[bool, Any, bool]] = {}
+        self._facts: dict[int, _ClassFacts] = {}
 
     def objects(self, roots: dict[str, Any], *, with_ints: bool = False) -> Iterator[tuple[str, Any]]:
         """Yield (path, object) for what the roots reach."""
@@ -177,7 +185,9 @@ class Walk:
             if is_atom(thing) or id(thing) in self._seen:
                 continue
             is_in_crowd = self._items is None and len(self._seen) > _NEAR_OBJECTS
-            has_news = not is_in_crowd or self._search.leads_somewhere(thing)
+            has_news = not self._facts_of(type(thing)).is_closed and (
+                not is_in_crowd or self._search.leads_somewhere(thing)
+            )
             self._seen[id(thing)] = thing
             if len(path) > _LONGEST_PATH:
                 path = f"{path[:100]}...{len(self._seen)}...{path[-100:]}"
@@ -185,26 +195,22 @@ class Walk:
             if has_news:
                 waiting.extend(self._parts(thing, path))
 
-    def _facts_of(self, kind: type) -> tuple[bool, Any, bool]:
-        """Return whether the walk stops at objects of this class, their slots, and whether the class is the user's."""
+    def _facts_of(self, kind: type) -> _ClassFacts:
         if id(kind) not in self._facts:
             names = _INNER.get(kind) if type(kind) is type else None
             is_own = any(map(origins.is_own_class, kind.__mro__))
-            self._facts[id(kind)] = is_closed(kind), names or slots_of(kind), is_own
+            self._facts[id(kind)] = _ClassFacts(is_closed(kind), names or slots_of(kind), is_own)
         return self._facts[id(kind)]
 
     def _parts(self, thing: Any, path: str) -> Iterator[tuple[str, Any]]:
         kind = type(thing)
-        stops_here, _, is_own = self._facts_of(kind)
-        if stops_here:
-            return
         if kind is types.GeneratorType:
             values = dict(getattr(thing.gi_frame, "f_locals", {}))
             yield from ((f"{path}.<local>.{name}", value) for name, value in values.items())
             return
         yield from self._items_of(thing, path)
         yield from (variable[:2] for variable in self.variables_of(thing, path))
-        if is_own and not issubclass(kind, type):
+        if self._facts_of(kind).is_own and not issubclass(kind, type):
             yield kind.__name__, kind
 
     def variables_of(self, thing: Any, path: str) -> Iterator[Variable]:
@@ -307,9 +313,18 @@ class Reached:
 
     def __init__(self, roots: dict[str, Any]) -> None:
         self.objects = list(Walk(items=None).objects(roots))
+        firsts: dict[int, tuple[str, Any]] = {}
+        for found in self.objects:
+            firsts.setdefault(id(type(found[1])), found)
+        self.first_of_each_class = list(firsts.values())
+
+    def where(self, is_wanted: Callable[[type], Any]) -> list[tuple[str, Any]]:
+        """Return the objects whose class is wanted. The function is asked once for each class."""
+        wanted = {id(type(thing)) for _, thing in self.first_of_each_class if is_wanted(type(thing))}
+        return [(path, thing) for path, thing in self.objects if id(type(thing)) in wanted] if wanted else []
 
     def of_kind(self, kinds: Any) -> list[tuple[str, Any]]:
-        return [(path, thing) for path, thing in self.objects if issubclass(type(thing), kinds)]
+        return self.where(lambda kind: issubclass(kind, kinds))
 
     @functools.cached_property
     def functions(self) -> list[types.FunctionType]:

@@ -10,15 +10,16 @@ import statistics
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from surefeed._base import integrations, processes, torch_internals
+from surefeed._objects.samples import differences, fields_of
 from surefeed._pictures import library
-from surefeed._plans import collation, floats, graph, pictures, tracer
+from surefeed._plans import collation, floats, pictures, tracer
 from surefeed._plans.collation import Collate
 from surefeed._plans.graph import Node, Unfit, Whole
 from surefeed._plans.guards import Guards
@@ -270,8 +271,9 @@ class Plan:
                 keys, theirs = (keys * times)[:times], collate((samples * times)[:times])
             with undrawn() if self.draws else contextlib.nullcontext():
                 run = self._run(program, keys, Tools())
-                ours = _contents(run.constant(program.output)), self.draws and generator_states()
-            if ours != (_contents(theirs), after):
+                ours = fields_of(run.constant(program.output))
+                has_drawn_alike = not self.draws or generator_states() == after
+            if differences(ours, fields_of(theirs), with_strides=True) or not has_drawn_alike:
                 raise GaveUp("its plan gives other values than its own code, as after a change in a library")
         self.batched, self.looped = (
             [*dict.fromkeys(filter(None, (n.name for n in each)))] for each in (run.batched, run.looped)
@@ -286,21 +288,6 @@ class Plan:
             return Samples(self._run(self._samples, indices, tools).constant(self._samples.output))
         assert self._collated
         return self._run(self._collated, indices, tools).constant(self._collated.output)
-
-
-def _contents(batch: Any) -> Any:
-    """Return something that is equal for two batches if no code can tell them apart."""
-    if isinstance(batch, torch.Tensor) and graph.is_dense(batch):
-        bits = floats.bits_of(torch.Tensor.as_subclass(batch, torch.Tensor).cpu()).tobytes()
-        return type(batch), batch.dtype, batch.device, batch.shape, batch.stride(), bits
-    if isinstance(batch, (np.ndarray, np.generic)) and batch.dtype != object:
-        return type(batch), batch.dtype, batch.shape, batch.strides, batch.tobytes()
-    if isinstance(batch, Mapping):
-        return type(batch), [(key, _contents(part)) for key, part in batch.items()]
-    if isinstance(batch, (list, tuple)):
-        return type(batch), batch if set(map(type, batch)) == {int} else [*map(_contents, batch)]
-    # Any other object is the result of the real call.
-    return type(batch), repr(batch) if type(batch) in (int, float, bool, str, bytes) else None
 
 
 def _reason(error: BaseException) -> str:

@@ -20,8 +20,6 @@ from surefeed._base.errors import out_of_descriptors
 from surefeed._batches.spec import EpochConfig
 from surefeed._objects.pickler import Failure
 
-# Every message between processes.
-
 # From the training process to the server, and its replies.
 
 
@@ -56,7 +54,7 @@ class Fork(NamedTuple):
 
 class Pack(NamedTuple):
     workers: int
-    shares_secret: bool  # fresh workers hash strings as the training process does
+    string_hash: int | None  # that fresh workers have
 
 
 class Describe(NamedTuple):
@@ -154,7 +152,7 @@ Extras = dict[str, Any]  # the fields of `BatchResult` that most batches lack, b
 
 class BatchReady(NamedTuple):
     number: int
-    payload: "bytes | tuple[Any, Any] | None"  # see `codec`; None if there is no batch
+    payload: "bytes | tuple[Any, Any] | None"  # see `slabs.Encoder`; None if there is no batch
     buffers: "Sequence[Place] | Sequence[np.ndarray]"  # on arrival, the places give way to views of them
     samples: int
     started: float
@@ -175,7 +173,7 @@ class Outdated(NamedTuple):
 
 
 class Checked(NamedTuple):
-    parts: bytes | None  # pickled; None if loading the sample a second time could show
+    loaded: bytes | None  # pickled; None if loading the sample a second time could show
 
 
 class Need(NamedTuple):

@@ -13,9 +13,8 @@ import torch
 
 from surefeed._base import memory, processes, system
 from surefeed._base.memory import Mapping, View
-from surefeed._batches import samples
 from surefeed._batches.collate import LARGE_BYTES, is_ordinary
-from surefeed._objects import tensors
+from surefeed._objects import samples, tensors
 from surefeed._objects.pickler import WirePickler
 from surefeed._objects.tensors import PickleBuffer
 from surefeed._transport.messages import NewSlab, SlabsDropped

@@ -7,35 +7,27 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
-
-import numpy as np
-import torch
+from typing import Any, NamedTuple
 
 from surefeed._base import processes, torch_internals
 from surefeed._base.options import Options
 from surefeed._base.seeds import GENERATORS
-from surefeed._batches import samples
 from surefeed._batches.concurrent_fetch import fetcher_for
 from surefeed._batches.spec import BatchRequest, DatasetSpec, EpochConfig, Key
 from surefeed._batches.status import WorkerStatus
 from surefeed._objects import reach
-from surefeed._objects.parts import is_atom
+from surefeed._objects.pickler import dumps
+from surefeed._objects.samples import Fields, fields_of
 from surefeed._objects.snapshot import Snapshot
 from surefeed._transport.messages import Check, Checked
 
-Parts = dict[str, Any]  # by path: an array, a plain value, or the name of a class
 _EFFECTS = frozenset("os.rename os.remove os.rmdir os.truncate os.kill os.fork os.system subprocess.Popen".split())
 _TAKING = frozenset(("socket.connect", "socket.sendto"))  # a stream may take its samples from a server's queue
 
 
-def _comparable(part: Any) -> Any:
-    if isinstance(part, torch.Tensor) and not (part.is_nested or part.is_quantized or part.is_meta):
-        dense = torch.Tensor.as_subclass(part, torch.Tensor).detach().cpu().to_dense().resolve_conj()
-        return (dense.double() if dense.is_floating_point() else dense).numpy().copy()
-    if (isinstance(part, (np.ndarray, np.generic)) and not part.dtype.hasobject) or hasattr(type(part), "getbands"):
-        return np.array(part)
-    return part if is_atom(part) else type(part).__name__
+class Loaded(NamedTuple):
+    fields: Fields
+    error: str = ""  # the class of the error that came in place of the sample
 
 
 @contextlib.contextmanager
@@ -50,8 +42,8 @@ def _leaving_no_trace() -> Iterator[None]:
         processes.is_checking.reset(token)
 
 
-def load_parts(spec: DatasetSpec, key: Key) -> Parts:
-    """Return the parts of the batch that has only this key's sample, or the class of its error."""
+def load_one(spec: DatasetSpec, key: Key) -> Loaded:
+    """Load the batch that has only this key's sample."""
     fetcher, config = fetcher_for(spec, WorkerStatus()), EpochConfig(0, Options(seed=0))
     fetcher.configure(config)
     try:
@@ -59,15 +51,12 @@ def load_parts(spec: DatasetSpec, key: Key) -> Parts:
             fetcher.begin(config)
             result = fetcher.make(BatchRequest(0, 0, key))
     except Exception as error:  # the epoch itself will raise it
-        return {"error": type(error).__name__}
+        return Loaded({}, type(error).__name__)
     finally:
         fetcher.close()
     if result.error is not None:
-        return {"error": type(result.error).__name__}
-    leaves = samples.leaves_of(result.batch, whole=True)
-    parts = {samples.name_of(path): part for path, part in leaves}
-    devices = {f"{name}.device": part.device.type for name, part in parts.items() if isinstance(part, torch.Tensor)}
-    return {"error": None} | devices | {name: _comparable(part) for name, part in parts.items()}
+        return Loaded({}, type(result.error).__name__)
+    return Loaded(fields_of(result.batch))
 
 
 def _is_unset(value: Any) -> bool:
@@ -100,7 +89,7 @@ def answer(spec: DatasetSpec, check: Check, send: Callable[[Checked], None], *, 
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     before, offsets = Snapshot(spec.roots(), 0), _offsets(spec)
     unset = {path for path, each in reach.variables(spec.roots()).items() if _is_unset(each.value)}
-    parts = None if has_open_logs else load_parts(spec, pickle.loads(check.key))
+    loaded = None if has_open_logs else load_one(spec, pickle.loads(check.key))
     # A sample that changes the dataset, if only by opening a file, would do so in the training process too.
     moves_on = False
     for path in Snapshot(spec.roots(), 0).changes_since(before):
@@ -109,4 +98,4 @@ def answer(spec: DatasetSpec, check: Check, send: Callable[[Checked], None], *, 
         elif path.startswith("dataset"):
             moves_on = True
     moves_on = moves_on or not offsets.items() <= _offsets(spec).items()
-    send(Checked(None if moves_on or parts is None else pickle.dumps(parts)))
+    send(Checked(None if moves_on or loaded is None else dumps(loaded)))

@@ -25,7 +25,7 @@ from surefeed._worker import process
 # The kernel takes about 15 ms to list all locks, in which it could be asked about this many single files.
 _WORTH_LISTING_LOCKS = 200
 _BINARY = {io.BufferedWriter, io.BufferedRandom}
-_BUFFERED = {*_BINARY, io.TextIOWrapper}
+WRITERS = (*_BINARY, io.TextIOWrapper)
 
 
 class OpenFile(NamedTuple):
@@ -33,40 +33,41 @@ class OpenFile(NamedTuple):
     flags: int
     offset: int
     inode: int
-    size: int
-
-    @property
-    def reads(self) -> bool:
-        return self.flags & os.O_ACCMODE != os.O_WRONLY
-
-    @property
-    def writes(self) -> bool:
-        return self.flags & os.O_ACCMODE != os.O_RDONLY
-
-    @property
-    def may_be_a_log(self) -> bool:
-        """Whether writes at the present offset would follow each other at its end, although it can be read too."""
-        return self.reads and self.writes and not self.flags & os.O_APPEND and self.offset >= self.size
 
 
-def list_files(statuses: dict[int, os.stat_result]) -> list[OpenFile]:
-    """Regular files and folders, but for standard output and error."""
+class OpenFiles(NamedTuple):
+    read: list[OpenFile]
+    maybe_logs: list[OpenFile]  # they can be read too, but writes at the present offset would follow each other
+    written: list[int]  # the descriptors of all that can be written
+
+
+def list_files(statuses: dict[int, os.stat_result]) -> OpenFiles:
+    """Return the regular files and folders, but for standard output and error."""
     import fcntl
 
     output = {(statuses[fd].st_dev, statuses[fd].st_ino) for fd in (1, 2) if fd in statuses}
-    found, ours = [], memory.inherited_descriptors()
+    found, ours = OpenFiles([], [], []), memory.inherited_descriptors()
     for fd, status in statuses.items():
         is_file = stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
-        if is_file and (status.st_dev, status.st_ino) not in output and fd not in ours:
-            with contextlib.suppress(OSError):  # it has been closed meanwhile, or has no offset
-                flags, offset = fcntl.fcntl(fd, fcntl.F_GETFL), os.lseek(fd, 0, os.SEEK_CUR)
-                found.append(OpenFile(fd, flags, offset, status.st_ino, status.st_size))
+        if not is_file or (status.st_dev, status.st_ino) in output or fd in ours:
+            continue
+        try:
+            file = OpenFile(fd, fcntl.fcntl(fd, fcntl.F_GETFL), os.lseek(fd, 0, os.SEEK_CUR), status.st_ino)
+        except OSError:  # it has no offset
+            continue
+        access = file.flags & os.O_ACCMODE
+        if access != os.O_RDONLY:
+            found.written.append(fd)
+        if access == os.O_RDWR and not file.flags & os.O_APPEND and file.offset >= status.st_size:
+            found.maybe_logs.append(file)
+        elif access != os.O_WRONLY:
+            found.read.append(file)
     return found
 
 
 def writers_in(objects: Iterable[Any]) -> list[Any]:
     """Return the buffered files among these objects that are open for writing, outermost first."""
-    found = [thing for thing in objects if type(thing) in _BUFFERED]
+    found = [thing for thing in objects if type(thing) in WRITERS]
     texts = [thing for thing in found if type(thing) is io.TextIOWrapper and _is_writable(thing)]
     buffers = {id(each): each for each in (*found, *(text.buffer for text in texts)) if type(each) in _BINARY}
     return [*texts, *filter(_is_writable, buffers.values())]
@@ -79,15 +80,11 @@ def _is_writable(file: Any) -> bool:
         return False
 
 
-def _path_of(fd: int) -> str:
-    if system.abilities().procfs:
-        return f"/proc/self/fd/{fd}"
+def _paths_by_descriptor() -> dict[int, str]:
+    """For a system that has no /proc."""
     import psutil
 
-    for file in psutil.Process().open_files():
-        if file.fd == fd and os.path.samestat(os.stat(file.path), os.fstat(fd)):
-            return str(file.path)
-    raise FileNotFoundError(errno.ENOENT, "it has no path")
+    return {file.fd: file.path for file in psutil.Process().open_files()}
 
 
 @contextlib.contextmanager
@@ -105,22 +102,25 @@ def highest_limit() -> Iterator[None]:
 
 
 def take_own_offsets(files: list[OpenFile]) -> list[str]:
-    """Open each readable file anew, under the same number. Returns complaints about those that can't be."""
+    """Open each file anew, under the same number. Returns complaints about those that can't be."""
+    kept_flags = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | getattr(os, "O_DIRECT", 0)
+    paths = None if system.abilities().procfs or not files else _paths_by_descriptor()
     complaints = []
-    for file in files:
-        if file.reads:
-            flags = file.flags & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | getattr(os, "O_DIRECT", 0))
-            try:
-                if os.fstat(file.fd).st_ino != file.inode:
-                    continue
-                own = os.open(_path_of(file.fd), flags)
-            except OSError as error:
-                if error.errno != errno.EBADF:
-                    complaints.append(f"descriptor {file.fd} ({error.strerror})")
+    for fd, flags, offset, inode in files:
+        try:
+            if os.fstat(fd).st_ino != inode:  # a library's fork handler has put another file there
                 continue
-            os.lseek(own, file.offset, os.SEEK_SET)
-            os.dup2(own, file.fd, inheritable=os.get_inheritable(file.fd))
-            os.close(own)
+            if paths is not None and not os.path.samestat(os.stat(paths.get(fd, "")), os.fstat(fd)):
+                raise FileNotFoundError(errno.ENOENT, "it has no path")
+            own = os.open(f"/proc/self/fd/{fd}" if paths is None else paths[fd], flags & kept_flags)
+        except OSError as error:
+            if error.errno != errno.EBADF:
+                complaints.append(f"descriptor {fd} ({error.strerror})")
+            continue
+        if offset:
+            os.lseek(own, offset, os.SEEK_SET)
+        os.dup2(own, fd, inheritable=os.get_inheritable(fd))
+        os.close(own)
     return complaints
 
 
@@ -163,11 +163,10 @@ def keep_locks(files: list[OpenFile]) -> None:
     """A lock belongs to the open file, not to its path. Send `flock` on a locked one to the original."""
     import fcntl
 
-    candidates = [file for file in files if file.reads]
-    if len(candidates) > _WORTH_LISTING_LOCKS:
+    if len(files) > _WORTH_LISTING_LOCKS:
         locked = system.locked_inodes()
-        candidates = [file for file in candidates if file.inode in locked]
-    originals = {file.fd: (os.dup(file.fd), file.inode) for file in candidates if is_locked(file.fd)}
+        files = [file for file in files if file.inode in locked]
+    originals = {file.fd: (os.dup(file.fd), file.inode) for file in files if is_locked(file.fd)}
     if not originals:
         return
     stock = fcntl.flock
@@ -182,11 +181,11 @@ def keep_locks(files: list[OpenFile]) -> None:
             values["flock"] = flock
 
 
-def discard_inherited_output(statuses: dict[int, os.stat_result], files: list[OpenFile], writers: list[Any]) -> None:
+def discard_inherited_output(statuses: dict[int, os.stat_result], written: list[int], writers: list[Any]) -> None:
     """Empty C's buffers and those of these Python files. The training process writes what they held."""
     writers = writers_in([*writers, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__])
     buffers = [each for each in writers if type(each) in _BINARY]
-    targets = {1, 2, *(file.fd for file in files if file.writes)}
+    targets = {1, 2, *written}
     targets |= {fd for fd, status in statuses.items() if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)}
     with contextlib.ExitStack() as restore, open(os.devnull, "r+b") as nowhere:
         for fd in targets:

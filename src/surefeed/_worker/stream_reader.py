@@ -31,10 +31,7 @@ _LOCK_SECONDS = 2.0  # within which a living holder is expected to let go
 
 
 def _of_multiprocessing(reached: Reached) -> list[tuple[str, Any]]:
-    def is_shared(kind: type) -> bool:
-        return any(str(base.__module__).startswith("multiprocessing.") for base in kind.__mro__)
-
-    return [(path, thing) for path, thing in reached.objects if is_shared(type(thing))]
+    return reached.where(lambda kind: any(str(base.__module__).startswith("multiprocessing.") for base in kind.__mro__))
 
 
 def any_in(reached: Reached) -> bool:

@@ -31,7 +31,7 @@ from surefeed._worker.inheritance import LostThreads, Tripwire
 from surefeed._worker.process import Children, Ends
 from surefeed._worker.sender import ForkChecks, Link
 
-# What a fork inherits that it must not share or repeat. docs/workers.md goes through the whole list.
+# What a fork inherits that it must not share or repeat. docs/workers.md has the whole list.
 
 
 class Guard(NamedTuple):
@@ -52,7 +52,7 @@ class Inheritance:
         self._guard = guard
         self.connections: dict[int, str] = {}
         # Other files are never flushed in a worker, as under torch, and so need no care.
-        self._writers = open_files.writers_in(thing for _, thing in spec.reached.objects)
+        self._writers = open_files.writers_in(thing for _, thing in spec.reached.of_kind(open_files.WRITERS))
         process.flush_output(*self._writers)
         # A fork that went through the loggers would have to copy the page of each.
         self._loggers = logs.capture_logging()
@@ -75,8 +75,8 @@ class Inheritance:
             if self._guard:
                 self.connections = inheritance.connections(statuses) | self._guard.find_descriptors()
             self._inodes = {fd: statuses[fd].st_ino for fd in self.connections if fd in statuses}
-            open_files.discard_inherited_output(statuses, self._files, self._writers)
-            open_files.keep_locks(self._files)
+            open_files.discard_inherited_output(statuses, self._files.written, self._writers)
+            open_files.keep_locks([*self._files.read, *self._files.maybe_logs])
 
     def arm_tripwire(self, status: WorkerStatus) -> Tripwire | None:
         kept = []
@@ -90,13 +90,13 @@ class Inheritance:
     def settle_worker(self, link: Link, lifeline: int) -> None:
         """In each fork of the template."""
         with open_files.highest_limit():
-            complaints = open_files.take_own_offsets([file for file in self._files if not file.may_be_a_log])
+            complaints = open_files.take_own_offsets(self._files.read)
         if complaints:
             link.warn(
                 f"Forked workers share the offset of a file that can't be opened again: {', '.join(complaints)}. If "
                 'the dataset reads it, open it in worker_init_fn, or pass multiprocessing_context="spawn".'
             )
-        open_files.OwnOffsetOnFirstRead([file for file in self._files if file.may_be_a_log], self._writers)
+        open_files.OwnOffsetOnFirstRead(self._files.maybe_logs, self._writers)
         link.received.open_for_writing += reversed(self._writers)
         logs.forward_logging(self._loggers, link.log)
         logs.keep_here(self._own_handlers)
@@ -129,6 +129,7 @@ class _RemoteImporter:
 
         self._channel = channel
         self.baseline = Baseline()
+        self.string_hash: int | None = None
 
     def load(self, modules: set[str]) -> None:
         self._channel.send(Describe(modules, set(self.baseline.descriptions)))
@@ -146,9 +147,11 @@ def pack_and_serve(spec: DatasetSpec, ends: Ends) -> NoReturn:
     while request := channel.receive_one():
         try:
             if isinstance(request, Pack):
+                importer.string_hash = request.string_hash
                 importer.load(set())
                 payload = pack(spec, importer, request.workers, may_change=False)
-                channel.send(Reply(payload.summary(request.shares_secret)), payload.descriptors)
+                facts = payload.size, payload.libraries, payload.wants_template, payload.cautions
+                channel.send(Reply(facts), payload.descriptors)
             elif payload and isinstance(request, Need):
                 extra = payload.supplement(request)
                 channel.send(Reply(extra.cautions), extra.descriptors)

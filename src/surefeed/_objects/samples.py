@@ -1,4 +1,4 @@
-"""The one walker of samples and batches: what their containers hold, and how to build them anew."""
+"""Walk through samples and batches, build them anew, and compare them."""
 
 import array
 import collections
@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from surefeed._objects.parts import is_atom
+from surefeed._objects.tensors import NUMPY_CODES
 
 Path = tuple[Any, ...]  # the keys, places and attribute names that lead from a sample to one of its parts
 _COMMON_LEAVES = frozenset((int, float, bool, str, bytes, type(None), np.ndarray, torch.Tensor))
@@ -82,12 +85,86 @@ def parts_of(sample: Any, path: Path = (), *, whole: bool = False) -> Iterator[t
         yield from parts_of(part, (*path, step), whole=whole)
 
 
-def leaves_of(sample: Any, *, whole: bool = False) -> Iterator[tuple[Path, Any]]:
-    return ((path, part) for path, part in parts_of(sample, whole=whole) if children(part) is None)
+def name_of(path: Path, root: str = "sample") -> str:
+    return root + "".join(f".{step}" if type(step) is Attribute else f"[{step!r}]" for step in path)
 
 
-def name_of(path: Path) -> str:
-    return "sample" + "".join(f".{step}" if type(step) is Attribute else f"[{step!r}]" for step in path)
+# The one comparison of batches. It serves the check of a plan, the check of fresh workers, and the doctor.
+
+
+class Field(NamedTuple):
+    """One part of a batch, in a form that can be kept, sent to another process, and compared."""
+
+    form: tuple[Any, ...]  # its class, and its keys or its dtype, shape and device
+    strides: Any
+    values: Any  # None for a container, whose parts are fields of their own
+
+
+Fields = dict[Path, Field]
+
+
+def _copy_of_values(part: Any) -> Any:
+    """Return an array or a plain value. Any other object gives None, and so counts only by its class."""
+    if isinstance(part, torch.Tensor) and not (part.is_nested or part.is_quantized or part.is_meta):
+        if part.layout != torch.strided:
+            sparse = part.detach().cpu().to_sparse_coo().coalesce()
+            return np.append(sparse.indices().numpy(), _copy_of_values(sparse.values()))
+        tensor = torch.Tensor.as_subclass(part, torch.Tensor).detach().cpu()
+        is_foreign_to_numpy = tensor.is_floating_point() and tensor.dtype not in NUMPY_CODES
+        return (tensor.float() if is_foreign_to_numpy else tensor.clone()).numpy(force=True)
+    if isinstance(part, (np.ndarray, np.generic)):
+        return None if part.dtype.hasobject else np.array(part)
+    is_picture = hasattr(type(part), "getbands")
+    if is_picture or type(part[0] if _is_flat_list(part) else part) is float:
+        return np.array(part)
+    return copy.copy(part) if is_atom(part) or _is_flat_list(part) else None
+
+
+def _is_flat_list(part: Any) -> bool:
+    """Say whether the part is a list or tuple of numbers or strings of one type, such as a row of tokens."""
+    return type(part) in (list, tuple) and len(set(map(type, part))) == 1 and is_atom(part[0])
+
+
+def fields_of(batch: Any, values_of: Callable[[Any], Any] = _copy_of_values, path: Path = ()) -> Fields:
+    """Return all fields of a batch, outermost first. `values_of` gives what is kept of each leaf."""
+    form: tuple[Any, ...] = (type(batch).__qualname__,)
+    held = None if _is_flat_list(batch) else children(batch)
+    if held is not None:
+        parts = dict(held)
+        found = {path: Field((*form, *map(repr, parts)), None, None)}
+        for step, part in parts.items():
+            found |= fields_of(part, values_of, (*path, step))
+        return found
+    strides = None
+    if isinstance(batch, (np.ndarray, np.generic)):
+        form, strides = (*form, batch.dtype, batch.shape), batch.strides
+    elif isinstance(batch, torch.Tensor) and not batch.is_nested:
+        form = (*form, batch.dtype, batch.shape, batch.device.type)
+        strides = batch.stride() if batch.layout == torch.strided else None
+    elif _is_flat_list(batch):
+        form = (*form, type(batch[0]).__name__)
+    return {path: Field(form, strides, values_of(batch))}
+
+
+def _are_same_values(one: Any, other: Any, tolerance: float) -> bool:
+    if not isinstance(one, np.ndarray) or not isinstance(other, np.ndarray):
+        return type(one) is type(other) and bool(one == other)
+    if one.shape != other.shape:
+        return False
+    if tolerance and one.dtype.kind in "fc":
+        return bool(np.allclose(one, other, rtol=tolerance, atol=tolerance / 100, equal_nan=True))
+    return one.tobytes() == other.tobytes()
+
+
+def differences(one: Fields, other: Fields, *, tolerance: float = 0, with_strides: bool = False) -> list[Path]:
+    """Return the paths at which two batches differ. With no `tolerance`, floats must be the same bit for bit."""
+
+    def is_same(own: Field | None, theirs: Field | None) -> bool:
+        if own is None or theirs is None or own.form != theirs.form or (with_strides and own.strides != theirs.strides):
+            return False
+        return _are_same_values(own.values, theirs.values, tolerance)
+
+    return [path for path in one | other if not is_same(one.get(path), other.get(path))]
 
 
 # The form of a sample, and which samples of a batch have another form than the rest.
