@@ -18,6 +18,7 @@ import marshal
 import numbers
 import os
 import re
+import stat
 import sys
 import traceback
 import types
@@ -504,14 +505,15 @@ def order_warning(roots: dict[str, Any], code: CodePacker, shares_secret: bool) 
     return None
 
 
-_NAME_OF_DESCRIPTOR = re.compile(r"(^|_)(fds?|fileno|descriptors?)($|_)", re.I)
-
-
 def raw_descriptor(roots: dict[str, Any], names: set[str]) -> str | None:
-    """The path of an int that code hands to `os.pread` or its kin. It would mean nothing in a worker."""
+    """Return the path of an open descriptor that code may hand to `os.pread` or its kin. A worker would not have it.
+
+    `names` are those of the variables that the code hands over. "*" stands for a local one, which may hold any.
+    """
+    statuses = system.open_descriptors()
     for path, thing in reach.walk(roots, with_ints=True):
-        if type(thing) is int and thing > 2:
-            name = re.sub(r"\[.*", "", path.rpartition(".")[2])
-            if name in names or _NAME_OF_DESCRIPTOR.search(name):
+        if type(thing) is int and thing > 2 and thing in statuses:
+            is_users_file = stat.S_ISREG(statuses[thing].st_mode) and statuses[thing].st_nlink > 0
+            if reach.last_name(path) in names or ("*" in names and is_users_file):
                 return path
     return None

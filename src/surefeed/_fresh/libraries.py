@@ -10,7 +10,6 @@ import enum
 import functools
 import importlib
 import operator
-import os
 import pickle
 import re
 import sys
@@ -21,15 +20,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from surefeed._base import integrations, memory, system
+from surefeed._base import integrations, memory
 from surefeed._base.errors import CannotShip
 from surefeed._base.integrations import Setting
 from surefeed._fresh.rebuild import Call
 from surefeed._objects import origins, pickler
 from surefeed._objects.origins import namespace_of
-from surefeed._objects.parts import CONTAINERS, MAX_PLAIN_DEPTH, is_atom, is_plain, is_python_class
+from surefeed._objects.parts import (
+    CONTAINERS,
+    MAX_PLAIN_DEPTH,
+    attributes_of,
+    is_atom,
+    is_plain,
+    is_python_class,
+    is_resource,
+)
 from surefeed._objects.pickler import summarize
-from surefeed._objects.reach import facts_of
+from surefeed._objects.reach import steps_of
 
 # What a library's module holds, in a form that two processes can compare.
 #
@@ -48,9 +55,6 @@ _UNWATCHED = re.compile(
 )
 # Of these, only the functions and classes are watched, which scripts often replace.
 PATCHED_ONLY = frozenset(("logging", "warnings", "inspect", "torch._utils", "torch.cuda"))
-_SETTINGS_OBJECT = re.compile(r"config|cfg|settings|options|flags|registry", re.I)
-_PRIVATE_TABLES = re.compile(r"regist|resolvers|_global_config|^_FORMAT_TYPES", re.I)
-_FILLS_A_TABLE = ("set_", "register", "add_", "bind_", "configure")
 _TABLE_TYPES = (dict, list, set, collections.OrderedDict, types.MappingProxyType)
 _SINGLE_DISPATCH = functools.singledispatch(repr).__code__  # type: ignore[attr-defined]
 _MAX_ENTRIES = 5000
@@ -110,14 +114,13 @@ class Snapshot:
     The fingerprint of a table is a dict, with a fingerprint for each entry.
     """
 
-    def __init__(self, live: Any, filled: Any = ()) -> None:
-        """`filled` names the private tables that the library's public functions fill."""
+    def __init__(self, live: Any) -> None:
         values = live.copy() if type(live) is types.MappingProxyType else dict(live)
         named = {k: v for k, v in values.items() if type(k) is str and (k[:2] != "__" or callable(v))}
         tables = {
             name: _copy(value, MAX_PLAIN_DEPTH if is_plain(value) else 2)
             for name, value in named.items()
-            if type(value) in _TABLE_TYPES and _is_table(name, value, values, filled)
+            if type(value) in _TABLE_TYPES and len(value) <= _MAX_ENTRIES
         }
         self.values = named | tables
         self.fingerprints = {
@@ -126,44 +129,39 @@ class Snapshot:
         self.live, self.copies = [live, *(named[name] for name in tables)], [values, *tables.values()]
 
 
-def _is_table(name: str, value: Any, beside: dict[str, Any], filled: Any) -> bool:
-    if type(value) is types.MappingProxyType:
-        return name == "registry" and "dispatch" in beside
-    if len(value) > _MAX_ENTRIES or name.startswith("__") or "cache" in name.lower():
-        return False
-    return not name.startswith("_") or name in filled or bool(_PRIVATE_TABLES.search(name))
-
-
 def take_snapshot(module: Any) -> dict[str, Snapshot]:
-    """By owner: "" for the module itself, or the name of a class, settings object or generic function in it."""
+    """By owner: "" for the module itself, or the name of a class, an object or a generic function in it."""
     live = namespace_of(module)
-    home, found, filled = live.get("__name__"), {}, set()
+    home, found = live.get("__name__"), {}
     for name, value in live.copy().items():
         kind = type(value)
         if type(name) is not str:
             continue
         if kind is types.FunctionType:
-            if name.startswith(_FILLS_A_TABLE) and value.__globals__ is live:
-                filled.update(value.__code__.co_names)
-            elif value.__code__ is _SINGLE_DISPATCH and value.__module__ == home:
+            if value.__code__ is _SINGLE_DISPATCH and value.__module__ == home:
                 found[name] = Snapshot(vars(value))
         elif issubclass(kind, type):
             if is_python_class(value) and vars(value).get("__module__") == home and value.__name__ == name:
                 found[name] = Snapshot(vars(value))
-        elif kind.__module__ != "builtins" and not issubclass(kind, types.ModuleType) and _SETTINGS_OBJECT.search(name):
-            with contextlib.suppress(AttributeError):
-                found[name] = Snapshot(object.__getattribute__(value, "__dict__"))
-    return {"": Snapshot(live, filled), **found}
+        elif not name.startswith("_") and _may_hold_settings(value):
+            found[name] = Snapshot(attributes_of(value))
+    return {"": Snapshot(live), **found}
+
+
+def _may_hold_settings(thing: Any) -> bool:
+    """Say whether this is a plain holder of attributes, and no module, callable or handle."""
+    kind = type(thing)
+    if callable(thing) or issubclass(kind, (types.ModuleType, enum.Enum)) or not attributes_of(thing):
+        return False
+    return not is_resource(kind)
 
 
 # Which differences from a freshly imported library are the script's doing, and how a worker takes them on.
 #
-# A library's private state is left alone, since a flag such as `_initialized` is true only of the process that set
-# it. So are addresses, and thread counts that follow from the number of cores.
+# A public value travels, as a fork would have it. A private one may be true only of the process that set it, as a flag
+# such as `_initialized` is. So it travels only if it holds the user's code, or if the library has a public way to set
+# it. Addresses stay behind.
 
-_STATE_WORDS = re.compile(r"init(ed|ialized)|pid$|started|running|loaded|counter|_count$|^last_|^next_|_?cache$", re.I)
-_THREAD_COUNT = re.compile(r"threads$", re.I)
-_SETTER = re.compile(r"(set|enable|disable|use|configure)(_|[A-Z]|$)")
 _COLLATE_TABLE = "torch.utils.data._utils.collate:default_collate_fn_map"
 _FILLED_IN_PLACE = (dict, list, set, collections.OrderedDict, collections.defaultdict)
 ABSENT = ("absent",)
@@ -213,12 +211,14 @@ def _entries_added(place: Place, table: Any, fresh: Any) -> Iterator[Setting]:
         if items := [item for item in table if fingerprint(item) not in fresh and origins.holds_own_code(item)]:
             yield place.set_to(items, merge=True, holds_code=True)
         return
-    whole, added = _works_only_whole(place), {}
+    whole, is_open, added = _works_only_whole(place), _is_open_table(place), {}
     for key, item in table.items():
         if fresh.get(fingerprint(key), ABSENT) == fingerprint(item):
             continue
-        if whole or origins.holds_own_code(item):
+        if whole or (origins.holds_own_code(item) and (is_open or callable(item))):
             added[key] = item
+        elif not is_open:
+            continue
         elif issubclass(type(key), type) and origins.is_own_class(key):
             yield place.set_to({key: item}, merge=True, holds_code=True, needs=key)
         elif origins.leads_to_own_code(item):
@@ -230,38 +230,54 @@ def _entries_added(place: Place, table: Any, fresh: Any) -> Iterator[Setting]:
 
 
 def _table_changes(place: Place, table: Any, fresh: Any) -> list[Setting]:
-    _, owner, name = place
     if is_plain(table):
-        return [] if _STATE_WORDS.search(name) or holds_address(table) else [place.set_to(table)]
+        return [place.set_to(table)] if _is_open_table(place) and not holds_address(table) else []
     if isinstance(fresh, dict):
         return list(_entries_added(place, table, fresh))
+    if not _is_open_table(place):
+        return []
     # A new table goes whole or not at all: it may hide a base class's, of which it began as a copy.
     parts = [*table, *table.values()] if isinstance(table, dict) else table
     if any(map(origins.leads_to_own_code, parts)) or all(_is_portable(part, place) for part in parts):
         return [place.set_to(table, holds_code=True)]
-    return [] if owner or name.startswith("_") else [place.set_to(table, holds_code=True, needs=name)]
+    is_public_global = not place.owner and not place.name.startswith("_")
+    return [place.set_to(table, holds_code=True, needs=place.name)] if is_public_global else []
 
 
-def _is_setting(place: Place) -> bool:
-    """Whether a private name stands behind a public way to set it."""
-    module, owner, name = place
+def _public_code(module: str) -> list[types.CodeType]:
     values = namespace_of(sys.modules.get(module))
+    functions = [value for name, value in values.copy().items() if type(value) is types.FunctionType and name[0] != "_"]
+    return [function.__code__ for function in functions if function.__globals__ is values]
+
+
+def _is_open_table(place: Place) -> bool:
+    """Say whether the script can get at a table: by its name, or through a public function that takes arguments."""
+    if not place.name.startswith("_") or _works_only_whole(place):
+        return True
+    return any(code.co_argcount and place.name in code.co_names for code in _public_code(place.module))
+
+
+def _is_open_value(place: Place) -> bool:
+    """Say whether the script can set a value: by its name, through a property, or through a public function."""
+    module, owner, name = place
+    if not name.startswith("_"):
+        return True
     if owner:
-        front = getattr(type(values.get(owner)), name[1:], None)
+        front = getattr(type(namespace_of(sys.modules.get(module)).get(owner)), name[1:], None)
         return isinstance(front, property) and front.fset is not None
-    return any(
-        type(value) is types.FunctionType and _SETTER.match(key) and name in facts_of(value.__code__).stored_globals
-        for key, value in values.copy().items()
-    )
+    return any(_is_setter(code, name) for code in _public_code(module) if name in code.co_names)
 
 
-def _is_flag(place: Place, value: Any) -> bool:
-    module, _, name = place
-    if module == "builtins" or (_STATE_WORDS.search(name) and not isinstance(value, str)) or holds_address(value):
-        return False
-    if type(value) is int and _THREAD_COUNT.search(name) and value in (os.cpu_count(), system.allowed_cores()):
-        return False
-    return not name.startswith("_") or _is_setting(place)
+def _is_setter(code: types.CodeType, name: str) -> bool:
+    """Say whether a function computes this global from a local variable, or sets it and calls nothing."""
+    steps, reads_local = steps_of(code), False
+    calls_nothing = not any("CALL" in step.opname or "IMPORT" in step.opname for step in steps)
+    for step in steps:
+        if step.opname == "STORE_GLOBAL" and step.argval == name and (reads_local or calls_nothing):
+            return True
+        ends_statement = step.opname.startswith(("STORE", "POP"))
+        reads_local = "LOAD_FAST" in step.opname or (reads_local and not ends_statement)
+    return False
 
 
 def _may_be_the_scripts(place: Place, value: Any, fresh: Any) -> bool:
@@ -301,7 +317,8 @@ def judge(place: Place, value: Any, current: Any, fresh: Any, described: Contain
     if type(current) is dict:
         return _table_changes(place, value, fresh)
     if is_plain(value):
-        return [place.set_to(value)] if _is_flag(place, value) else []
+        travels = module != "builtins" and _is_open_value(place) and not holds_address(value)
+        return [place.set_to(value)] if travels else []
     was_code = isinstance(fresh, tuple) and (fresh[0] == "code" or isinstance(fresh[-1], int))
     if origins.holds_own_code(value):
         wanted = (public or was_code or callable(value)) and (module != "builtins" or was_code)

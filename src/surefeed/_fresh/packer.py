@@ -10,7 +10,6 @@ import mmap
 import operator
 import os
 import pickle
-import re
 import sys
 import threading
 import types
@@ -31,7 +30,7 @@ from surefeed._fresh.libraries import step_of
 from surefeed._fresh.rebuild import Call, Later, SentDescriptors, ignore
 from surefeed._objects import origins, pickler
 from surefeed._objects.parts import CONTAINERS, attributes_of, is_plain, slots_of
-from surefeed._objects.pickler import HOOKS, put_attributes
+from surefeed._objects.pickler import HOOKS
 
 # The user's own pickling hooks: skipped wholly where that can be done, as under a fork, and else obeyed wholly.
 
@@ -157,8 +156,6 @@ def is_replaced_builtin(thing: Any) -> bool:
 #
 # A DataFrame's pickle has no attribute that the script gave it, and a picture's has no file name.
 
-_OF_ONE_PROCESS = re.compile(r"(^|_)(pid|fd|fileno|closed)$")
-
 
 def may_lose_attributes(kind: type) -> bool:
     if not kind.__dictoffset__ or str(kind.__module__).startswith("surefeed."):
@@ -199,8 +196,7 @@ class Losses:
             values = attributes_of(thing)
             for name in values.keys() & wanted:
                 if self._is_lost(thing, name, values[name]):
-                    put = put_attributes if _is_data(values[name]) else rebuild.fill_missing
-                    steps.append(Call(put, thing, {name: values[name]}))
+                    steps.append(Call(rebuild.fill_missing, thing, {name: values[name]}))
         self._seen, self._seen_names = len(self._things), frozenset(names)
         return steps
 
@@ -209,7 +205,7 @@ class Losses:
         key = id(type(thing)), name
         if key not in self._verdicts:
             is_users = not name.startswith("_") or origins.is_own_class(type(thing))
-            lost = is_users and not _OF_ONE_PROCESS.search(name) and not _is_in_state(thing, name)
+            lost = is_users and not _is_in_state(thing, name)
             self._verdicts[key] = lost and (_is_data(value) or self.can_ship(value))
         return self._verdicts[key]
 

@@ -204,4 +204,6 @@ graph.list_methods(
 
 
 class PandasSupport(Integration):
+    whole_tables = ("pandas._config.config:_global_config",)
+
     """All that it has to say stands in the table."""

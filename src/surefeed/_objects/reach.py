@@ -185,9 +185,8 @@ class Walk:
             if is_atom(thing) or id(thing) in self._seen:
                 continue
             is_in_crowd = self._items is None and len(self._seen) > _NEAR_OBJECTS
-            has_news = not self._facts_of(type(thing)).is_closed and (
-                not is_in_crowd or self._search.leads_somewhere(thing)
-            )
+            is_open = not self._facts_of(type(thing)).is_closed
+            has_news = is_open and (not is_in_crowd or self._search.leads_somewhere(thing))
             self._seen[id(thing)] = thing
             if len(path) > _LONGEST_PATH:
                 path = f"{path[:100]}...{len(self._seen)}...{path[-100:]}"

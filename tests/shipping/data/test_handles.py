@@ -49,6 +49,12 @@ def test_the_same_file_though_its_path_now_leads_elsewhere(tmp_path):
         assert each_worker(lambda: file.read() + nameless.read()) == [b"oldbc"] * 2
 
 
+def test_a_raw_descriptor_is_refused_under_any_name(tmp_path):
+    (tmp_path / "a").write_bytes(b"abc")
+    with open(tmp_path / "a", "rb") as file, pytest.warns(FallbackWarning, match=r"\['it'\] is a raw file descriptor"):
+        assert flat(fresh_loader(Holder(file.fileno(), lambda it: os.pread(it, 1, 1)[0]), num_workers=1)) == [98, 98]
+
+
 def test_a_log_file_gets_every_line_once(tmp_path):
     with open(tmp_path / "log", "w") as log:
         log.write("start\n")

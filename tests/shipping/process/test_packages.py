@@ -20,7 +20,12 @@ class _State:
 state = _State()
 def init(scale, reader=None):
     global _scale, _ready, _reader
-    _scale, _ready, _reader = scale, True, reader
+    _scale = float(scale)
+    _ready = True
+    _reader = reader
+_known = {}
+def learn(word, number):
+    _known[word] = number
 def look(held=state):
     return frame_count, use_cache, MEAN.sum(), len(WORDS), _scale, _ready, held.inner, _State.depth
 """
@@ -45,19 +50,19 @@ def install(tmp_path, monkeypatch, request):
     del sys.modules[name]
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda kit: kit.init(3, (line for line in "ab")),
-        lambda kit: kit.MEAN.fill(0.5),
-        lambda kit: kit.state.inner.update(size=2),
-    ],
-)
-def test_fresh_workers_that_lack_a_setting_are_not_used(install, change):
+def test_fresh_workers_that_lack_a_setting_are_not_used(install):
     kit = install(PACKAGE)
-    change(kit)
+    kit.MEAN.fill(0.5)
     with pytest.warns(FallbackWarning, match=r"in a fresh process its first sample has another value.*worker_init_fn"):
         assert in_worker(lambda: kit.look(), checked=True) == kit.look()
+
+
+def test_what_the_script_can_set_travels_under_any_name_and_private_state_stays(install):
+    kit = install(PACKAGE)
+    kit.frame_count, kit.use_cache = 16, False
+    kit.state.inner.update(size=2), kit.init(3, (line for line in "ab")), kit.learn("cat", 4)
+    look = lambda: (kit.frame_count, kit.use_cache, kit.state.inner, kit._scale, kit._known, kit._ready)
+    assert in_worker(look) == (16, False, {"size": 2}, 3.0, {"cat": 4}, False)
 
 
 def test_a_setting_that_worker_init_fn_makes_is_not_missed(install):
