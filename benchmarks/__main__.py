@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", help=f"default: {', '.join(SECTIONS)}; also: {', '.join(ON_REQUEST)}")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", default="", help="only the tables whose title holds this, or one of a|b")
-    parser.add_argument("--publish", action="store_true", help="rewrite the tables and the chart in docs/")
+    parser.add_argument("--publish", action="store_true", help="rewrite the published tables and the chart")
     parser.add_argument("--into", help=argparse.SUPPRESS)
 
     given = parser.parse_args()

@@ -1,6 +1,8 @@
 """The wait between epochs, and what the loader takes from a training step."""
 
+import contextlib
 import operator
+import resource
 import statistics
 import time
 from collections.abc import Iterator
@@ -22,6 +24,17 @@ def _first_batch_milliseconds(kind: Any, dataset: Any, persistent: bool) -> floa
             if not number:
                 waits.append(time.perf_counter() - began)
     return 1000 * statistics.median(waits[1:])
+
+
+def _with_open_files(kind: Any, count: int) -> float:
+    """The program holds the files open, and each worker of surefeed's gets an offset of its own in each."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    dataset = Rows()
+    dataset.length = 4 * dataset.batch_size
+    with contextlib.ExitStack() as files:
+        for _ in range(count):
+            files.enter_context(open(__file__, "rb"))
+        return _first_batch_milliseconds(kind, dataset, persistent=False)
 
 
 def _step() -> None:
@@ -58,6 +71,9 @@ def run() -> Iterator[str]:
             rows.append(
                 [type(dataset).__name__.lower(), persistent, ours, theirs, f"{ours.median / theirs.median:.2f}×"]
             )
+    trials = {name: lambda kind=kind: _with_open_files(kind, 10_000) for name, kind in kinds.items()}
+    ours, theirs = measure.interleaved(trials, 3).values()
+    rows.append(["rows, beside 10,000 open files", False, ours, theirs, f"{ours.median / theirs.median:.2f}×"])
     yield measure.table(
         "Milliseconds to a later epoch's first batch", ["workload", "persistent", *kinds, "ratio"], rows
     )

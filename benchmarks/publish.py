@@ -7,9 +7,10 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 
 def replace_tables(section: str, tables: str) -> None:
-    page = DOCS / "benchmarks.md"
     marked = rf"(<!-- {section} -->\n).*?(<!-- end -->)"
-    page.write_text(re.sub(marked, lambda found: found[1] + tables + found[2], page.read_text(), count=1, flags=re.S))
+    for page in (DOCS / "benchmarks.md", Path(__file__).parent / "README.md"):
+        text = page.read_text()
+        page.write_text(re.sub(marked, lambda found: found[1] + tables + found[2], text, count=1, flags=re.S))
 
 
 def draw_chart(rates: dict[str, dict[str, float]]) -> None:

@@ -39,7 +39,7 @@ def given_options(loader: Any) -> tuple[Any, ...]:
 
 
 def _number_of_workers(given: Any) -> int:
-    """Torch takes whatever equals a whole number, as `use_gpu and 4` does."""
+    """Return `num_workers` as an int. Torch takes whatever equals a whole number, as `use_gpu and 4` does."""
     if is_word(given, "auto"):
         return 0
     return whole_number(
@@ -107,7 +107,7 @@ class LoaderConfig:
         return self.with_settings(options=dataclasses.replace(self.options, **options))
 
     def set_workers(self, wanted: int | str, choice: Callable[[], "WorkerCount"]) -> None:
-        """A number, or "auto". With that, the data must not depend on the choice, so there is always a seed."""
+        """Set a number of workers, or "auto". That always has a seed, as the data must not depend on the number."""
         if isinstance(wanted, int):
             self.num_workers = wanted
             return
@@ -128,7 +128,7 @@ class LoaderConfig:
 
     @property
     def batch_size(self) -> int | None:
-        """Also that of a `batch_sampler`, if it says."""
+        """The batch size, also that of a `batch_sampler` which has one."""
         size: Any = getattr(self.index_sampler, "batch_size", None)
         return int(size) if self.spec.batched and hasattr(type(size), "__index__") else None
 

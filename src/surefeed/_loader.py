@@ -28,7 +28,7 @@ _TORCH_HAS_IN_ORDER = "in_order" in inspect.signature(_Base.__init__).parameters
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's integers as Python's. Anything else is left for torch to judge."""
+    """Return one of NumPy's integers as Python's. Anything else is left for torch to judge."""
     return int(value) if isinstance(value, numbers.Integral) and not isinstance(value, int) else value
 
 
@@ -51,7 +51,7 @@ def _is_auto(num_workers: Any) -> bool:
 
 
 def _keeping_own_names(constructor: Callable[..., None]) -> Callable[..., None]:
-    """A `seed` or a `device` that a subclass's constructor stores is its own, as it would be under torch's loader."""
+    """Wrap a subclass's constructor, so that a `seed` or `device` that it stores stays its own attribute."""
 
     @functools.wraps(constructor)
     def wrapper(loader: Any, *arguments: Any, **keywords: Any) -> None:
@@ -74,7 +74,8 @@ class DataLoader(_Base[T_co]):
         num_workers: Also `"auto"`, which finds the number while it runs. The attribute is then the number in use.
         multiprocessing_context: `None` forks under a guard. `"fork"` forks with no guard. `"spawn"` and
             `"forkserver"` start fresh workers.
-        seed: Gives the same batches, random draws included, for any number of workers.
+        seed: Makes batches and random draws repeatable, and for a map-style dataset the same for any number of
+            workers. It can't be given with `generator`.
         concurrency: Samples in flight in each worker: threads, or tasks if the dataset is async.
         device: Batches arrive on this device.
         max_skipped_samples: Distinct failing samples that are left out, with a warning, in each epoch.
@@ -221,7 +222,7 @@ class DataLoader(_Base[T_co]):
         self._loader_state.position.set_epoch(read(self), whole_number("epoch", epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out. Safe to call from a signal handler."""
+        """Return the position after the last batch handed out. It is safe to call from a signal handler."""
         return self._loader_state.save(read(self))
 
     def load_state_dict(self, state_dict: dict[str, Any] | list[dict[str, Any]]) -> None:
@@ -238,7 +239,7 @@ class DataLoader(_Base[T_co]):
                     sampler.seed = seed
 
     def stats(self) -> Stats:
-        """What limits the loop, with speed, waiting, slow samples and faults. It prints as a table."""
+        """Return what limits the loop, with speed, waiting, slow samples and faults. It prints as a table."""
         return self._loader_state.stats(read(self))
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""These need real torchvision, which CI has in an environment of its own."""
+"""Plans of pictures, against real torchvision and timm."""
 
 import random
 

@@ -77,7 +77,7 @@ class SharedChunkStore:
 
     @contextlib.contextmanager
     def writing(self, slot: int, served: np.ndarray) -> Iterator[Callable[[], None]]:
-        """Ends a claim. The slot is READY unless the block raises, or calls what it is given."""
+        """End the claim on a slot. The slot is READY unless the block raises, or calls the function it is given."""
         failed: list[None] = []
         is_locked = False
         try:
@@ -103,7 +103,7 @@ class SharedChunkStore:
     # Everything below needs `lock`.
 
     def find(self, chunks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The slot of each chunk, and its state: EMPTY where the chunk is not here."""
+        """Return the slot of each chunk, and its state: EMPTY where the chunk is not here."""
         slots = self.chunk["slot"][chunks]
         return slots, np.where(self.slot["chunk"][slots] == chunks, self.slot["state"][slots], EMPTY)
 
@@ -121,7 +121,7 @@ class SharedChunkStore:
             self._let_go(slot)
 
     def claim(self, chunk: int, rows: int, *, ahead: bool) -> int | None:
-        """A slot to decode a chunk into, now LOADING. Reading `ahead` takes none that is still of use."""
+        """Mark a slot as LOADING for a chunk, and return it. Reading `ahead` takes no slot that is still of use."""
         slot = self._choose(chunk, ahead)
         self.head["full"] = ahead and slot is None  # until a chunk is used up, or others are announced
         if slot is None or not self._reserve(slot):
@@ -167,14 +167,14 @@ class SharedChunkStore:
         return bool(self.slot["reserved"][slot])
 
     def count_served(self, slots: np.ndarray, rows: np.ndarray) -> None:
-        """One piece from each slot, of so many rows."""
+        """Record that one piece of so many rows has been served from each slot."""
         np.add.at(self.slot["served"], slots, rows)
         np.subtract.at(self.chunk["owed"], chunks := self.slot["chunk"][slots], 1)
         if not len(chunks) or self.chunk["owed"][chunks].min() <= 0:
             self.head["full"] = 0
 
     def announce(self, chunks: np.ndarray, pieces: np.ndarray, *, afresh: bool) -> None:
-        """The sampler's next window, which may be the first of a pass."""
+        """Queue the chunks of the sampler's next window. With `afresh`, it is the first window of a pass."""
         head, pending = self.head, self.chunk["pending"]
         waiting = self.queue[head["taken"] : head["queued"]]
         head["window"], head["full"] = head["window"] + 1, 0
@@ -191,7 +191,7 @@ class SharedChunkStore:
         head["taken"], head["queued"] = 0, len(waiting) + len(new)
 
     def is_first_to_warn(self) -> bool:
-        """Of all processes that share the store, one gets True, once."""
+        """Return True once only, in one of all the processes that share the store."""
         is_first = not self.head["warned"]
         self.head["warned"] = 1
         return is_first
@@ -236,7 +236,7 @@ class Pieces:
             out[places] = rows[sources]
 
     def _copy_runs(self, rows: np.ndarray, sources: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> None:
-        """Both arrays are contiguous."""
+        """Copy runs of rows into the batch. Both arrays must be contiguous."""
         out, size = self._out, self._out.nbytes // len(self._out)
         if sources.min() < 0 or (sources + counts).max() > len(rows):
             raise IndexError("a window lies outside its chunk")
@@ -285,7 +285,7 @@ class ChunkCache:
         return self._threads
 
     def announce(self, chunks: np.ndarray, pieces: np.ndarray, *, afresh: bool) -> None:
-        """So many pieces of these chunks come after those that were last announced."""
+        """Record that so many pieces of these chunks come after those that were last announced."""
         if self.store is None:
             return
         if self.store.made_in != os.getpid():  # another rank's: its order is not ours
@@ -393,7 +393,7 @@ class ChunkCache:
             ) from error
 
     def _fill_ahead(self, store: SharedChunkStore) -> None:
-        """A chunk that can't be read stays absent, so that the batch which needs it gets the error."""
+        """Decode the next queued chunk. One that can't be read stays absent, so that its batch gets the error."""
         if claimed := self._claim_next(store):
             with store.writing(claimed[0], np.empty(0, np.int64)) as discard:
                 try:

@@ -26,7 +26,7 @@ _DEFAULT_FILLS = {"i2": -32767, "i4": -2147483647, "f4": _DEFAULT_FILL, "f8": _D
 
 @functools.cache
 def _options_for(opener: Callable[..., Any]) -> dict[str, bool]:
-    """xarray's indexes take half the time of opening a small file, and nothing here looks up a label."""
+    """Return xarray's options. Its indexes take half the time of opening a small file, and are not needed."""
     options = {"cache": False, "decode_times": False, "decode_timedelta": False}
     if "create_default_indexes" in inspect.signature(opener).parameters:  # since xarray 2025.7
         options["create_default_indexes"] = False
@@ -65,7 +65,7 @@ class _OpenFiles:
         self._registered: set[bool] = set()
 
     def hold_over_forks(self, has_h5py: bool) -> None:
-        """h5py takes a lock of its own before a fork. Ours must be taken first, and so be registered later."""
+        """Register fork handlers after h5py's, so that our lock is taken before the one that h5py takes."""
         if has_h5py not in self._registered and hasattr(os, "register_at_fork"):
             self._registered.add(has_h5py)
             os.register_at_fork(
@@ -179,7 +179,7 @@ def open_variables(container: Container, keys: Sequence[str] | None, along: str 
 
 
 def _netcdf_variables(container: Container, keys: Sequence[str] | None, along: str | None) -> dict[str, Reader]:
-    """xarray decodes them, but times stay numbers. A variable in a group is named by its path."""
+    """Return readers that decode as xarray does, but leave times as numbers. A group's variable has a path."""
     found: dict[str, Reader] = {}
     groups = dict.fromkeys(posixpath.dirname(key.lstrip("/")) for key in keys or ("",))
     for group in groups:

@@ -34,7 +34,7 @@ class Converted(Reader):
         return as_tensor(np.ascontiguousarray(self._change(self._stored.take(rows).numpy())))
 
     def _moved(self, axis: int) -> Reader:
-        """Only what works value by value has been applied by then."""
+        """Move the axis of the stored array. The change works value by value, and so stays right."""
         return Converted(self._stored.along(axis), self._change)
 
 
@@ -80,7 +80,7 @@ def _origin_and_step(units: Units, *, use_cftime: bool | None) -> tuple[Any, int
 
 @functools.lru_cache(maxsize=8)
 def milliseconds_in(units: Units) -> float:
-    """Months and years have no fixed length, and count as none."""
+    """Return the length of a unit of time. Months and years have no fixed length, and give 0."""
     if units.text.lower().startswith(("month", "year")):
         return 0
     return _origin_and_step(units, use_cftime=None)[1] / 1e6
@@ -137,7 +137,7 @@ def numpy_dtype(given: Any) -> np.dtype:
 
 
 def as_dtype(reader: Reader, dtype: np.dtype) -> Reader:
-    """Times keep their dtype, as float32 can't tell one minute of this century from the next."""
+    """Return a reader of this dtype. Times keep theirs, as float32 can't tell one minute from the next."""
     if (reader.labels and reader.labels.units) or (reader.dtype == dtype and not reader.is_torch):
         return reader
     if reader.is_sparse:

@@ -45,7 +45,7 @@ class Windows:
         return np.asarray(self._rows[files] + (samples - self._samples[files]) * self._stride)
 
     def before(self, rows: np.ndarray) -> np.ndarray:
-        """How many samples begin before each row."""
+        """Return how many samples begin before each row."""
         if self._is_plain:
             return rows
         files = np.clip(self._rows.searchsorted(rows, "right") - 1, 0, len(self._counts) - 1)
@@ -117,7 +117,7 @@ class Table:
         return Windows(lengths, self.window or 1, self.stride)
 
     def _chunks_within(self, grid: Grid, width: int) -> tuple[int, int]:
-        """The first chunk that holds any of the samples' first `width` rows, and how many there are from there."""
+        """Return the first chunk that holds any of the samples' first `width` rows, and the number from there."""
         if not self.rows:
             return 0, 0
         ends = self._windows.first_rows(np.array([self._rising[0], self._rising[-1]])) + np.array([0, width - 1])
@@ -125,7 +125,7 @@ class Table:
         return first, last - first + 1
 
     def _most_touched(self, grid: Grid, units: Grid) -> int:
-        """The most chunks of `grid` that the samples of one unit need."""
+        """Return the most chunks of `grid` that the samples of one unit need."""
         if self._windows.width == 1:
             return 1 if grid is units else grid.touched_by_one_of(units)
         before = np.unique(self._windows.before(units.bounds()))
@@ -139,17 +139,17 @@ class Table:
         return lambda units: min(total, units * each), reader.grid.most_rows * reader.row_bytes
 
     def _shown_before(self, rows: np.ndarray) -> np.ndarray:
-        """How many of the samples that it shows begin before each row."""
+        """Return how many of the samples that it shows begin before each row."""
         rising = self._rising
         return np.asarray(np.clip(-((rising.start - self._windows.before(rows)) // rising.step), 0, len(rising)))
 
     def spans(self, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The first position of each unit, and how many it has."""
+        """Return the first position of each unit, and how many it has."""
         low, high = (self._shown_before(self._grid.starts(units + self._first_unit + end)) for end in (0, 1))
         return low if self.rows.step > 0 else len(self.rows) - high, high - low
 
     def announce(self, starts: np.ndarray, counts: np.ndarray, *, afresh: bool) -> None:
-        """These runs of positions are the next to be taken."""
+        """Tell the caches that these runs of positions are the next to be taken."""
         low, width = starts if self.rows.step > 0 else len(self.rows) - starts - counts, self._windows.width
         ends = self._windows.first_rows(self._rising.start + self._rising.step * np.stack([low, low + counts - 1]))
         for number, cache in self.caches.items():
@@ -164,7 +164,7 @@ class Table:
             cache.announce(needed, np.bincount(places, (end - begin)[begin < end]).astype(np.int64), afresh=afresh)
 
     def take(self, positions: np.ndarray, *, final: bool) -> Any:
-        """A `final` batch goes to the training process as it is, so it is gathered in shared memory."""
+        """Return a batch. A `final` one goes to the training process as it is, and so is put in shared memory."""
         rows = self._windows.first_rows(self.rows.start + self.rows.step * positions)
         return map_tree(lambda number: self._column(number, rows, final), self._numbers)
 
@@ -328,7 +328,7 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
         storage_options: Mapping[str, Any] | None = None,
         dtype: Any = None,
     ) -> "ArrayDataset":
-        """Many files, joined along the first axis. Without `along`, a window never spans two of them.
+        """Join many files along the first axis. Without `along`, a window never spans two of them.
 
         Args:
             sources: A glob pattern, whose matches are taken in natural order, or a list of Zarr, `.npy`, HDF5 or
@@ -382,7 +382,7 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
         return list(self._read_samples(indices))
 
     def __surefeed_batch_reader__(self) -> Any:
-        """surefeed's loader takes the batch whole, where torch's would stack its samples again."""
+        """Return the method that gives surefeed's loader a whole batch. torch's loader stacks samples again."""
         return self._read_samples if type(self).__getitems__ is ArrayDataset.__getitems__ else self.__getitems__
 
     def _read_samples(self, indices: Sequence[int]) -> Sequence[Any]:

@@ -88,7 +88,7 @@ def _in_units_of(name: str, own: Coordinate, wanted: Coordinate) -> np.ndarray:
 
 
 def _are_close(one: np.ndarray, other: np.ndarray) -> bool:
-    """One file may have in single precision what another has in double."""
+    """Say whether two coordinates agree. One file may have in single precision what another has in double."""
     if one.dtype.kind == other.dtype.kind == "f" and one.shape == other.shape:
         return bool(np.allclose(one, other, 0 if one.dtype == other.dtype else 2e-7, 0, equal_nan=True))
     return bool(np.array_equal(one, other))
@@ -120,7 +120,7 @@ def _aligned(part: Reader, first: Reader) -> Reader:
 
 
 def _in_common_units(column: list[Reader]) -> list[Reader]:
-    """Times stay numbers, in the first file's units. They are whole if every file's are."""
+    """Return readers whose times are numbers in the first file's units. They are whole if every file's are."""
     units = [part.labels and part.labels.units for part in column]
     if len(set(units)) == 1 or not all(part.labels for part in column):
         return column
@@ -191,7 +191,7 @@ def _coordinate_of(reader: Reader, along: str) -> Coordinate:
 
 
 def _instants(reader: Reader, along: str, origin: Coordinate) -> np.ndarray:
-    """Times in larger units are rounded to milliseconds, so that one instant is one number in every file."""
+    """Return a file's times. Larger units are rounded to milliseconds, so that all files agree on an instant."""
     values = _in_units_of(reader.name, _coordinate_of(reader, along), origin)
     unit = conversions.milliseconds_in(origin.units) if origin.units else 0
     return np.round(values.astype(np.float64) * unit) if unit > 1 else values
@@ -239,7 +239,7 @@ def _as_instants(step: Any, origin: Coordinate) -> float:
 
 
 def _commonest(steps: np.ndarray) -> Any:
-    """Steps of floats may differ in their last bits."""
+    """Return the commonest step. Steps of floats count as equal if they differ only in their last bits."""
     _, first, counts = np.unique(np.round(np.log(steps.astype(np.float64)), 3), return_index=True, return_counts=True)
     return steps[first[counts.argmax()]]
 

@@ -18,7 +18,7 @@ from surefeed._data.remote import retrying
 
 
 def runs(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The ranges that begin at `firsts`, end to end."""
+    """Return the ranges that begin at `firsts`, end to end."""
     return np.asarray(np.repeat(firsts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum()))
 
 
@@ -53,7 +53,7 @@ class Grid:
         return start, stop
 
     def touched_by_one_of(self, other: "Grid") -> int:
-        """The most chunks of this grid that one chunk of `other` can overlap."""
+        """Return the most chunks of this grid that one chunk of `other` can overlap."""
         if self._bounds is None and other._bounds is None:
             aligned = self._shift == other._shift == 0 and not (self._rows % other._rows and other._rows % self._rows)
             return -(-other._rows // self._rows) + (not aligned)
@@ -85,7 +85,7 @@ class Coordinate(NamedTuple):
 
 
 def coordinate(values: Any, attributes: Mapping[str, Any]) -> Coordinate:
-    """Equal values are kept once, as thousands of files may share a grid."""
+    """Return a coordinate. Equal values are kept only once, as thousands of files may share a grid."""
     values = np.array(values)
     if values.dtype.kind == "M":
         return Coordinate(values.astype("M8[us]").astype(np.int64), Units("microseconds since 1970-01-01", "standard"))
@@ -127,7 +127,7 @@ def _sample_axis(entries: Mapping[str, Entry], keys: Sequence[str]) -> str | Non
 
 
 def choose_variables(name: str, keys: Sequence[str] | None, entries: Mapping[str, Entry], along: str | None) -> Choice:
-    """With `along`, each file may hold only some of the variables."""
+    """Decide which variables make a sample. With `along`, each file may hold only some of them."""
     for key in keys if keys and along is None else ():
         if key not in entries:
             raise ValueError(f"{name} has no variable {key!r}. It holds: {', '.join([*entries][:20]) or 'none'}.")
@@ -199,7 +199,7 @@ class Reader:
         return f"chunk {chunk} (rows {start} to {stop - 1}) of {self.name}"
 
     def file_lengths(self) -> list[int]:
-        """The rows of each part that no window may leave."""
+        """Return the rows of each part that no window may leave."""
         return [self.length]
 
     def take(self, rows: np.ndarray) -> torch.Tensor:
@@ -245,7 +245,7 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
 
 class NumpyReader(Reader):
     def __init__(self, name: str, array: np.ndarray) -> None:
-        """What a masked array hides is NaN, as in xarray, so its integers become floats."""
+        """A masked value is read as NaN, as in xarray, so a masked array's integers become floats."""
         is_masked = np.ma.is_masked(array) and array.dtype.kind in "biuf"
         super().__init__(name, array.shape, np.promote_types(array.dtype, "f4") if is_masked else array.dtype)
         self._array = array
@@ -315,7 +315,7 @@ class NpyFileReader(Reader):
         self._array: np.ndarray | None = None
 
     def _open(self) -> np.ndarray:
-        """NumPy's own mapping would hold a descriptor, and a program may have thousands of files."""
+        """Map the file. NumPy's own mapping would hold a descriptor, and a program may have thousands of files."""
         array = self._array
         if array is None:
             array = self._map() if system.abilities().passes_descriptors else np.load(self._path, mmap_mode="r")

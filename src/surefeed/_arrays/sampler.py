@@ -78,11 +78,11 @@ class ChunkSampler(ShardedSampler):
         return self.__surefeed_order__() | {"num_replicas": self.num_replicas}
 
     def __surefeed_indices__(self, epoch: int, rank: int, replicas: int) -> np.ndarray:
-        """Any rank's whole order, with nothing read ahead."""
+        """Return any rank's whole order, with nothing read ahead."""
         return np.concatenate([np.empty(0, np.int64), *self._blocks(epoch, 0, rank, replicas, lambda *_, **__: None)])
 
     def state_dict(self) -> dict[str, Any]:
-        """The same on every rank."""
+        """Return the sampler's position, which is the same on every rank."""
         epoch, position = self._cursor or (self.epoch, self._start)
         return self._shape() | {"epoch": epoch, "position": position}
 
@@ -98,7 +98,7 @@ class ChunkSampler(ShardedSampler):
         self._cursor = None
 
     def _window(self) -> int:
-        """The most chunks in one."""
+        """Return the most chunks that one window may have."""
         table = self._table
         return table.units if table.units_cached >= table.units else max(1, int(table.units_cached * _WINDOW_SHARE))
 
@@ -142,7 +142,7 @@ class ChunkSampler(ShardedSampler):
             skip = max(0, skip - int(ends[-1]))
 
     def _runs(self, epoch: int, first: int, last: int) -> Iterator[np.ndarray]:
-        """Blocks of (start, count): the parts of chunks that lie in a stretch of the permuted rows."""
+        """Return blocks of (start, count): the parts of chunks that lie in a stretch of the permuted rows."""
         table = self._table
         for start, stop in _stretch(first, last, len(table.rows)):
             passed = 0
@@ -156,7 +156,7 @@ class ChunkSampler(ShardedSampler):
                     break
 
     def _windows(self, epoch: int, first: int, last: int) -> Iterator[np.ndarray]:
-        """Of nearly equal size, so that the last mixes as well as the others."""
+        """Yield windows of nearly equal size, so that the last one mixes as well as the others."""
         total = sum(block.shape[1] for block in self._runs(epoch, first, last))
         count = 1 if total <= self._table.units_cached else -(-total // self._window())
         blocks, held = self._runs(epoch, first, last), np.empty((2, 0), np.int64)

@@ -23,7 +23,7 @@ from surefeed._data import remote
 
 @functools.lru_cache(maxsize=32)
 def _opened_zip(path: str, _process: int, _stamp: int) -> zipfile.ZipFile:
-    """By process, as a fork must not share its parent's place in the file."""
+    """Open a zip file once in each process, as a fork must not share its parent's place in the file."""
     try:
         return zipfile.ZipFile(path)
     except zipfile.BadZipFile as error:
@@ -94,7 +94,7 @@ def is_address(source: Any) -> bool:
 
 
 def open_source(source: Any, name: str = "source", options: Mapping[str, Any] | None = None) -> Any:
-    """A reader, or dicts and tuples of readers. `options` are fsspec's."""
+    """Return a reader, or dicts and tuples of readers. `options` are fsspec's."""
     if isinstance(source, Reader):
         return source
     for library in integrations.loaded_with_storage():
@@ -150,7 +150,7 @@ _HDF5_STARTS = (0, 512, 1024, 2048)  # after a block of the user's, as MATLAB wr
 
 
 def _natural(path: str) -> tuple[list[Any], str]:
-    """Puts 2 before 10."""
+    """Return a sort key that puts 2 before 10."""
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", path))], path
 
 

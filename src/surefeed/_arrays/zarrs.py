@@ -63,7 +63,7 @@ def _zarr_2_store(files: RemoteFiles, absence: _Absence) -> Any:
                 raise KeyError(key) from None
 
         def getitems(self, keys: list[str], **_: Any) -> dict[str, bytes]:
-            """Zarr's own method asks whether each chunk is there before it reads it, which would download it twice."""
+            """Read these chunks. Zarr's own method first asks whether each is there, which downloads it twice."""
             return {key: data for key in keys if (data := self.get(key)) is not None}
 
         def __iter__(self) -> Iterator[str]:
@@ -76,7 +76,7 @@ def _zarr_2_store(files: RemoteFiles, absence: _Absence) -> Any:
 
 
 def open_store(files: RemoteFiles) -> tuple[Any, _Absence]:
-    """The store, and what knows of the refusals that it has met."""
+    """Return a Zarr store of these files, and the record of the refusals that the store meets."""
     absence = _Absence(files)
     if importlib.import_module("zarr").__version__.startswith("2."):
         return _zarr_2_store(files, absence), absence
@@ -212,7 +212,7 @@ def _is_array_on_disk(folder: str) -> bool:
 
 
 def arrays_on_disk(folder: str) -> list[str]:
-    """["."] for an array. No array's own folder is listed, as it may hold a million chunks."""
+    """Return the paths of the arrays in a folder, or ["."] if it is one. No array's chunks are listed."""
     if _is_array_on_disk(folder):
         return ["."]
     inner = [entry for entry in os.scandir(folder) if entry.is_dir()]
@@ -222,7 +222,7 @@ def arrays_on_disk(folder: str) -> list[str]:
 
 
 def _as_xarray_sees(attributes: Mapping[str, Any], fill_value: Any, axes: Any, *, is_format_2: bool) -> dict[str, Any]:
-    """Only format 2 has xarray's axes among the attributes, and only there the fill value marks what is missing."""
+    """Return the attributes that xarray would use. Only in format 2 does the fill value mark missing data."""
     if is_format_2:
         return {"_FillValue": fill_value, **attributes}
     return {
@@ -238,7 +238,7 @@ def attributes_of(array: Any) -> dict[str, Any]:
 
 
 def _attributes_on_disk(folder: str) -> dict[str, Any]:
-    """For TensorStore, which has them only for some formats."""
+    """Read an array's attributes from its files, as TensorStore gives them only for some formats."""
     files = {name: pathlib.Path(folder, name) for name in ("zarr.json", ".zarray", ".zattrs")}
     found: Any = {name: json.loads(path.read_bytes()) if path.is_file() else {} for name, path in files.items()}
     fill = found[".zarray"].get("fill_value")
@@ -340,7 +340,7 @@ def decoded(reader: ZarrReader) -> Reader:
 
 
 def zarr_at(address: str, options: Mapping[str, Any] | None) -> ZarrReader:
-    """Where TensorStore alone is installed, it reads a URL that needs no options."""
+    """Return a reader for an address. Without Zarr, TensorStore reads a URL that needs no options."""
     if not is_url(address):
         return ZarrReader(address)
     if not is_installed("zarr") and is_installed("tensorstore") and not options and shown(address) == address:
@@ -377,7 +377,7 @@ def open_variables(place: Any, present: Sequence[str] | None, keys: Sequence[str
         return conversions.decoded(reader, reader.attributes)
 
     def coordinate_keys(key: str) -> dict[str, str]:
-        """By axis. Texts are left out."""
+        """Return the path of each axis's coordinate. Coordinates of text are left out."""
         reader = stored(key)
         found: dict[str, str] = {}
         for axis in reader.axes if reader else ():

@@ -47,39 +47,39 @@ class Integration:
         return ()
 
     def faithful_reducer(self, kind: type) -> Callable[[Any], Any] | None:
-        """For a class whose own pickle loses something, in a dataset or in a batch."""
+        """Return a reducer for a class whose own pickle loses something, in a dataset or in a batch."""
         return None
 
     def settings(self) -> Iterable[Setting]:
-        """Those that a comparison of the library's globals can't see."""
+        """Return the settings that a comparison of the library's globals can't see."""
         return ()
 
     def singletons(self) -> dict[int, Any]:
-        """Reductions, by id, of objects that every process has one of."""
+        """Return reductions, by id, of objects that every process has one of."""
         return {}
 
     def travels_with(self, module: types.ModuleType) -> list[Any]:
-        """What to ship along with a module that code names. May raise `Unshippable`."""
+        """Return what to ship along with a module that code names. May raise `Unshippable`."""
         return []
 
     def check_copy(self, thing: Any, names: Collection[str]) -> None:
         """Raise `Unshippable` if code that uses these names would miss what the object's pickle drops."""
 
     def stays_behind(self, kind: type) -> bool:
-        """Whether instances belong to training, so that a dataset which points at one does not hold it."""
+        """Say whether instances belong to training, so that a dataset which points at one does not hold it."""
         return False
 
     def is_training_method(self, kind: type, name: str) -> bool:
-        """Whether workers seldom call it, so that its globals should not travel unasked."""
+        """Say whether workers seldom call this method, so that its globals should not travel unasked."""
         return False
 
     def after_arrival(self) -> None:
-        """Runs in a fresh worker, once the dataset is there."""
+        """Prepare the library in a fresh worker, once the dataset is there."""
 
     # Batches and streams.
 
     def collate_functions(self) -> dict[Any, Callable[..., Any]]:
-        """Entries for torch's table of collate functions."""
+        """Return entries for torch's table of collate functions."""
         return {}
 
     def seed(self, number: int) -> None:
@@ -93,11 +93,11 @@ class Integration:
         """Tell a shuffled stream its epoch, unless the program does so itself."""
 
     def reduce_for_cache(self, thing: Any) -> Any:
-        """A faster reduction for `cached`, or None. A `PickleBuffer` of `bytes` comes back as a read-only view."""
+        """Return a faster reduction for `cached`, or None. A `PickleBuffer` comes back as a read-only view."""
         return None
 
     def streams_in(self, dataset: Any) -> bool:
-        """Whether the dataset is or wraps a stream whose state is of no use in another epoch."""
+        """Say whether the dataset is or wraps a stream whose state is of no use in another epoch."""
         return False
 
     def state_loses_rows(self, dataset: Any) -> bool:
@@ -107,7 +107,7 @@ class Integration:
         """Make the stream's next pass start from its beginning."""
 
     def array_reader(self, source: Any, name: str) -> Any:
-        """A `Reader` for one of the library's arrays, a dict of arrays for a collection, or None."""
+        """Return a `Reader` for one of the library's arrays, a dict of arrays for a collection, or None."""
         return None
 
     # The fast path.
@@ -126,15 +126,15 @@ class Integration:
 
     # Training frameworks.
     def epoch_being_started(self) -> int | None:
-        """The framework's epoch, if it is the caller and asks for that epoch's first batch."""
+        """Return the framework's epoch, if it is the caller and asks for that epoch's first batch."""
         return None
 
     def read_ahead(self) -> Callable[[], bool] | None:
-        """If the caller takes a batch ahead of its loop: a function that says whether it holds one."""
+        """If the caller takes a batch ahead of its loop, return a function that says whether it holds one."""
         return None
 
     def needs_exact_length(self) -> bool:
-        """Whether the caller goes wrong if a stream ends before `len(loader)` batches."""
+        """Say whether the caller goes wrong if a stream ends before `len(loader)` batches."""
         return False
 
     def current_run(self) -> Any:
@@ -142,19 +142,19 @@ class Integration:
         return None
 
     def is_before_training(self) -> bool:
-        """Whether the caller only tries a loader out, and will come to the training one by itself."""
+        """Say whether the caller only tries a loader out, and will come to the training one by itself."""
         return False
 
     def saves_one_rank(self) -> bool:
-        """Whether the caller asks every rank for its state, and writes only rank 0's."""
+        """Say whether the caller asks every rank for its state, and writes only rank 0's."""
         return False
 
     def is_cycling(self) -> bool:
-        """Whether the caller starts a loader again within one of its own epochs."""
+        """Say whether the caller starts a loader again within one of its own epochs."""
         return False
 
     def is_restoring(self) -> bool:
-        """Whether the caller loads a state that it has saved unasked, which must then never stop the program."""
+        """Say whether the caller loads a state that it has saved unasked, which must never stop the program."""
         return False
 
     def data_parallel_place(self) -> tuple[int, int] | None:
@@ -162,18 +162,18 @@ class Integration:
         return None
 
     def shares_out_later(self) -> bool:
-        """Whether a loader that is iterated here may give all ranks' samples, which the framework then shares out."""
+        """Say whether a loader that is iterated here may give all ranks' samples, for the framework to share."""
         return False
 
     def on_stream_built(self) -> None:
-        """A stream has been built that shares itself among the ranks."""
+        """Take note that a stream has been built which shares itself among the ranks."""
 
     def batches_left_out(self, sampler: Any) -> int:
-        """How many of an epoch's first batches this sampler leaves out, to resume."""
+        """Return how many of an epoch's first batches this sampler leaves out, to resume."""
         return 0
 
     def on_arguments_read(self, loader: Any) -> None:
-        """Someone reads a surefeed loader's arguments, perhaps to build another loader from them."""
+        """Take note that a loader's arguments are being read, perhaps to build another loader from them."""
 
     def on_install(self, installed: Any) -> None:
         """Reach loaders that `install` would miss. Called whenever a loader is built from then on."""
@@ -203,13 +203,13 @@ def loaded(among: Collection[str] | None = None) -> list[Integration]:
 
 
 def loaded_with_storage() -> list[Integration]:
-    """As `loaded`, and also those that an ordinary job never needs to import."""
+    """Return what `loaded` does, and also the integrations that an ordinary job never needs to import."""
     stores = (library.storage() for name, library in _libraries.items() if library.storage and sys.modules.get(name))
     return [*loaded(), *dict.fromkeys(stores)]
 
 
 def is_instance(thing: Any, module: str, name: str) -> bool:
-    """Imports nothing."""
+    """Say whether an object is of a library's class, without importing the library."""
     return issubclass(type(thing), getattr(sys.modules.get(module), name, ()))
 
 
@@ -217,7 +217,7 @@ def is_instance(thing: Any, module: str, name: str) -> bool:
 
 
 def frames_in(*modules: str) -> Iterator[FrameType]:
-    """This thread's frames that run code of these modules, innermost first."""
+    """Return this thread's frames that run code of these modules, innermost first."""
     frame = sys._getframe(1) if any(name in sys.modules for name in modules) else None
     while frame:
         if frame.f_globals.get("__name__") in modules:

@@ -45,12 +45,12 @@ _inherited: "weakref.WeakSet[Descriptor]" = weakref.WeakSet()
 
 
 def inherited_descriptors() -> set[int]:
-    """In a fork: those that are surefeed's, and not the program's."""
+    """In a fork, return the inherited descriptors that are surefeed's, and not the program's."""
     return {each.fd for each in _inherited}
 
 
 def above_standard(fd: int) -> int:
-    """A program may have closed a standard stream. What it prints must not go to a descriptor of ours."""
+    """Move a descriptor above 2. A program that has closed a standard stream must not print into it."""
     if fd > 2 or os.name == "nt":
         return fd
     import fcntl
@@ -67,7 +67,7 @@ def pipe() -> tuple[Descriptor, Descriptor]:
 
 
 def shared_file(name: str, size: int = 0, *, inherited: bool = False) -> Descriptor:
-    """A file with no path, so that it goes with its last user and needs no room in /dev/shm."""
+    """Return a file with no path, so that it goes with its last user and needs no room in /dev/shm."""
     with processes.lock:
         fd = _memfd(name)
         if fd is None:
@@ -79,7 +79,7 @@ def shared_file(name: str, size: int = 0, *, inherited: bool = False) -> Descrip
 
 
 def _memfd(name: str) -> int | None:
-    """None where the C library lacks the call, or a sandbox refuses it."""
+    """Return a new memory file, or None where the C library lacks the call or a sandbox refuses it."""
     if not system.abilities().linux_calls:
         return None
     try:

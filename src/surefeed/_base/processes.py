@@ -31,10 +31,10 @@ class Received:
 
 class WorkerContext(Protocol):
     def allocate(self, size: int) -> "np.ndarray | None":
-        """Shared bytes for a large part of the batch in the making. None means: use ordinary memory."""
+        """Return shared bytes for a large part of the current batch, or None if ordinary memory must serve."""
 
     def ask(self, kind: str, subject: Any) -> Any:
-        """Something of the training process that was not shipped."""
+        """Fetch something from the training process that was not sent with the dataset."""
 
     def warn(self, text: str) -> None:
         """Have the training process, whose filters judge it, give this LoaderWarning once."""
@@ -49,7 +49,7 @@ def enter_worker(context: WorkerContext | None) -> None:
 
 
 def current_worker() -> WorkerContext | None:
-    """None outside a worker."""
+    """Return the worker's context, or None outside a worker."""
     return _current
 
 
@@ -95,7 +95,7 @@ _kept = threading.local()
 
 @contextlib.contextmanager
 def keeping_in_child(*resources: Abandonable) -> Iterator[None]:
-    """A fork that this thread makes in the block does not abandon these."""
+    """Let a fork that this thread makes in the block keep these resources."""
     _kept.ids = set(map(id, resources))
     try:
         yield
@@ -136,7 +136,7 @@ def register_handlers() -> None:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """A million new objects would set off collection after collection.
+    """Pause the garbage collector. A million new objects would set off collection after collection.
 
     And before Python 3.12, a collection can start while a frame object is being made for another thread's stack. If
     that thread gets to run meanwhile, the object refers to freed memory.

@@ -47,7 +47,7 @@ def seed_generator(generator: Any, number: int) -> None:
 
 
 def generator_state(generator: Any) -> Any:
-    """The state of any of GENERATORS, in lists, dicts, strings and numbers."""
+    """Return the state of any of GENERATORS, in lists, dicts, strings and numbers."""
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes().hex()
     if isinstance(generator, random.Random):
@@ -101,7 +101,7 @@ class States:
 
 
 def global_generators() -> dict[str, Any]:
-    """The objects behind `torch.rand`, `numpy.random.rand` and `random.random`."""
+    """Return the objects behind `torch.rand`, `numpy.random.rand` and `random.random`."""
     return {
         "torch": torch.default_generator,
         "numpy": np.random.get_state.__self__,  # type: ignore[attr-defined]
@@ -123,17 +123,17 @@ def _digest(purpose: bytes, seed: int, epoch: int, position: int, rest: bytes) -
 
 
 def derive(purpose: bytes, seed: int, epoch: int = 0, position: int = 0) -> int:
-    """A 62-bit number that depends on every argument."""
+    """Return a 62-bit number that depends on every argument."""
     return int.from_bytes(_digest(purpose, seed, epoch, position, b"")[:8], "little") >> 2
 
 
 def workers_seed(seed: int, epoch: int, rank: int) -> int:
-    """What stands for torch's base seed."""
+    """Return what stands for torch's base seed."""
     return derive(b"workers", seed, epoch, rank)
 
 
 def key_bytes(key: Any) -> bytes:
-    """The same bytes for the same indices, be they ints, NumPy's or torch's, in any process."""
+    """Return the same bytes for the same indices, be they ints, NumPy's or torch's, in any process."""
     if type(key) is list:
         try:
             return array("q", key).tobytes()
@@ -152,7 +152,7 @@ def key_bytes(key: Any) -> bytes:
 
 
 def seed_batch(seed: int, epoch: int, position: int, identity: bytes, rank_seeds: Sequence[int] | None = None) -> None:
-    """With `rank_seeds`, each generator draws alike on the ranks where the program has seeded it alike."""
+    """Seed the global generators for a batch. With `rank_seeds`, ranks that were seeded alike draw alike."""
     for_torch, for_numpy, for_random = _THREE_SEEDS.unpack(_digest(b"batch", seed, epoch, position, identity))
     if rank_seeds:
         for_torch, for_numpy, for_random = map(derive, [b"rank"] * 3, (for_torch, for_numpy, for_random), rank_seeds)
@@ -176,7 +176,7 @@ def seed_libraries(libraries: Iterable[Integration], seed: int, epoch: int, posi
 
 
 def rewinder(held: Iterable[Any] = ()) -> Callable[[], None]:
-    """A function that puts the global generators, and these, back as they are now."""
+    """Return a function that puts the global generators, and these, back as they are now."""
     state, own = global_state(), States(held)
 
     def rewind() -> None:
@@ -188,7 +188,7 @@ def rewinder(held: Iterable[Any] = ()) -> Callable[[], None]:
 
 @contextmanager
 def _without_stacks() -> Iterator[None]:
-    """For each kind of device, `manual_seed` formats the whole stack, and so reads every source file in it."""
+    """Turn tracebacks off. For each kind of device, `manual_seed` would read every source file in the stack."""
     limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
     try:
         yield

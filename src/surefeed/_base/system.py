@@ -31,13 +31,13 @@ _told: str | None = None
 
 
 def name() -> str:
-    """Any other Unix counts as macOS. SUREFEED_PLATFORM forces a system, for tests."""
+    """Return the kind of system. Any other Unix counts as macOS. SUREFEED_PLATFORM forces one, for tests."""
     forced = _told or os.environ.get("SUREFEED_PLATFORM", "").lower()
     return forced if forced in _ABILITIES else {"linux": "linux", "win32": "windows"}.get(sys.platform, "macos")
 
 
 def tell(system: str) -> None:
-    """For a process that the training process has started: both ends of a channel must agree."""
+    """Set the kind of system in a process that we have started, as both ends of a channel must agree on it."""
     global _told
     _told = system
 
@@ -47,7 +47,7 @@ def abilities() -> Abilities:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """The folders whose limits bind this process, under cgroup v2 or v1."""
+    """Return the folders whose limits bind this process, under cgroup v2 or v1."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -62,7 +62,7 @@ def allowed_cores() -> int:
 
 
 def quota_cores() -> float | None:
-    """The cgroup's CPU quota, in cores."""
+    """Return the cgroup's CPU quota, in cores."""
     quotas = []
     for folder in _cgroups("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
@@ -78,12 +78,12 @@ def usable_cores() -> int:
 
 
 def new_hash_seed() -> str:
-    """A value for PYTHONHASHSEED. 0 would turn the secret off."""
+    """Return a value for PYTHONHASHSEED. 0 would turn the secret off."""
     return str(int.from_bytes(os.urandom(4), "little") or 1)
 
 
 def string_hash() -> int:
-    """Equal in two processes that hash strings with the same secret."""
+    """Return a number that is equal in two processes if they hash strings with the same secret."""
     return hash("surefeed")
 
 
@@ -120,21 +120,21 @@ def ranks_on_machine() -> int:
 
 
 def _slurm_tasks_by_node() -> list[int]:
-    """Of the step that `srun` has started. Slurm writes "2(x3),1" for three nodes with two and one with one."""
+    """Return the number of tasks on each node. Slurm writes "2(x3),1" for three nodes with two and one with one."""
     text = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE")
     parts = re.findall(r"(\d+)(?:\(x(\d+)\))?", text or os.environ.get("SLURM_NTASKS_PER_NODE", ""))
     return [int(tasks) for tasks, nodes in parts for _ in range(int(nodes or 1))]
 
 
 def core_share() -> float:
-    """This rank's. An affinity that is narrower than the machine may be its own already."""
+    """Return this rank's share of the cores. An affinity that is narrower than the machine may be that already."""
     allowed, ranks = allowed_cores(), ranks_on_machine()
     is_own = "SLURM_CPU_BIND" in os.environ and allowed * ranks <= (os.cpu_count() or 1)
     return min(allowed / (1 if is_own else ranks), (quota_cores() or math.inf) / ranks)
 
 
 def memory_bytes() -> tuple[int, int]:
-    """(free, total) memory under the tightest limit. The page cache counts as free."""
+    """Return (free, total) memory under the tightest limit. The page cache counts as free."""
     import psutil
 
     machine = psutil.virtual_memory()
@@ -177,7 +177,7 @@ def megabytes(size: float) -> str:
 
 
 def private_bytes() -> int:
-    """The memory that this process has to itself, less what belongs to files. It takes milliseconds."""
+    """Return the memory that only this process has, less what belongs to files. It takes milliseconds."""
     try:
         lines = Path("/proc/self/smaps_rollup").read_text().splitlines()[1:]
     except OSError:  # macOS, gVisor and Linux before 4.14 have no such file
@@ -196,7 +196,7 @@ def locked_inodes() -> set[int]:
 
 
 def is_locked(fd: int) -> bool:
-    """Whether this open file holds an `flock`."""
+    """Say whether this open file holds an `flock`."""
     with contextlib.suppress(OSError):
         return abilities().procfs and "FLOCK" in Path(f"/proc/self/fdinfo/{fd}").read_text()
     return False

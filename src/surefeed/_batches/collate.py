@@ -108,7 +108,7 @@ def empty_batch(count: int, like: torch.Tensor | np.ndarray) -> torch.Tensor:
 
 
 def is_ordinary(tensor: Any) -> bool:
-    """Whether stacking it is no more than copying its values."""
+    """Say whether this is a dense CPU tensor, so that stacking it is no more than copying its values."""
     return (
         type(tensor) is torch.Tensor
         and tensor.layout is torch.strided
@@ -118,12 +118,12 @@ def is_ordinary(tensor: Any) -> bool:
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:
-    """Whether an ordinary tensor's bytes are its values, in order."""
+    """Say whether an ordinary tensor's bytes are its values, in order."""
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()) and tensor.data_ptr() != 0
 
 
 def _as_from_torchs_worker(batch: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Those give a batch its first sample's dtype. Where they would raise, or wrap a number round, it is promoted."""
+    """Cast a batch to its first sample's dtype, as torch's workers do, unless that fails or wraps a number."""
     if batch.dtype == dtype or not torch.can_cast(batch.dtype, dtype):
         return batch
     narrow = batch.to(dtype)
@@ -160,7 +160,7 @@ def stack_tensors(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torc
 
 
 def _resizable(array: np.ndarray) -> torch.Tensor:
-    """A tensor in NumPy's memory can't grow in place. A worker's batch is copied anyway."""
+    """Return a tensor that can grow in place, which one in NumPy's memory can't. A worker's is copied later."""
     return torch.from_numpy(array) if processes.current_worker() else torch.from_numpy(array).clone()
 
 
@@ -205,7 +205,7 @@ def _join_placed(samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch
 
 @functools.cache
 def _stock_entries() -> dict[type, tuple[object, ...]]:
-    """What torch's table may hold for each type that has a short cut here."""
+    """Return what torch's table may hold for each type that has a short cut here."""
     stock = torch_internals.stock_collate_of
     return {
         torch.Tensor: (stock("tensor"), stack_tensors),
@@ -227,7 +227,7 @@ def teach_torch_sparse() -> None:
 
 
 def table_is_stock() -> bool:
-    """Whether the user has left torch's collate table alone for the types that have short cuts here."""
+    """Say whether the user has left torch's collate table alone for the types that have short cuts here."""
     global _seen_table, _seen_as_stock
     if _seen_table != torch_internals.collate_table():
         table = dict(torch_internals.collate_table())

@@ -214,7 +214,7 @@ def fetcher_for(spec: DatasetSpec, status: WorkerStatus) -> Fetcher:
 
 
 def concurrent_for(fetcher: Fetcher, on_done: Callable[[], None], *, in_worker: bool) -> ConcurrentFetcher | None:
-    """For the epoch that the fetcher has begun. None if it has one sample in flight."""
+    """Return a concurrent fetcher for the epoch that `fetcher` has begun, or None if `concurrency` is 1."""
     if fetcher.config.options.concurrency == 1:
         return None
     return _CONCURRENT[fetcher.spec.kind](fetcher, on_done, in_worker=in_worker)

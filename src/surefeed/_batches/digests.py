@@ -106,7 +106,7 @@ def _digest(part: Any, budget: Iterator[int] | None, depth: int) -> int:
 
 
 def digest_of(part: Any, *, reads_objects: bool = True) -> int:
-    """Without `reads_objects`, an object that is neither data nor a container counts only by its class."""
+    """Return a digest. Without `reads_objects`, an object that is no data or container counts by its class."""
     try:
         return _digest(part, itertools.count() if reads_objects else None, 0)
     except _Unreadable:
@@ -167,7 +167,7 @@ def columns_of(batch: Sequence[Any]) -> Columns:
 
 
 def column_of(columns: Columns, field: int) -> bytes:
-    """Samples that lack the field count as a whole."""
+    """Return the digests of one field. Samples that lack the field count as a whole."""
     return columns[field if field < len(columns) else 0]
 
 

@@ -191,7 +191,7 @@ def _with_causes(error: BaseException) -> list[BaseException]:
 
 
 def _status_of(error: BaseException) -> int | None:
-    """The HTTP status, wherever the usual clients put it."""
+    """Return the HTTP status, wherever the usual clients put it."""
     response = getattr(error, "response", None)
     metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
     if isinstance(response, dict) and response.get("Error", {}).get("Code") in _THROTTLING_CODES:
@@ -220,7 +220,7 @@ def may_pass(error: BaseException) -> bool:
 
 
 def wait_before(retry: int) -> float:
-    """It doubles, and is spread a little, so that workers do not all come back at once."""
+    """Return the seconds before a retry. They double, and vary a little, so that workers do not retry together."""
     spread = 1 + os.urandom(1)[0] / 1024  # the global generators must not be drawn from
     return float(min(_FIRST_WAIT_SECONDS * 2 ** min(retry, 20), _LONGEST_WAIT_SECONDS) * spread)
 

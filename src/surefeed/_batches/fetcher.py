@@ -164,9 +164,8 @@ class ReuseWatch:
         if self._is_reused and self._has_gaps:
             warn(_LATE_REUSE)
         elif digests.digest_of(last, reads_objects=False) == digest:
-            self._wanted_samples = min(
-                max(self._samples + 1, _FIRST_SAMPLES), _MOST_EQUAL_SAMPLES
-            )  # equal samples show nothing
+            # Equal samples show nothing, so the next batch is watched too.
+            self._wanted_samples = min(max(self._samples + 1, _FIRST_SAMPLES), _MOST_EQUAL_SAMPLES)
 
 
 # The base class of the fetchers.
@@ -218,7 +217,7 @@ class Fetcher(abc.ABC):
         return [generator for _, generator in self._held]
 
     def configure(self, config: EpochConfig) -> None:
-        """The part of `begin` that touches nothing."""
+        """Take on an epoch's settings. Unlike `begin`, this does not touch the dataset."""
         self.config = config
         if config.options.seed is None:
             self._held, self._libraries = [], []
@@ -233,7 +232,7 @@ class Fetcher(abc.ABC):
         return self._generators
 
     def look_again(self) -> None:
-        """The dataset has been changed."""
+        """Forget what is known of the dataset, because it has been changed."""
         self.spec.look_again()
         self._generators = None
 
@@ -253,7 +252,7 @@ class Fetcher(abc.ABC):
         """Make up for the samples that were skipped at these places."""
 
     def _more_voters(self, count: int) -> list[Any]:
-        """Other samples, to tell by which of a few is the odd one out."""
+        """Return other samples, to tell by which of a few is the odd one out."""
         return []
 
     @abc.abstractmethod
@@ -261,7 +260,7 @@ class Fetcher(abc.ABC):
 
     @abc.abstractmethod
     def _identity(self, key: Key) -> bytes:
-        """What, beside its position, a batch's seeds follow from."""
+        """Return what, beside its position, a batch's seeds follow from."""
 
     @abc.abstractmethod
     def _fill(self, request: BatchRequest, result: BatchResult) -> None: ...
@@ -271,7 +270,7 @@ class Fetcher(abc.ABC):
         return True
 
     def failed(self, error: Exception) -> BatchResult:
-        """The outcome of a request that could not even be begun."""
+        """Return the outcome of a request that could not even be begun."""
         result = BatchResult()
         result.error = error
         return result
@@ -288,7 +287,7 @@ class Fetcher(abc.ABC):
                 seeds.seed_libraries(self._libraries, config.options.seed, config.epoch, position, identity)
 
     def keeping_generators(self) -> contextlib.AbstractContextManager[None]:
-        """For the training process: afterwards, the generators that `seed` touches are as they were."""
+        """Return a block after which the generators that `seed` touches are as they were before it."""
         return contextlib.nullcontext() if self.config.options.seed is None else seeds.preserved(self.held)
 
     def event_loop(self) -> EventLoop:
@@ -303,7 +302,7 @@ class Fetcher(abc.ABC):
         return self.wait_for(sample) if is_awaitable(sample) else sample
 
     def make(self, request: BatchRequest) -> BatchResult:
-        """Never raises an Exception: a failure is the result's `error`."""
+        """Make one batch. It raises no Exception: a failure is the result's `error`."""
         result, cells = BatchResult(), self.status.cells
         result.started = cells[SINCE] = perf_counter()
         cells[TASK] = result.number = request.number
@@ -319,14 +318,14 @@ class Fetcher(abc.ABC):
         return result
 
     def _note_blocked(self, result: BatchResult, before: tuple[float, ...], after: tuple[float, ...]) -> None:
-        """A process that never gave up its core has not waited, however long others have kept it from running."""
+        """Record how long the batch waited. A process that never gave up its core has not waited."""
         result.pool_seconds = max(0.0, (after[0] - before[0]) - (after[2] - before[2]))
         if after[1] > before[1]:
             idle = perf_counter() - result.started - (after[0] - before[0])
             result.blocked_seconds = max(0.0, min(idle, result.fetch_seconds))
 
     def _finisher(self, count: int) -> Callable[[Any], Any] | None:
-        """What to do to each sample as it is made, if anything. The first sample decides."""
+        """Return what is to be done to each sample as it is made, if anything. The first sample decides."""
         copies = self.makes_new_tensors and not self._placing and self._reuse.begin_batch()
         if self._awaits is False and self._placing is False and not copies and not self.apart.waiting:
             return None
@@ -357,7 +356,7 @@ class Fetcher(abc.ABC):
     def sift(
         self, result: BatchResult, samples: list[Any], indices: Sequence[Key], omit: tuple[int, ...] = ()
     ) -> Samples:
-        """The good samples. A bad one is noted as skipped, or raised."""
+        """Return the good samples. A bad one is noted as skipped, or its error is raised."""
         good = Samples([], [])
         for place, (sample, index) in enumerate(zip(samples, indices)):
             if isinstance(sample, Raised):
@@ -431,7 +430,7 @@ class Fetcher(abc.ABC):
         raise error
 
     def _odd_ones(self, samples: list[Any], indices: list[Key]) -> dict[int, str]:
-        """Those with another form than the rest, which collate without them and not with them."""
+        """Return the places of the samples that have another form than the rest, and so break the collation."""
         found = [*map(form_of, samples)]
         if all(form == found[0] for form in found):
             return {}

@@ -63,7 +63,7 @@ def _generators_in(namespace: Any) -> list[tuple[str, Any]]:
 
 
 def find_in_libraries(reached: Reached) -> list[tuple[str, Any]]:
-    """The training process calls this before it forks. A worker that looked would copy the pages of whole libraries."""
+    """Return the generators that libraries hold. Call it before a fork, or each worker copies their pages."""
     if reached not in _found_in_libraries:
         _found_in_libraries[reached] = list(_of_libraries(reached))
     return _found_in_libraries[reached]
@@ -77,7 +77,7 @@ class Held(NamedTuple):
     of_libraries: set[str]  # those, and the ones that a library's class or module holds
 
     def to_seed(self, *, is_stream: bool) -> dict[str, Any]:
-        """A stream's own generators may decide what the workers share out, so they are never touched."""
+        """Return the generators to seed. A stream's own are left alone, as they may decide the workers' shares."""
         return {path: each for path, each in self.every.items() if not is_stream or path in self.augmenting}
 
 

@@ -45,7 +45,7 @@ def _note_sample(stamps: Any, place: int) -> None:
 
 
 def _memory(gpu: int | None, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor | None:
-    """A worker writes straight into a slab, and the training process into pinned memory or torch's own."""
+    """Return memory for a planned batch: a slab in a worker, and else pinned memory or torch's own."""
     size, allocate = math.prod(shape) * dtype.itemsize, processes.batch_allocator()
     if allocate is None and gpu is not None:
         with cuda.runtime.using(gpu):
@@ -128,7 +128,7 @@ def needs_no_workers(spec: DatasetSpec, indices: Any, *, is_for_gpu: bool) -> bo
 
 
 def _batch_reader(dataset: Any) -> Callable[[Key], Any] | None:
-    """The dataset's `__getitems__`, unless it is only a Subset's loop over single samples."""
+    """Return the dataset's `__getitems__`, unless it is only a Subset's loop over single samples."""
     if getattr(type(dataset), "__getitems__", None) is Subset.__getitems__ and not _batch_reader(dataset.dataset):
         return None
     if hasattr(type(dataset), "__surefeed_batch_reader__"):
@@ -177,7 +177,7 @@ class MapFetcher(Fetcher):
         self.config, self._cheap = config, stream.CheapStates()
 
     def load(self, index: Key) -> Any:
-        """One sample, awaited and retried."""
+        """Load one sample, with its retries, and await it if it is awaitable."""
         return self._call(self.spec.dataset.__getitem__, index)
 
     def _call(self, read: Callable[[Key], Any], key: Key) -> Any:
@@ -186,7 +186,7 @@ class MapFetcher(Fetcher):
         return self.retrier.call(lambda key: self.awaited(read(key)), key)
 
     def _refill(self, result: BatchResult, found: Samples, gaps: list[int]) -> Samples:
-        """Each gap gets another of the batch's indices, loaded anew, so that it has random draws of its own."""
+        """Fill each gap with another of the batch's indices. That is loaded anew, to get its own random draws."""
         good = list(zip(found.values, found.indices))
         for place, (sample, index) in zip(gaps, itertools.cycle(good)):
             again = self._try(index)
@@ -274,7 +274,7 @@ class MapFetcher(Fetcher):
         return True
 
     def _read_each(self, indices: list[Key], omit: tuple[int, ...]) -> tuple[list[Any], bool]:
-        """The samples, and whether a `Raised` is among them."""
+        """Return the samples, and whether a `Raised` is among them."""
         dataset = _Retried(self.load) if self.retrier else self.spec.dataset
         stamps = self.status.stamps if len(indices) < len(self.status.stamps) else [0.0] * len(indices)
         finish = self._finisher(len(indices))
@@ -295,7 +295,7 @@ class MapFetcher(Fetcher):
         return samples, failed
 
     def read_whole(self, request: BatchRequest, result: BatchResult) -> tuple[Any, Key]:
-        """Samples from `__getitems__`. If that fails, single calls find the samples at fault."""
+        """Return the samples of `__getitems__`. If that fails, single calls find the samples at fault."""
         assert self.read_batch
         read, indices, failure = self.read_batch, request.key, None
         if not request.alone and not request.omit:

@@ -63,12 +63,12 @@ class DatasetSpec:
     snapshot: "Snapshot | None" = None  # for persistent workers; a forked one inherits it
 
     def roots(self) -> dict[str, object]:
-        """By the names that paths in messages begin with."""
+        """Return the user's objects, by the names that paths in messages begin with."""
         return {"dataset": self.dataset, "collate_fn": self.collate_fn, "worker_init_fn": self.worker_init_fn}
 
     @functools.cached_property
     def reached(self) -> "Reached":
-        """What the roots reach. A forked worker inherits it, and a fresh one looks for itself."""
+        """All that the roots reach. A forked worker inherits this, and a fresh one looks for itself."""
         from surefeed._objects.reach import Reached  # Ray's actors import this module, and must not import torch
 
         return Reached(self.roots())
@@ -240,7 +240,7 @@ class Located(NamedTuple):
 
     @property
     def identity(self) -> str:
-        """Equal for all keys that lead to one sample."""
+        """A text that is equal for all keys that lead to one sample."""
         return f"{self.inner} of {self.part}" if self.part else self.inner
 
     def __str__(self) -> str:

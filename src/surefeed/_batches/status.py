@@ -76,7 +76,7 @@ class Activity(NamedTuple):
         return self.read_at - self.tried
 
     def held(self) -> list[tuple[int, int]]:
-        """(request, place) of all that it has in hand."""
+        """Return (request, place) of all that it has in hand."""
         whole = [(self.task, WHOLE_BATCH)] if self.stage in (Stage.COLLATING, Stage.SENDING) else []
         return [(each.task, each.place) for each in self.samples] + whole
 
@@ -103,7 +103,7 @@ class WorkerStatus:
 
     @contextlib.contextmanager
     def taking(self, task: int, *, on_thread: bool) -> Iterator[None]:
-        """From a stream. A thread keeps notes of its own, as the main thread goes through its stages meanwhile."""
+        """Record that samples are being taken from a stream. A thread has cells of its own for that."""
         if on_thread:
             self.cells[THREAD_TASK], self.cells[THREAD_SINCE] = task, time.perf_counter()
         else:
@@ -116,7 +116,7 @@ class WorkerStatus:
             self.enter(Stage.IDLE)
 
     def _latest(self, task: int, since: float, now: float) -> SampleInProgress:
-        """Of a batch whose samples are loaded one by one."""
+        """Return the sample in progress, of a batch whose samples are loaded one by one."""
         begun = len(list(itertools.takewhile(since.__le__, self.stamps)))
         return SampleInProgress(task, begun - 1, now - (self.stamps[begun - 1] if begun else since))
 
@@ -183,7 +183,7 @@ def status_of(fd: int) -> WorkerStatus:
 
 
 def write_stacks_to(fd: int) -> None:
-    """faulthandler needs no GIL, so this works for a process that is stuck in C."""
+    """Have crashes and requests write this process's stack to a file. It works even while C code is stuck."""
     faulthandler.enable(fd, all_threads=True)
     faulthandler.unregister(STACK_SIGNAL)
     faulthandler.register(STACK_SIGNAL, fd, all_threads=True)
@@ -204,7 +204,7 @@ def read_text(fd: int, start: int = 0) -> str:
 
 
 def request_stack(pid: int, fd: int) -> str:
-    """The Python stack of a living process. Empty if it gives none in time, as a stopped one won't."""
+    """Return the Python stack of a living process, or "" if it gives none in time, as a stopped one won't."""
     start = size = os.fstat(fd).st_size
     with contextlib.suppress(OSError):
         os.kill(pid, STACK_SIGNAL)
@@ -217,7 +217,7 @@ def request_stack(pid: int, fd: int) -> str:
 
 
 def read_stack(fd: int, start: int = 0) -> str:
-    """What was dumped, after offset `start` if that is given, less the frames that say nothing to a user."""
+    """Return the stack that was written after offset `start`, less the frames that say nothing to a user."""
     text = read_text(fd, start)
     text = text.rpartition("Fatal Python error")[2].partition("\nExtension modules")[0]
     stacks: list[list[str]] = []

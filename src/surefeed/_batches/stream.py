@@ -35,7 +35,7 @@ TIME_SHARE = 0.015  # which costly states may take
 
 
 def is_stateful(thing: Any) -> bool:
-    """A model's `state_dict` is its weights, not a position."""
+    """Say whether an object can save its position. A model's `state_dict` is its weights, and does not count."""
     return (
         callable(getattr(type(thing), "state_dict", None))
         and callable(getattr(type(thing), "load_state_dict", None))
@@ -52,7 +52,7 @@ class TooLarge(BaseException):
 
 
 def take_state(outer: Any, iterator: Any, limit: int | None = None) -> State:
-    """The pickled states of a dataset or sampler and of its iterator. None if they give none. Raises TooLarge."""
+    """Return the pickled states of a dataset or sampler and of its iterator, if any. Raises TooLarge."""
     try:
         states = [_state_of(outer), None if iterator is outer else _state_of(iterator)]
         if all(state is None for state in states):
@@ -98,7 +98,7 @@ class CheapStates:
         return state
 
     def take_now_and_then(self, outer: Any) -> State:
-        """As `take`, but a costly state is still taken at intervals, and the first time."""
+        """Do as `take` does, but still take a costly state at intervals, and the first time."""
         state = self.take(outer, None)
         if state is None and not self.is_cheap and (began := perf_counter()) >= self._next_due:
             state = take_state(outer, None)
@@ -263,7 +263,7 @@ class Stream:
         *,
         is_new_batch: bool = True,
     ) -> list[Any]:
-        """Up to `count` items, with a `Raised` for each that failed. `finish` gets each good one.
+        """Return up to `count` items, with a `Raised` for each that failed. `finish` gets each good one.
 
         The first `spare` failures do not count.
         """
@@ -316,7 +316,7 @@ class Stream:
             set_generator_state(generator, state)
 
     def _renew_anchor(self) -> None:
-        """It comes before a batch, so that a replay from it always has samples to be checked by."""
+        """Take a new anchor if one is due. That is done before a batch, so that a replay has samples to check."""
         began, cost = time.perf_counter(), max(self._cheap.seconds, _SHORTEST_ANCHOR_SECONDS)
         if self.ended or not (self._needs_anchor or (began - self._anchored_at) * TIME_SHARE > cost):
             return
@@ -343,7 +343,7 @@ class Stream:
         return count > 0
 
     def died_of(self, error: BaseException) -> bool:
-        """Whether the error has ended a generator that the samples come from, so that skipping would lose its rest."""
+        """Say whether the error has ended the generator of the samples, so that skipping would lose its rest."""
         if inspect.isgenerator(self._iterator) or inspect.isasyncgen(self._iterator):
             return True
         for frame, _ in traceback.walk_tb(error.__traceback__):
@@ -372,6 +372,6 @@ class Stream:
         return Cursor(self.batches, self.samples, self.ended, state, self.check.sums, False, anchor, self._is_ours, ask)
 
     def close(self) -> None:
-        """A generator that is closed early may change the dataset on its way out."""
+        """Refuse later requests for the state, as a generator that is closed early may change the dataset."""
         if not self.ended and inspect.isgenerator(self._iterator):
             self._live.samples = None

@@ -111,7 +111,7 @@ class StreamFetcher(Fetcher):
                 self.observer.after_seeding(position)
 
     def _use_up_state(self, loaded: Cursor) -> None:
-        """A generator reads a loaded state at its first step. If that never came, the next epoch would begin there."""
+        """Make a generator read its loaded state now. Otherwise the next epoch would begin at that state."""
         stream = vars(self).get("stream")
         if stream and stream.is_untouched and not loaded.ended:
             stream.take(1, self.status.stamps, _discard)
@@ -149,7 +149,7 @@ class StreamFetcher(Fetcher):
         return failures.locate(None, failures.Named(self._short_name(index)), error)
 
     def _refill(self, result: BatchResult, found: Samples, gaps: list[int]) -> Samples:
-        """With the stream's next samples. Where later batches have taken those, with the batch's own again."""
+        """Fill gaps with the stream's next samples, or with the batch's own if later batches have taken those."""
         size = self.spec.batch_size or 1
         while (
             len(found.values) < size
@@ -235,7 +235,7 @@ class StreamFetcher(Fetcher):
     def take(
         self, request: BatchRequest, result: BatchResult, finish: Callable[[Any], Any] | None = None
     ) -> tuple[list[Any], range]:
-        """The stream's next items, and their numbers in it."""
+        """Return the stream's next items, and their numbers in it."""
         items, numbers = self._take(request.key, result, finish)
         short = self.spec.drop_last and self.stream.ended and len(items) < request.key and not self._sends_tail(result)
         result.end = not items or (short and not any(isinstance(item, Raised) for item in items))
@@ -250,7 +250,7 @@ class StreamFetcher(Fetcher):
         return items, numbers
 
     def _drop_stream(self) -> None:
-        """Its generator's `finally` runs now, and not at some later time."""
+        """Close the stream, so that its generator's `finally` runs now and not at some later time."""
         if stream := vars(self).pop("stream", None):
             stream.close()
 

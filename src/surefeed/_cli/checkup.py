@@ -67,7 +67,7 @@ class Built:
 
 
 def _callers() -> list[FrameType]:
-    """From the one that called a loader's constructor outwards."""
+    """Return the frames from the one that called a loader's constructor outwards."""
     frames, frame = [], inspect.currentframe()
     while frame := frame and frame.f_back:
         frames.append(frame)
@@ -100,7 +100,7 @@ class Loaders:
         return self.built[-1]
 
     def choose(self, iterated: Any | None) -> Built | None:
-        """None to let the script go on. With nothing `iterated`, the script has ended."""
+        """Return the loader to examine, or None to let the script go on. With no `iterated`, the script has ended."""
         current = None if iterated is None else self.note(iterated)
         if self._wanted:
             return self.built[self._wanted - 1] if self._wanted <= len(self.built) else None
@@ -125,7 +125,7 @@ _SAMPLE_ADVICE = (
 
 
 def config_of(loader: Any) -> LoaderConfig:
-    """As for a run by itself: no other rank takes part."""
+    """Return the loader's arguments as for a run by itself, in which no other rank takes part."""
     config = _loader.read(loader) if isinstance(loader, _loader.DataLoader) else install.installation.read(loader)
     return config.with_options(uneven_ranks=None).with_settings(rank=0, world_size=1, auto=None)
 
@@ -189,7 +189,7 @@ class Checkup:
                 self._report.fault(f"{_describe(error)}\n{_SAMPLE_ADVICE}" if is_of_sample else _describe(error))
 
     def _examine(self, trace: str | None, said: list[warnings.WarningMessage]) -> None:
-        """surefeed's workers go first, so that a crash or a hang takes one of them, and the dataset is still unused."""
+        """Read the loader in each way. surefeed's workers go first, so that a crash or a hang takes only them."""
         config, report, began = self._config, self._report, time.perf_counter()
         show_step("reading with surefeed's workers")
         heard: list[int] = []  # later epochs' warnings may be due to the doctor, which calls no `set_epoch`
@@ -265,7 +265,7 @@ class Checkup:
         self._report.add("time", "\n".join(f"{share:.0%} {label}" for label, share in shares))
 
     def _advise(self, ours: Reading, theirs: Reading, alone: Reading, state: LoaderState, is_torch_wrong: bool) -> None:
-        """Each setting that is advised has been measured on surefeed's loader, and comes with the switch to that."""
+        """Try other settings on surefeed's loader, and advise the one that has measured to be faster."""
         given, config, counters = self._given, self._config, state.counters.totals()
         now = alone if not given.num_workers else ours if given.is_own else theirs
         settings = {(given.num_workers, config.options.concurrency)}
@@ -286,8 +286,10 @@ class Checkup:
         for setting in sorted(settings & rates.keys()):
             best = setting if rates[setting] > _WORTH_A_CHANGE * rates[best] else best
         changes = [] if given.is_own else ["surefeed's loader (`surefeed run` needs no edit)"]
-        changes += [f"num_workers={best[0]}"] * (best[0] != usual[0])
-        changes += [f"concurrency={best[1]}, if the dataset is thread-safe"] * (best[1] != usual[1])
+        if best[0] != usual[0]:
+            changes.append(f"num_workers={best[0]}")
+        if best[1] != usual[1]:
+            changes.append(f"concurrency={best[1]}, if the dataset is thread-safe")
         gain = rates[best] / now.samples_per_second if now.samples_per_second else None
         if changes and (
             gain is None or gain > _WORTH_A_CHANGE or (is_torch_wrong and given.num_workers and not given.is_own)
@@ -326,7 +328,7 @@ def _has_nan(part: Any) -> bool:
 
 
 def _inspect(samples: Any) -> tuple[FormKey, str | None]:
-    """In place of `collate_fn`: the form of a batch's one sample, and the first of its parts with a NaN."""
+    """Stand in for `collate_fn`: return the form of a batch's one sample, and its first part with a NaN."""
     parts = [(name_of(path), part) for path, part in parts_of(samples[0])]
     dtypes = [(f"{path} ", f"dtype {part.dtype}") for path, part in parts if hasattr(part, "dtype")]
     return (*form_of(samples[0]).items(), *dtypes), next((path for path, part in parts if _has_nan(part)), None)
@@ -337,7 +339,7 @@ def _inspect_unbatched(sample: Any) -> tuple[FormKey, str | None]:
 
 
 def _keys(config: LoaderConfig) -> tuple[Any, Any]:
-    """The dataset and all its keys. A Subset stands for the whole, as a bad file is bad in any split."""
+    """Return the dataset and all its keys. A Subset stands for the whole, as a bad file is bad in any split."""
     dataset, sampler = config.spec.dataset, config.index_sampler
 
     def drawn() -> Iterator[Any]:
@@ -351,7 +353,7 @@ def _keys(config: LoaderConfig) -> tuple[Any, Any]:
 
 
 def _one_by_one(given: LoaderConfig) -> tuple[LoaderConfig, Any]:
-    """Settings under which a bad sample is skipped whatever it does, and the keys, unless it is a stream."""
+    """Return settings under which any bad sample is skipped, and the keys, unless the dataset is a stream."""
     dataset, keys, batched = given.spec.dataset, None, given.spec.batched
     workers = max(given.num_workers, 1)  # a stream may count on its number of workers
     if order_type(given).is_shared:
@@ -417,7 +419,7 @@ class _Scan:
 
 
 def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that begins as a formula does."""
+    """Put a quote before a cell that begins as a formula does, because a spreadsheet would run it."""
     is_formula = cell.lstrip().startswith(_FORMULA_STARTS) or cell.startswith(("\t", "\r"))
     return f"'{cell}" if is_formula else cell
 

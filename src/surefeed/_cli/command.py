@@ -37,7 +37,7 @@ def _workers(text: str) -> int | str:
 
 
 def _number(text: str) -> int:
-    """Also as in 4e9."""
+    """Parse a number, which may be written as 4e9."""
     try:
         value = decimal.Decimal(text)
         if value == int(value):
@@ -119,6 +119,6 @@ def main() -> NoReturn:
 
 
 def _interpreter_flags() -> list[str]:
-    """Those of `python -u -m surefeed`, as torchrun starts it."""
+    """Return the flags that Python was started with, as in torchrun's `python -u -m surefeed`."""
     before = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
     return before[:-1] if before[-1:] == ["-m"] else []

@@ -38,7 +38,7 @@ class _Visit:
             os.dup2(2, 1)
 
     def _is_scripts(self) -> bool:
-        """Not so a loader of the dataset's own."""
+        """Say whether a loader is the script's own, and not one that the dataset has built."""
         from surefeed._cli.checkup import Loaders
 
         self.loaders = self.loaders or Loaders(self._request.loader)
@@ -49,7 +49,7 @@ class _Visit:
             self.loaders.note(loader)
 
     def on_iterating(self, loader: Any) -> None:
-        """The script ends here, so that it takes no training step."""
+        """Examine the loader if it is the chosen one. The script then ends, so that it takes no training step."""
         chosen = self._is_scripts() and self.loaders and self.loaders.choose(loader)
         if not chosen or not self._busy.acquire(blocking=False):
             return
@@ -99,7 +99,7 @@ class _Visit:
 
 
 def examine_script(words: list[str], is_module: bool, request: Request) -> int:
-    """The exit status: 0 for a sound loader, 1 for a fault, 2 if the script has no such loader."""
+    """Return the exit status: 0 for a sound loader, 1 for a fault, 2 if the script has no such loader."""
     if not system.abilities().passes_descriptors:
         print("surefeed doctor needs surefeed's own workers, which Windows can't run.", file=sys.stderr)
         return 2

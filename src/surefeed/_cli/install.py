@@ -66,7 +66,7 @@ class LoaderSeeds:
         return kind << _NUMBER_BITS | number % (1 << _NUMBER_BITS)
 
     def go_on_after(self, saved: int) -> None:
-        """A loader has taken a saved seed. The next of its kind gets the number that it had in the saved run."""
+        """Number later loaders of this kind as the saved run did, now that a loader has taken a saved seed."""
         self._numbers().next[saved >> _NUMBER_BITS] = saved % (1 << _NUMBER_BITS) + 1
 
 
@@ -91,21 +91,27 @@ class Summary:
         alike[id(counters)] = counters, start, setup
 
     def print(self) -> None:
-        for name, alike in list(self._loaders.items())[: _MOST_LOADERS * self._is_first_rank]:
+        if not self._is_first_rank:
+            return
+        for name, alike in list(self._loaders.items())[:_MOST_LOADERS]:
             counters, start, setup = max(alike.values(), key=lambda each: each[0].samples)
-            totals, (method, reason) = counters.totals(), start.method
-            if totals.batches < _FEWEST_BATCHES:
-                continue
-            parts = [f"{totals.samples:,} samples", _STARTS.get(method, "torch's workers")]
-            parts += [f"because {reason}"] * (method == "fresh" or (method == "none" and setup.workers > 0))
-            parts += ["one reader, so that no sample comes twice"] * counters.has_one_reader
-            parts += ["planned"] * counters.plan.startswith("a plan")
-            parts += [f"{counters.restarts} dead workers replaced"] * bool(counters.restarts)
-            parts += [f"{counters.skipped_samples} samples skipped"] * bool(counters.skipped_samples)
-            verdict = judge(counters.latest(), setup._replace(workers=counters.num_workers)).text
-            print(
-                f"surefeed: {name}: {', '.join(parts)}; waited {totals.wait_fraction:.0%}. {verdict}", file=sys.stderr
-            )
+            if counters.batches >= _FEWEST_BATCHES:
+                print(f"surefeed: {name}: {_summary_line(counters, start, setup)}", file=sys.stderr)
+
+
+def _summary_line(counters: Counters, start: StartState, setup: Setup) -> str:
+    totals, (method, reason) = counters.totals(), start.method
+    parts = [f"{totals.samples:,} samples", _STARTS.get(method, "torch's workers")]
+    remarks = {
+        f"because {reason}": method == "fresh" or (method == "none" and setup.workers > 0),
+        "one reader, so that no sample comes twice": counters.has_one_reader,
+        "planned": counters.plan.startswith("a plan"),
+        f"{counters.restarts} dead workers replaced": counters.restarts > 0,
+        f"{counters.skipped_samples} samples skipped": counters.skipped_samples > 0,
+    }
+    parts += [remark for remark, applies in remarks.items() if applies]
+    verdict = judge(counters.latest(), setup._replace(workers=counters.num_workers)).text
+    return f"{', '.join(parts)}; waited {totals.wait_fraction:.0%}. {verdict}"
 
 
 # The patches of torch's loader.
@@ -130,7 +136,7 @@ class Installation:
         self._seeds.clear()
 
     def read(self, loader: Any, *, is_used: bool = True) -> LoaderConfig:
-        """Our options never come from the loader: another class's `device` or `seed` means something else."""
+        """Return a loader's arguments. Our options never come from it, as its `device` or `seed` is not ours."""
         options = self.options
         if self._loader_seeds and is_used:
             self._state_of(loader)
@@ -145,7 +151,7 @@ class Installation:
         return config
 
     def arguments(self, dataset: Any, batch_size: Any) -> dict[str, Any]:
-        """For a `surefeed.DataLoader` that stands in for one of torch's."""
+        """Return the arguments for a `surefeed.DataLoader` that stands in for one of torch's."""
         overrides = self.num_workers and not isinstance(dataset, IterableDataset)
         assert self._loader_seeds
         seed = DrawnSeed(self._loader_seeds.new(dataset, batch_size))
@@ -209,7 +215,7 @@ class Installation:
 
         @functools.wraps(stock_check)
         def check(loader: Any) -> None:
-            """The last step of torch's constructor."""
+            """Prepare a new loader. torch's constructor calls this as its last step."""
             stock_check(loader)
             self._reach_libraries()
             if not isinstance(loader, DataLoader) and id(loader) not in self._states:
@@ -239,7 +245,7 @@ class Installation:
             )
 
     def _report(self, pid: int) -> None:
-        """Scripts often silence warnings."""
+        """Print the summary and the loaders that were never served, as scripts often silence warnings."""
         if self._summary and pid == os.getpid() and os.environ.get("RANK", "0") == "0":
             self._summary.print()
         if self._never_served and pid == os.getpid():

@@ -103,7 +103,7 @@ def compare_into(reading: Reading, start: Epochs, after_epoch: Callable[[], Any]
 
 
 def time_into(reading: Reading, start: Epochs, batch_size: int, workers: int) -> Reading:
-    """A short epoch is read again and again, so the cost of its start counts as it would in training."""
+    """Measure the speed. A short epoch is read again and again, so that its start counts as in training."""
     began, count = 0.0, 0
     while not reading.samples_per_second:
         for _ in start():
@@ -160,14 +160,14 @@ def _epochs_by_torch(config: LoaderConfig) -> Epochs:
         if kept:
             kept[0]._reset(loader)
         iterator = kept[0] if kept else torch_internals.stock_iterator(loader)
-        kept[:] = [iterator] * config.persistent
+        kept[:] = [iterator] if config.persistent else []
         return iterator  # type: ignore[no-any-return]
 
     return start
 
 
 def by_torch_in_child(config: LoaderConfig, restore_seeds: Callable[[], None], seconds: float) -> Reading:
-    """torch's workers may crash or hang, so they get a process group of their own, which is then killed."""
+    """Read with torch's workers. They may crash or hang, so they get a process group, which is then killed."""
     with tempfile.TemporaryFile() as file:
         if not (pid := os.fork()):
             try:
@@ -284,7 +284,7 @@ def time_shares(batches: Iterator[Any], dataset: Any) -> list[tuple[str, float]]
     total = sum(seconds.values()) or 1
     found = [(label, spent / total) for label, spent in seconds.most_common(_MOST_LABELS) if spent >= total / 100]
     rest = 1 - sum(share for _, share in found)
-    return found + [(f"{len(seconds) - len(found)} smaller parts", rest)] * (rest >= 0.01)
+    return found if rest < 0.01 else [*found, (f"{len(seconds) - len(found)} smaller parts", rest)]
 
 
 # The script's other ranks, while the doctor examines the first one.
@@ -341,7 +341,7 @@ class Ranks:
     # What the doctors tell each other.
 
     def publish(self, config: LoaderConfig) -> None:
-        """The last rank is no tensor-parallel peer of the first, unless all are."""
+        """Tell the first rank which samples the last has. They are no tensor-parallel peers, unless all are."""
         if self.have_doctors and self._rank == self.world - 1:
             torch_internals.default_store().set(_MARKS, pickle.dumps(_marks_of(config)))
 

@@ -10,7 +10,7 @@ _MOST_LINES = 16  # of one finding
 
 
 def _as_text(line: str) -> str:
-    """A file's name may hold a terminal's control codes."""
+    """Escape a terminal's control codes, which a file's name may hold."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
 
 

@@ -42,7 +42,7 @@ def require(library: str, what: str, package: str | None = None) -> Any:
 
 
 def normalize(source: Any) -> str:
-    """A URL with its scheme in lower case, or an absolute path."""
+    """Return a URL with its scheme in lower case, or an absolute path."""
     address = str(source) if hasattr(source, "protocol") else os.fsdecode(source)
     scheme, separator, rest = address.partition("://")
     if separator and scheme.lower() != "file":
@@ -57,7 +57,7 @@ def is_url(address: str) -> bool:
 
 
 def without_query(address: str) -> str:
-    """A query may be a signature, which is not to be shown. Anywhere but in HTTP, "?" is a part of the name."""
+    """Cut off a URL's query, which may be a secret signature. Anywhere but in HTTP, "?" is part of the name."""
     return address.partition("?")[0] if address.startswith(("http://", "https://")) else address
 
 
@@ -67,7 +67,7 @@ def shown(address: str) -> str:
 
 
 def joined_to(folder: str, key: str) -> str:
-    """With no key, it is the folder itself."""
+    """Return the path of a key in a folder, or the folder itself if there is no key."""
     return f"{folder}/{key}" if key else folder
 
 
@@ -125,7 +125,7 @@ class RemoteFiles:
         return joined_to(str(self._path), key) + self._query
 
     def _fail(self, key: str, error: Exception) -> NoReturn:
-        """FileNotFoundError is kept for the storage's own "not found"."""
+        """Raise the error without its secrets. FileNotFoundError is kept for the storage's own "not found"."""
         if self._is_http and isinstance(error, FileNotFoundError) and isinstance(error.__cause__, Exception):
             error = error.__cause__  # when fsspec asks a server for a size, it calls every failure "not found"
         status = getattr(error, "status", None)
@@ -150,7 +150,7 @@ class RemoteFiles:
             self._fail(key, error)
 
     def read_on_this_thread(self, start: int, end: int) -> bytes:
-        """As `read`, but it never waits for fsspec's thread. Only one thread at a time may call it.
+        """Read a range without waiting for fsspec's thread. Only one thread at a time may call this.
 
         h5py holds its lock while it reads. If fsspec's thread collected an object of h5py's, it would wait for that
         lock, and the two would wait for each other. So these requests have an event loop that runs only in here.
@@ -193,7 +193,7 @@ class RemoteFiles:
     def _listing(self, folder: str, name: str) -> list[str]:
         """Return the names in a folder. Over HTTP, that of a folder ends with a slash."""
         try:  # a page's links are relative to it
-            found = self._system().ls(folder + "/" * self._is_http + self._query, detail=False)
+            found = self._system().ls((f"{folder}/" if self._is_http else folder) + self._query, detail=False)
         except Exception as error:  # passed on
             self._fail(name, error)
         paths = (without_query(path.replace(self._query, "")) for path in found)  # a link is put behind the query
@@ -203,7 +203,7 @@ class RemoteFiles:
         return [name.rstrip("/") for name in self._listing(joined_to(str(self._path), key), key)]
 
     def matches(self) -> list[str]:
-        """The URLs that this one stands for, as a glob pattern."""
+        """Return the URLs that this one stands for, as a glob pattern."""
         parts = self._url.split("/")
         fixed = next(place for place, part in enumerate(parts) if glob.has_magic(part))
         top = "/".join(parts[:fixed])
@@ -213,7 +213,7 @@ class RemoteFiles:
         return [f"{top}/{path.removeprefix(inner)}" for path in retrying(lambda: self._system().glob(self._path))]
 
     def _below(self, folder: str, parts: list[str]) -> set[str]:
-        """fsspec's own search takes a page that fails for an empty folder, and sends no signature."""
+        """Return the matches below a folder. fsspec's search takes a failed page for empty, and sends no signature."""
         if not parts:
             return {folder}
         names = retrying(lambda: self._listing(folder, ""))
@@ -231,7 +231,7 @@ def _loop_of_process(_pid: int) -> asyncio.AbstractEventLoop:
 
 
 def _run(loop: asyncio.AbstractEventLoop, request: Any) -> Any:
-    """A thread that has a running event loop, as in a notebook, can't run another."""
+    """Run a request to its end. A thread that already runs an event loop, as in a notebook, needs a helper."""
     if asyncio._get_running_loop() is None:
         return loop.run_until_complete(request)
     with ThreadPoolExecutor(1, "surefeed-request") as thread:
@@ -256,7 +256,7 @@ class _RangeFile(io.RawIOBase):
         return self._at
 
     def _range(self, start: int, end: int) -> bytes:
-        """A server may send less than was asked for."""
+        """Read a whole range, although a server may send less than was asked for."""
         data, end = b"", min(end, self._size)
         while start + len(data) < end:
             more = retrying(functools.partial(self._files.read_on_this_thread, start + len(data), end))
@@ -284,7 +284,7 @@ class _RangeFile(io.RawIOBase):
 
 
 def _cut(data: bytes, start: int | None, end: int | None) -> bytes:
-    """A server may ignore the range, and send the whole file."""
+    """Return the range that was asked for, as a server may ignore the range and send the whole file."""
     if start is None or (start >= 0 and end is None):
         return data
     asked = -start if start < 0 or end is None else end - start

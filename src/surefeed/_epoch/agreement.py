@@ -29,7 +29,7 @@ _MOST_MESHED = 16
 
 class Votes(Protocol):
     def cast(self, vote: int) -> None:
-        """Without waiting for the others."""
+        """Cast a vote without waiting for the other ranks."""
 
     def least(self, vote: int, wait_limit: WaitLimit) -> int:
         """Raises ConnectionError if a rank has gone."""
@@ -103,7 +103,7 @@ def _gather(value: Any, group: Any) -> list[Any]:
 
 
 def open_votes() -> Votes:
-    """Every rank calls it, at the same point of its program."""
+    """Connect the ranks for voting. Every rank must call this at the same point of its program."""
     group, rank, world = dist.new_group(backend="gloo"), dist.get_rank(), dist.get_world_size()
     if world > _MOST_MESHED or not system.abilities().linux_calls:
         return _ThroughGloo(group)

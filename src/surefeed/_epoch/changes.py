@@ -39,7 +39,7 @@ class DatasetChanges:
         self._seconds = max(self._seconds, _LOOK_SHARE * seconds)
 
     def note_same(self, spec: DatasetSpec) -> None:
-        """New workers are about to get the dataset as it is now."""
+        """Record the dataset as it is now, because new workers are about to get it."""
         self._snapshot = Snapshot(spec.roots(), self._seconds)
         spec.snapshot = self._snapshot
 
@@ -140,7 +140,7 @@ class EpochStarts:
         self._moved = ""
 
     def note(self, result: BatchResult) -> None:
-        """The result is worker 0's."""
+        """Compare the first batch of worker 0 with that of the epoch before."""
         if result.digests and result.cursor and result.cursor.batches == 1:
             if result.digests[0] == self._first and self._moved:
                 self._notices.warn_once(
@@ -155,7 +155,7 @@ class EpochStarts:
 
 
 def _may_be_sharded(dataset: Any, world_size: int) -> bool:
-    """Whether the program seems to have given each rank its own part."""
+    """Say whether the program seems to have given each rank its own part."""
     indices = dataset.indices if isinstance(dataset, Subset) else ()
     is_share = len(indices) and abs(len(indices) * world_size - len(dataset.dataset)) < world_size
     return bool(is_share) or any(re.search("rank|shard", str(name), re.I) for name in attributes_of(dataset))

@@ -103,7 +103,7 @@ class Dispatcher:
 
     @property
     def is_whole(self) -> bool:
-        """After an exception: whether it came from a wait, and so has left no step half done."""
+        """Whether the latest exception came from a wait, and so has left no step half done."""
         return self._workers.executor.is_waiting or self._is_checking_wait
 
     def _depth(self) -> int:
@@ -226,7 +226,7 @@ class Dispatcher:
         return batch
 
     def release(self, batch: PendingBatch, *, ends_stream: bool = False) -> None:
-        """The batch is handed out, or left out. Its place is given to another."""
+        """Give the place of a batch that is handed out, or left out, to another batch."""
         schedule = self._schedule
         if ends_stream:
             schedule.retire(batch.worker)
@@ -277,7 +277,7 @@ class Dispatcher:
             schedule.narrow()
 
     def note_copies(self) -> None:
-        """The workers do the same work, so in effect the stream has one reader."""
+        """Record that the workers do the same work, so that in effect the stream has one reader."""
         self._state.counters.note_workers(self.width, has_one_reader=True)
 
     def digest_every(self, batches: int) -> None:
@@ -292,7 +292,7 @@ class Dispatcher:
         self._fill()
 
     def tries_other_start(self, batch: PendingBatch) -> bool:
-        """The batch's worker could not replay its stream. Say whether a new worker tries that in another way."""
+        """Say whether a new worker tries in another way the replay that the batch's worker could not do."""
         if self._workers.is_successor(batch.worker):
             raise WorkerDiedError(
                 f"Worker {batch.worker} had to be replaced, and its stream gives other samples when it is read again "
@@ -307,13 +307,13 @@ class Dispatcher:
         return True
 
     def add_last(self, keys: list[JoinedTails]) -> None:
-        """Every worker's stream has ended. Have worker 0 make these batches too."""
+        """Have worker 0 make these batches too, now that every worker's stream has ended."""
         self._is_drawing = False
         self._schedule.serve_from(0)
         self._submit([self._schedule.add(self._position, key) for key in keys])
 
     def next_within(self, seconds: float) -> PendingBatch | None:
-        """As `next_batch`, but it also returns None when the time is up."""
+        """Do as `next_batch` does, but also return None when the time is up."""
         deadline = perf_counter() + seconds
         self._fill()
         while self._schedule.pending and not self._schedule.ready() and perf_counter() < deadline:
@@ -498,7 +498,7 @@ class Dispatcher:
         self._take_over()
 
     def _drop_shares(self) -> None:
-        """The training process is to read the whole stream, which it can only from its start."""
+        """Drop the workers' batches, as the training process can read the whole stream only from its start."""
         if self._delivered or self._has_begun:
             assert self._history.climb
             reason = faults.why_here(self._what_happened(self._history.climb.fault), self._workers.ladder.refusal)
@@ -521,7 +521,7 @@ class Dispatcher:
         self._submit_rest()
 
     def _start_anew(self) -> None:
-        """This iterator is used again after a later one took its persistent workers."""
+        """Start new workers for an iterator that is used again after a later one took its persistent workers."""
         if not self._workers.all_keep_places():
             raise RuntimeError(
                 "A later iter() has taken this iterator's persistent workers, and with them its place in the "
@@ -561,7 +561,7 @@ class Dispatcher:
         return self._workers.usage()
 
     def rest(self) -> bool:
-        """The epoch is over. Returns whether its workers can be kept for the next."""
+        """Tell the workers that the epoch is over. Returns whether they can be kept for the next one."""
         return self._workers.rest()
 
     def lend(self) -> KeptWorkers | None:
@@ -569,7 +569,7 @@ class Dispatcher:
         return self._workers.lend()
 
     def note_closing(self) -> None:
-        """The next wait ends with an error. It may be called from any thread."""
+        """Make the next wait end with an error. Any thread may call this."""
         self.is_closing = True
 
     def interrupt(self) -> None:

@@ -140,7 +140,7 @@ class Epoch:
             self._state.position.resume_from_start()
 
     def _needs_no_workers(self, gpu: int | None) -> bool:
-        """Planned rows are gathered sooner than a worker could send them, and straight into pinned memory."""
+        """Say whether the batches are planned rows, which are gathered sooner than a worker could send them."""
         config, options, spec = self.config, self.config.options, self.config.spec
         asks_for_processes = config.context or options.cluster or spec.worker_init_fn
         if not config.num_workers or not options.optimize or asks_for_processes:
@@ -153,7 +153,7 @@ class Epoch:
         return map_fetcher.needs_no_workers(spec, self._order.peek(), is_for_gpu=is_for_gpu)
 
     def _tails_to_join(self) -> Tails | None:
-        """On several ranks, another number of batches than under torch could leave a collective unanswered."""
+        """Decide whether short last batches are joined. With several ranks, that could make a collective hang."""
         config, spec, resume = self.config, self.config.spec, self._state.position.resume
         if spec.kind != "stream" or config.num_workers < 2 or (spec.batch_size or 1) < 2:
             return None
@@ -186,7 +186,7 @@ class Epoch:
         position.draws.note_draws()
 
     def note_read_ahead(self, holds_one_back: Callable[[], bool] | None) -> None:
-        """The caller takes a batch ahead of its loop. The function says whether it holds one at the moment."""
+        """Record that the caller takes a batch ahead. The function says whether it holds one at the moment."""
         self.progress.holds_one_back = holds_one_back
 
     # Handing out.
@@ -293,7 +293,7 @@ class Epoch:
         return True
 
     def _join(self, dispatcher: Dispatcher, asked: float) -> PendingBatch | None:
-        """Every worker's stream has ended. Return the first batch that is made of what they had left."""
+        """Return the first batch that is made of what the workers had left when all their streams ended."""
         progress = self.progress
         of_workers = sum(cursor.batches for cursor in progress.cursors if cursor and cursor.samples)
         handed_out = max(0, progress.batches - progress.reading.batches_before - of_workers)
@@ -381,12 +381,12 @@ class Epoch:
         raise StopIteration
 
     def _note_whole_pass(self) -> None:
-        """After a pass with gradients on, a `DistributedSampler` that nobody tells the epoch would repeat its order."""
+        """Record the end of a training pass, so that a `DistributedSampler` that repeats its order is noticed."""
         if self._is_training and self._state.position.progress is self.progress:
             samplers.end_pass(self.config.index_sampler)
 
     def note_if_all_handed_out(self) -> None:
-        """A loop that takes exactly `len(loader)` batches has run to its end too."""
+        """Count the pass as whole if the loop has taken exactly `len(loader)` batches."""
         sampler = self.config.index_sampler
         is_open = not self.progress.finished and samplers.is_stock(sampler)
         if is_open and self.progress.published.batches == length_of(sampler):
@@ -429,7 +429,7 @@ class Epoch:
         return usage.transport_bytes + usage.dataset_bytes if usage else 0
 
     def close(self) -> None:
-        """This is safe from any thread, and from a signal handler."""
+        """End the epoch and its workers. This is safe from any thread, and from a signal handler."""
         if self._pid != os.getpid():
             return
         self._workerless_seed = None
@@ -442,7 +442,7 @@ class Epoch:
             dispatcher.interrupt()
 
     def close_at_exit(self) -> None:
-        """A daemon thread may be within `next`. It then stops the workers, and ends."""
+        """End the epoch at the program's exit. A daemon thread that is within `next` stops the workers itself."""
         self._is_exiting = True
         if self._pid == os.getpid() and (dispatcher := self._dispatcher):
             dispatcher.note_closing()

@@ -102,13 +102,13 @@ def decide(fault: Fault, history: History, situation: Situation) -> Outcome:
 
 
 def _climb(fault: Fault, history: History, rung: Rung) -> Outcome:
-    """The deaths that have led here are no chance, and so count for nothing."""
+    """Move to another kind of worker. The deaths that have led here were no chance, and so do not count."""
     counted = tuple(death for death in history.deaths if not death.awaits)
     return Decision("climb", rung=rung), history._replace(climb=Climb(fault), deaths=counted, strikes=())
 
 
 def _needs_other_rung(fault: Fault, history: History, situation: Situation) -> Outcome:
-    """For a touch, a deadlock, a stall, or an error that a fork can cause."""
+    """Decide what follows from a touch, a deadlock, a stall, or an error that a fork can cause."""
     climb, is_stuck = history.climb, fault.kind in ("deadlocked", "stalled")
     if situation.loses_shared and fault.kind in ("touched", "deadlocked"):
         return Decision("raise", "shared"), history
@@ -128,7 +128,7 @@ def _needs_other_rung(fault: Fault, history: History, situation: Situation) -> O
 
 
 def _lone_suspect(fault: Fault) -> Sample | None:
-    """Among several samples in hand, none is known to be the cause. A worker's start counts as a sample."""
+    """Return the sample at fault if the worker had only one in hand. A worker's start counts as a sample."""
     if len(fault.samples) == 1:
         return fault.samples[0]
     is_starting = fault.report.activity.stage < Stage.IDLE and not fault.report.machine
@@ -161,14 +161,14 @@ def _died(fault: Fault, history: History, situation: Situation) -> Outcome:
 
 
 def _may_come_late(fault: Fault) -> bool:
-    """With several samples in flight, the one at fault may have returned before its signal is obeyed."""
+    """Say whether the sample at fault may have returned before its signal was obeyed, as with `concurrency`."""
     return bool(fault.samples) or fault.detail == str(-signal.SIGTERM)
 
 
 def _died_with_no_fresh_rung(
     fault: Fault, suspect: Sample, strikes: int, history: History, situation: Situation
 ) -> Outcome:
-    """A sample that crashes by itself must not be loaded in the training process. That takes proof that it is not."""
+    """Move to the training process only on proof that no sample crashes by itself, which would end the program."""
     if fault.detail == str(-signal.SIGTERM):  # a library has ended the worker on purpose, as OpenMP does after a fork
         return _climb(fault, history, Rung.HERE)
     if situation.has_delivered:
@@ -182,7 +182,7 @@ def _died_with_no_fresh_rung(
 
 
 def _convict(sample: Sample, history: History, situation: Situation, rung: Rung | None) -> Outcome:
-    """The deaths that the sample has caused do not count against `max_restarts`."""
+    """Skip a sample that kills workers, or raise. The deaths that it caused don't count against `max_restarts`."""
     if sample[1] == WHOLE_BATCH or not situation.has_indices or not situation.may_skip:
         return Decision("raise", "twice", samples=(sample,)), history
     deaths = tuple(death for death in history.deaths if not (death.awaits and sample in death.fault.samples))
@@ -247,7 +247,7 @@ def _refilled(history: History, delivered: int) -> History:
 
 
 def _overdue(fault: Fault, history: History, situation: Situation) -> Outcome:
-    """Each sample is tried again in a new worker, or else fails as if it had raised."""
+    """Try each overdue sample again in a new worker, or else let it fail as if it had raised."""
     if situation.loses_shared:
         return Decision("raise", "shared"), history
     can_find_sample = situation.has_indices

@@ -67,7 +67,7 @@ def _pass_over_spent_epoch(config: LoaderConfig, state: LoaderState, earlier: Ep
 
 
 def _started_over(config: LoaderConfig, state: LoaderState, resume: Resume) -> Epoch:
-    """A stream whose replay differs may well skip what was seen by itself."""
+    """Start the epoch from its beginning. A stream whose replay differs may skip what was seen by itself."""
     state.notices.warn_once("other order", OTHER_ORDER)
     state.position.resume_from_start(resume)
     return Epoch(config, state)
@@ -109,7 +109,7 @@ class LoaderIterator:
         return self._epoch.next()
 
     def _follow_framework(self) -> None:
-        """A framework may call `iter()` before it knows which epoch comes."""
+        """Move to the framework's epoch, as a framework may call `iter()` before it knows which epoch comes."""
         self._is_new = False
         for framework in integrations.loaded():
             old, number = self._epoch, framework.epoch_being_started()
@@ -127,7 +127,7 @@ class LoaderIterator:
         raise NotImplementedError("A loader's iterator cannot be pickled. Save loader.state_dict() instead.")
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        """torch calls this for each later epoch of persistent workers, and returns `loader._iterator`."""
+        """Start a later epoch of persistent workers. torch calls this, and then returns `loader._iterator`."""
         config = self._read(loader)
         config.check()
         if not self._state.position.keeps_workers:
@@ -140,11 +140,11 @@ class LoaderIterator:
             self._epoch, self._is_new = epoch, True
 
     def for_one_loop(self) -> "LoaderIterator":
-        """The loader keeps the iterator of persistent workers. When this one goes, the loop is known to have ended."""
+        """Return a handle whose end shows that the loop has ended. The loader keeps the iterator itself."""
         return _OneLoop(self._epoch, self._read, self._state, self)
 
     def _shutdown_workers(self) -> None:
-        """Programs call this on torch's iterator to stop persistent workers."""
+        """Stop the workers. Programs call this method on torch's iterator to stop persistent workers."""
         self._epoch.close()
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:

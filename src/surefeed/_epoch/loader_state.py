@@ -112,7 +112,7 @@ def _dataset_epoch(dataset: Any, told: int | None, within: Resume | None) -> tup
 
 
 def _seed_for_rest_of_stream(config: LoaderConfig, within: Resume) -> int | None:
-    """A stream that goes on from its own state is opened with the epoch's seed, but must not draw from it again."""
+    """Return a new seed for a stream that goes on from its own state, so that it repeats none of its draws."""
     is_as_saved = within.state["draws_by_rank"]
     if config.spec.kind != "stream" or config.options.seed is not None or not within.batches or is_as_saved:
         return None
@@ -122,7 +122,7 @@ def _seed_for_rest_of_stream(config: LoaderConfig, within: Resume) -> int | None
 def _draw_seeds(
     config: LoaderConfig, order: Order, epoch: int, within: Resume | None, kept_seed: int | None
 ) -> tuple[int | None, int]:
-    """A DataPipe's seed and the workers'. `within` is a state to go on from."""
+    """Return a DataPipe's seed and the workers'. `within` is a state to go on from."""
     dataset, seed = config.spec.dataset, config.options.seed
     if seed is not None:
         if not within:
@@ -169,7 +169,7 @@ class LoaderState:
         self._agreement: Agreement | None = None
 
     def __reduce__(self) -> Any:
-        """A copy has the position, and nothing that belongs to this process."""
+        """Give a copy the position, and nothing that belongs to this process."""
         return LoaderState, (self.position,)
 
     def worker_count(self) -> WorkerCount:
@@ -187,7 +187,7 @@ class LoaderState:
         return self.position.save(config)
 
     def load(self, config: LoaderConfig, state: Any) -> DrawnSeed | None:
-        """A seed that no one chose gives way to the saved one. That is returned, for whoever keeps the seed."""
+        """Load a state. If no one chose the loader's seed, return the saved one, which takes its place."""
         first = state[0] if isinstance(state, list) and state else state
         saved = first.get("seed") if isinstance(first, dict) else None
         seed = DrawnSeed(saved) if config.has_drawn_seed and isinstance(saved, int) else None

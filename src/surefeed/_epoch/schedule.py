@@ -140,13 +140,13 @@ class Schedule:
         self.follows_arrivals = self.is_free and not self._in_bulk
 
     def use_workers(self, count: int) -> None:
-        """Later batches go to the first `count` workers."""
+        """Send later batches only to the first `count` workers."""
         more = [0] * (count - len(self.busy))
         self._loads, self.busy, self._active = self._loads + more, self.busy + more, list(range(count))
         self.set_depth(self._depth, in_bulk=self._in_bulk)
 
     def move_to(self, workers: int, depth: int) -> None:
-        """Another number of workers takes over, and the batches that are not made yet go to them in turn."""
+        """Deal the pending batches out in turn to another number of workers."""
         self._loads, self.busy, self._active = [0] * workers, [0] * workers, list(range(workers))
         self._depth = self._queue = max(depth, 1)
         self.set_depth(self._depth)
@@ -157,7 +157,7 @@ class Schedule:
                 self.busy[batch.worker] += 1
 
     def serve_from(self, worker: int) -> None:
-        """Only this worker is given further batches."""
+        """Give further batches only to this worker."""
         for other in [other for other in self._active if other != worker]:
             self.retire(other)
         self._active = [worker]
@@ -178,7 +178,7 @@ class Schedule:
         return [batch for batch in self.pending.values() if batch.worker == worker and not batch.result]
 
     def recall(self, worker: int) -> list[PendingBatch]:
-        """The worker has ended. Return its unfinished batches, which are to be sent again."""
+        """Return the unfinished batches of a worker that has ended. They are to be sent again."""
         batches = self.unfinished(worker)
         for batch in batches:
             batch.is_sent = False
@@ -218,11 +218,11 @@ class Prefetch:
         self.is_quick = False  # then keys are sent many at a time
 
     def depth(self, config: LoaderConfig, delivered: int) -> int:
-        """It rises with the batches `delivered`, so that an epoch that is cut short has loaded little in vain."""
+        """Return how many batches a worker holds. That rises slowly, so that a short epoch loads little in vain."""
         return config.prefetch_factor + min(self._extra, delivered // (2 * config.num_workers))
 
     def note_wait(self, config: LoaderConfig, waited: float, awaited: BatchResult, later: BatchResult | None) -> None:
-        """The loop has waited for a batch. `later` is one whose worker had nothing more to do meanwhile."""
+        """Deepen the queue after a wait. `later` is a batch whose worker had nothing more to do meanwhile."""
         typical, is_seeded = later or awaited, config.options.seed is not None
         usual = max(typical.fetch_seconds + typical.collate_seconds, _SHORTEST_BATCH_SECONDS)
         self.is_quick = not typical.buffers and 2 * usual < _WAKING_SECONDS

@@ -106,12 +106,12 @@ class _Tally:
 
     @property
     def is_chance(self) -> bool:
-        """A worker repeats its own samples about as often as another's, as one does that samples with replacement."""
+        """Whether a worker repeats its own samples about as often as another's, as sampling with replacement does."""
         return bool(self._repeated) and 4 * (self._width - 1) * len(self._repeated) >= self.shared
 
     @property
     def is_useless(self) -> bool:
-        """The field repeats itself too much to tell samples apart, as a label does."""
+        """Whether the field repeats itself too much to tell samples apart, as a label does."""
         repeats_mostly = self.repeats >= _MANY_REPEATS and 2 * self.repeats > self.samples
         return (repeats_mostly or len(self._repeated) >= _MANY_REPEATS) and self.is_chance
 
@@ -256,7 +256,7 @@ class Overlap:
         return _GO_ON
 
     def _in_step(self, number: int, field: _Field, is_done: bool) -> Verdict:
-        """The workers have given this field in one order from their first sample on."""
+        """Judge a field that the workers have given in one order, from their first sample on."""
         if number:
             return self._one_field_in_step(number, field, is_done)
         if not field.varies:
@@ -397,7 +397,7 @@ class Readers:
         return overlap.verdict(is_final=True)
 
     def _save_effort(self, overlap: Overlap) -> None:
-        """Digests are made only for as long as they can still lead to a cure, and later now and then for a warning."""
+        """Ask for digests only while they can still lead to a cure, and later now and then for a warning."""
         if self._is_sparse or (min(overlap.samples) < _FIRST_SAMPLES and self._bytes < _MOST_BYTES):
             if self._bytes > 2 * _MOST_BYTES:
                 self._stop_watching(overlap)
@@ -509,7 +509,7 @@ class Readers:
         return False
 
     def finish(self) -> None:
-        """Every worker's stream has ended. What this epoch has proved holds for the later ones."""
+        """Keep what this epoch has proved for the later ones, now that every worker's stream has ended."""
         progress, overlap = self._progress, self._overlap
         if progress.reading.kind == "copies" and len({each and each.samples for each in progress.cursors}) == 1:
             progress.set_reading(Reading("one"))

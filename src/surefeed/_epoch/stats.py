@@ -165,17 +165,17 @@ class Counters:
         self._previous, self._at_start = self.latest(), self.totals()
 
     def add_opening(self, seconds: float) -> None:
-        """The loop has waited this long in `iter()`."""
+        """Count the seconds that the loop has waited in `iter()`."""
         self.seconds += seconds
         self.wait_seconds += seconds
 
     def add_start(self, seconds: float) -> None:
-        """An epoch has waited this long before work on its first batch began, its sampler's time included."""
+        """Count the seconds before work on an epoch's first batch began, less its sampler's time."""
         sampling = self.sampler_seconds - self._at_start.sampler_seconds
         self.start_seconds += max(0.0, seconds - sampling)
 
     def add_batch(self, worker: int, result: BatchResult, since: float, asked: float, now: float) -> None:
-        """A batch is handed out. Time has been counted up to `since`."""
+        """Count a batch that is handed out. Time has been counted up to `since`."""
         self.samples += result.count
         self.batches += 1
         self.wait_seconds += now - asked

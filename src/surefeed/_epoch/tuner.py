@@ -59,7 +59,7 @@ class WorkerCount:
         self._seed = saved
 
     def fix(self, count: int | None = None) -> None:
-        """For a dataset whose data or state depends on the number."""
+        """Stop changing the number, for a dataset whose data or state depends on it."""
         if count is not None:
             self.count, self.reason = count, "the checkpoint has a place for each of them"
         elif not self.is_fixed:
@@ -156,7 +156,7 @@ _MANY_OBJECTS = 10_000
 
 
 def _objects_in(container: Any) -> int:
-    """An estimate, from its first item."""
+    """Estimate the number of Python objects in a container, from its first item."""
     if type(container) is dict:
         first = next(iter(container.values()))
     else:
@@ -165,7 +165,7 @@ def _objects_in(container: Any) -> int:
 
 
 def likeliest_cause(spec: DatasetSpec) -> str | None:
-    """The path of the container with the most Python objects."""
+    """Return the path of the container with the most Python objects."""
     sizes = [
         (_objects_in(thing), path)
         for path, thing in reach.near(spec.roots())

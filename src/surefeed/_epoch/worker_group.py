@@ -196,7 +196,7 @@ class WorkerGroup:
         return self._places[worker].is_successor
 
     def try_other_start(self, worker: int) -> bool:
-        """A replay from a state of format 3 has given other samples. Returns False if no other start is left to try."""
+        """Prepare another way to replay a state of format 3. Returns False if none is left to try."""
         place = self._places[worker]
         if not place.cursor or not place.cursor.has_old_check or place.old_start + 1 == len(stream.STARTS):
             return False
@@ -209,7 +209,7 @@ class WorkerGroup:
         self._hand_over(worker, self.executor.start(worker))
 
     def _hand_over(self, worker: int, generators: bytes | None) -> None:
-        """A successor goes on with its predecessor's draws if it can. It never repeats them."""
+        """Tell a successor where to go on. It continues its predecessor's draws if it can, and never repeats them."""
         place = self._places[worker]
         place.is_starting = self.are_processes
         cursor = place.cursor
@@ -261,7 +261,7 @@ class WorkerGroup:
     # The end.
 
     def rest(self) -> bool:
-        """The epoch is over. Returns whether its workers can be kept for the next."""
+        """Tell the workers that the epoch is over. Returns whether they can be kept for the next one."""
         if self.is_lent or not self.are_processes:
             return False
         self.executor.rest()

@@ -110,7 +110,7 @@ def _imported(*classes: tuple[str, str]) -> tuple[type, ...]:
 
 
 def _is(thing: Any, *classes: tuple[str, str]) -> bool:
-    """Like `isinstance`, but it imports nothing and asks nothing of a proxy."""
+    """Do as `isinstance` does, but import nothing and ask nothing of a proxy."""
     return issubclass(type(thing), _imported(*classes))
 
 

@@ -29,7 +29,7 @@ from surefeed._worker.checking import Loaded
 
 
 def pool_sizes(cores: float) -> dict[str, str]:
-    """Environment variables for a worker that has this many cores to itself."""
+    """Return environment variables for a worker that has this many cores to itself."""
     return SINGLE_THREADED | dict.fromkeys(settings.SHARED_POOLS, str(max(1, int(cores))))
 
 

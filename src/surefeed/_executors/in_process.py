@@ -119,7 +119,7 @@ class InProcessExecutor:
         return Leftovers([], {})
 
     def rest(self) -> None:
-        """It serves one epoch only."""
+        """Do nothing, as this executor serves only one epoch."""
 
     def interrupt(self) -> None:
         self._done.put(None)

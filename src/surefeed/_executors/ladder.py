@@ -70,7 +70,7 @@ class StartState:
         self.unshippable = CannotShip(str(refusal), refusal.needs_this_process)
 
     def note_own(self, fault: Fault) -> None:
-        """Fresh workers have had this fault too, so it is no reason to leave forks again."""
+        """Record that fresh workers have had this fault too, so that it is no reason to leave forks again."""
         self.own_errors.add(fault.detail)
         if fault.kind == "stalled":
             self.stall_factor *= 3
@@ -158,7 +158,7 @@ class Ladder:
 
     @property
     def refusal(self) -> str:
-        """Why the dataset can't go to fresh workers."""
+        """The reason why the dataset can't go to fresh workers."""
         return str(self._state.unshippable or "")
 
     def held_lock(self) -> str | None:
@@ -189,7 +189,7 @@ class Ladder:
         return self.first(one_key)
 
     def _go_without_shipping(self) -> None:
-        """Fresh workers were chosen, and the dataset can't go to them."""
+        """Choose forks or the training process, because the dataset can't go to the fresh workers that were chosen."""
         state, context, text = self._state, self._options.context, "the dataset can't be copied to fresh workers"
         assert state.unshippable
         if state.unshippable.needs_this_process or not system.abilities().safe_fork:
@@ -280,7 +280,7 @@ class Ladder:
         return executor
 
     def settle(self, reason: str) -> None:
-        """The fault that led to this rung has proved to be the fork's. Later epochs start here."""
+        """Start later epochs on this rung, as the fault that led to it has proved to be the fork's."""
         _log.debug("Starting workers as %s has cured the fault: %s", self.rung.name, reason)
         self.is_guarded = False
         if self.rung == Rung.HERE:

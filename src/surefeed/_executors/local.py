@@ -67,7 +67,7 @@ class LocalWorker:
 
     @property
     def pid(self) -> int | None:
-        """None until it has started."""
+        """The worker's process id, or None until it has started."""
         if self._pid is None and not self._notices.closed:
             self._read_notices()
         return self._pid
@@ -261,7 +261,7 @@ class _TemplateHandle:
         self._is_reaped = False
 
     def await_settled(self, seconds: float = _SETTLE_SECONDS) -> None:
-        """Until the template has noted the offsets of the files that it shares, the program must not move them."""
+        """Wait until the template has noted the offsets of shared files, which the program must not move before."""
         poller = select.poll()
         if self._connections is None and not self.control.closed:
             poller.register(self.control.fileno(), select.POLLIN)
@@ -274,7 +274,7 @@ class _TemplateHandle:
         return self._connections or []
 
     def is_gone(self) -> bool:
-        """A process that is being killed closes its sockets before it can be reaped."""
+        """Say whether the template has ended. A killed process closes its sockets before it can be reaped."""
         self.await_settled(0)
         if not self.control.closed and self._connections is not None:
             self.control.receive(wait=False)

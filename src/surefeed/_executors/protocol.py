@@ -53,13 +53,13 @@ Heard = FromWorker | Died | Unwatch
 
 class Worker(Protocol):
     def descriptors(self) -> list[int]:
-        """When one is readable, call `read` with it."""
+        """Return the descriptors to wait on. When one is readable, call `read` with it."""
 
     def read(self, fd: int) -> list[Heard]:
-        """Never blocks for long. A Result's buffers are arrays that are the caller's to keep."""
+        """Return the messages that have arrived, without a long wait. A batch's buffers are the caller's to keep."""
 
     def post(self, message: ToWorker) -> bool:
-        """Never blocks. True if part is left over: then call `flush` when the first descriptor is writable."""
+        """Send without blocking. If it returns True, call `flush` when the first descriptor is writable."""
 
     def post_requests(self, requests: list[RequestFields]) -> bool:
         """Ask for batches. It returns what `post` does."""
@@ -84,7 +84,7 @@ class Worker(Protocol):
     def ask_to_stop(self) -> None: ...
 
     def interrupt(self) -> None:
-        """After `ask_to_stop`: raise KeyboardInterrupt in the sample that it is loading."""
+        """Raise KeyboardInterrupt in the sample that the worker is loading. Call `ask_to_stop` first."""
 
     def kill(self, *, with_children: bool = False) -> None:
         """End the worker at once. Any thread may call this."""
@@ -214,7 +214,7 @@ class Executor(Protocol):
     def usage(self) -> Usage: ...
 
     def rest(self) -> None:
-        """The epoch is over, and another may follow."""
+        """Tell the workers that the epoch is over. Another one may follow."""
 
     def interrupt(self) -> None:
         """End a `wait`. It may be called from any thread."""
@@ -223,7 +223,7 @@ class Executor(Protocol):
         """End the workers, so that others can take over. Each finishes its batch, unless it has the same fault."""
 
     def close(self, *, at_once: bool = False) -> None:
-        """Unless `at_once`, workers get as long as torch gives them to finish the batch in hand."""
+        """End the workers. Unless `at_once`, they get as long as torch gives them to finish the batch in hand."""
 
 
 def open_batch(result: BatchResult) -> Any:

@@ -48,7 +48,7 @@ class Actor:
 
 
 def _owned(message: Any) -> Any:
-    """The object store is read-only, so this one copy makes a batch writable."""
+    """Copy a batch out of Ray's object store, which is read-only."""
     if type(message) is BatchReady and message.buffers:
         return message._replace(buffers=[np.array(buffer) for buffer in message.buffers])
     return message
@@ -175,7 +175,7 @@ class RayWorker:
                 self._stopping = self._relay.stop.remote(self._session, GRACE_SECONDS)
 
     def interrupt(self) -> None:
-        """Its actor does that, when the worker's time to stop is up."""
+        """Do nothing, as the actor interrupts its worker when the time to stop is up."""
 
     def kill(self, *, with_children: bool = False) -> None:
         self._inbox.put(RuntimeError("the loader was closed"))
@@ -209,7 +209,7 @@ def _demand(options: dict[str, Any]) -> dict[str, float]:
 
 
 def _room(resources: dict[str, float], demand: dict[str, float]) -> float:
-    """How many workers fit."""
+    """Return how many workers fit."""
     return min((int(resources.get(name, 0) / amount + 1e-6) for name, amount in demand.items()), default=float("inf"))
 
 
@@ -273,7 +273,7 @@ class RayLauncher(ShippingLauncher):
         return Actor(kind.remote(server.hash_seed), self._options)
 
     def _take_idle(self, count: int) -> list[Actor]:
-        """Another loader's idle actors serve too: they hold the cores that new ones would wait for."""
+        """Take idle actors, also another loader's, as those hold the cores that new ones would wait for."""
         found: list[Actor] = []
         for idle in (self._idle, *_all_idle):
             for actor in [actor for actor in idle.actors if actor.options == self._options][: count - len(found)]:

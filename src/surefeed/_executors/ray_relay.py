@@ -93,7 +93,7 @@ class Relay:
         self._number, self._session = -1, _Session()
 
     def _find(self, number: int) -> _Session | None:
-        """None for a session that is over."""
+        """Return the session with this number, or None if it is over."""
         if number > self._number:
             self._session.end(0)
             self._number, self._session = number, _Session()
@@ -142,7 +142,7 @@ class Relay:
         return worker.generators() if (worker := self._worker(number)) else None
 
     async def stop(self, number: int, grace: float) -> list[Any]:
-        """The worker's last messages, less its batches."""
+        """Return the worker's last messages, less its batches."""
         session = self._find(number)
         last = [*session.outbox, *session.end(grace)] if session else []
         return [message for message in last if not hasattr(message, "buffers")]

@@ -57,7 +57,7 @@ class Wait:
         self._quiet_from, self._has_warned = 0.0, False
 
     def restart_timeout(self) -> None:
-        """Something has arrived, or a fault has been cured, so `timeout` counts from here."""
+        """Count `timeout` from now, because something has arrived or a fault has been cured."""
         self._quiet_from = self._stopwatch.tick()
 
     def check(self, where: Callable[[], str], grace: float = 0.0) -> None:

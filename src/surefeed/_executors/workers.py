@@ -143,7 +143,7 @@ class WorkerPool:
                 self._flush_later(number)
 
     def _flush_later(self, number: int) -> None:
-        """The worker's socket has not taken all of a message. Send the rest when it has room."""
+        """Send the rest of a message when the worker's socket has room for it."""
         fd = self._workers[number].descriptors()[0]
         if self._worker_of_descriptor.get(fd) == number:
             self._poller.modify(fd, select.POLLIN | select.POLLOUT)
@@ -248,7 +248,7 @@ class WorkerPool:
         return f"worker {worker}", self._workers[worker].report()
 
     def _generators(self, worker: int) -> bytes | None:
-        """A dead worker leaves its generators in a file, which only its own machine can read."""
+        """Return a worker's generators. A dead worker leaves them in a file, which only its machine can read."""
         handle = self._workers[worker]
         return handle.generators() if worker in self._watches or isinstance(handle, LocalWorker) else None
 
@@ -329,7 +329,7 @@ def _finish(worker: Worker, deadline: float) -> None:
 
 
 def _encode(requests: list[BatchRequest]) -> list[RequestFields]:
-    """A key that may hold the user's objects is pickled here."""
+    """Return the requests as plain tuples. A key that may hold the user's objects is pickled here."""
     encoded = []
     for number, position, key, omit, alone in requests:
         if not (set(map(type, key)) == _ONLY_INTS if type(key) is list else type(key) is int):

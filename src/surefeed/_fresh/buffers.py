@@ -63,7 +63,7 @@ class Regions:
         return region if address + size <= region.end and SLAB_NAME not in region.path else None
 
     def _among_maps(self, address: int, size: int) -> Region | None:
-        """Where the system lists no maps, Python's own are searched. A shared one must never be copied."""
+        """Search Python's own maps, where the system lists none. A shared map must never be copied."""
         if self._shared_maps is None:
             self._shared_maps, things = [], gc.get_objects()
             block = getattr(sys.modules.get("multiprocessing.shared_memory"), "SharedMemory", ())
@@ -103,7 +103,7 @@ def _from_memmap(owner: Any) -> Region | None:
 
 
 def is_unchanged(region: Region) -> bool:
-    """Whether a private mapping still shows its file, with no page written over."""
+    """Return whether a private mapping still shows its file, with no page written over."""
     inside = False
     with open("/proc/self/smaps", errors="replace") as smaps:
         for line in smaps:
@@ -144,7 +144,7 @@ class BufferPacker:
         self._storages.clear()
 
     def _block(self, owner: Any, address: int, size: int, on_heap: bool, culprit: Any) -> Any:
-        """What unpickles as a buffer of these bytes. The same bytes give the same object."""
+        """Return what unpickles as a buffer of these bytes. The same bytes give the same object."""
         if (address, size) not in self._blocks:
             region = None if on_heap else self._regions.find(address, size, owner)
             block = region and self._remap(region, address, size, culprit)
@@ -161,7 +161,7 @@ class BufferPacker:
         return whole and Call(_part, whole, address - region.start, size)
 
     def _source(self, region: Region, culprit: Any) -> Any:
-        """The file or descriptor to map again. None if the bytes must be copied instead."""
+        """Return the file or descriptor to map again. None if the bytes must be copied instead."""
         live = region.shared and region.writable
         if live:
             self._sent.share(culprit, "shared memory")

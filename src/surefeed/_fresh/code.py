@@ -62,7 +62,7 @@ class FrozenGlobals:
         return self._values.get(id(space), space)
 
     def may_have_changed(self, value: Any) -> bool:
-        """Whether it is data that is held only by reference."""
+        """Say whether it is data that is held only by reference."""
         is_data = type(value) in (list, dict, set, np.ndarray, torch.Tensor)
         return is_data and id(value) not in self._copies
 
@@ -119,7 +119,7 @@ def watch_hashes(module: Any, reference: int) -> None:
 
 
 def entries_of(cached: Any) -> list[tuple[tuple[Any, ...], dict[str, Any], Any]]:
-    """(arguments, keywords, result) of each, which only the collector can see."""
+    """Return (arguments, keywords, result) for each entry of a cache. Only the collector can see them."""
     parts, size = gc.get_referents(cached), cached.cache_info().currsize
     tables = [part for part in parts if type(part) is dict and len(part) == size and part is not vars(cached)]
     if not size or not tables or cached.cache_parameters()["typed"]:
@@ -177,7 +177,7 @@ def _is_code(value: Any) -> bool:
 
 
 def _seldom_called(kind: type, name: str) -> bool:
-    """Methods whose globals, such as a model or a table of raw data, should not travel unasked."""
+    """Say whether workers seldom call a method, so that its globals, such as a model, should not travel unasked."""
     if any(library.is_training_method(kind, name) for library in integrations.loaded_with_storage()):
         return True
     return name == "__init__" and (hasattr(kind, "__getitem__") or hasattr(kind, "__iter__"))
@@ -247,14 +247,14 @@ class CodePacker:
         return rebuild.function, arguments, steps, None, None, ignore
 
     def _bind_itself(self, thing: Any, values: dict[str, Any]) -> Any:
-        """So that pickle, in a process that the dataset starts, finds it by name."""
+        """Bind a function or class in its module, so that pickle finds it in a process that the dataset starts."""
         name = thing.__name__
         if values.get(name) is not thing or origins.library_name(values):
             return None
         return self._bind(self.namespace(values), [name])
 
     def _bind(self, space: Namespace, names: list[str]) -> list[Call]:
-        """Code first, so that data whose `__setstate__` or `__hash__` needs it finds it."""
+        """Return the steps that set these globals. Code comes first, as data's `__setstate__` may need it."""
         names = [name for name in names if name in space.values and name not in _NEVER_SHIPPED]
         space.bound.update(names)
         if self._known and (sent := self._known.namespaces.get(space.token)):
@@ -305,7 +305,7 @@ class CodePacker:
         return [*steps, *(self._bind(space, sorted(names)) for space, names in wanted.items())]
 
     def reduce_class(self, kind: Any) -> Any:
-        """NotImplemented for a class that is imported by name, and None for one that can't be rebuilt."""
+        """Reduce a class. It gives NotImplemented if that is imported by name, and None if it can't be rebuilt."""
         if origins.is_importable(kind):
             self.libraries.add(kind.__module__)
             return NotImplemented
@@ -351,7 +351,7 @@ class CodePacker:
         return rebuild.bare_class, arguments, steps, None, None, ignore
 
     def _types_of_fields(self, kind: type) -> list[Call]:
-        """The globals that a dataclass names in quoted annotations, for libraries that look them up."""
+        """Return the globals that a dataclass names in quoted annotations, for libraries that look them up."""
         values = namespace_of(sys.modules.get(kind.__module__))
         texts = [
             getattr(field.type, "__forward_arg__", field.type)
@@ -363,7 +363,7 @@ class CodePacker:
 
     @functools.cached_property
     def _virtual_bases(self) -> dict[int, list[type]]:
-        """By the id of a class, the standard abstract classes that it is registered with, such as `Mapping`."""
+        """The standard abstract classes, such as `Mapping`, that each class is registered with, by its id."""
         found: dict[int, list[type]] = {}
         for base in _STANDARD_ABCS:
             for reference in abc._get_dump(base)[0]:  # type: ignore[attr-defined]
@@ -394,7 +394,7 @@ class CodePacker:
         return rebuild.cached_function, arguments, state, None, None, rebuild.prime_cache
 
     def remainder(self) -> list[Any]:
-        """What the code shipped so far may reach through modules, and has not been given before."""
+        """Return what the code shipped so far may reach through modules, and has not been given before."""
         modules, self._imported = self._imported, []
         functions, self._library_functions = self._library_functions, []
         for values in map(namespace_of, self._library_modules.values()):
@@ -422,7 +422,7 @@ class CodePacker:
         return steps
 
     def uses(self, change: Setting) -> bool:
-        """Whether a library's change matters to the code that the worker has."""
+        """Say whether a library's change matters to the code that the worker has."""
         needs = change.needs
         if needs is None or (self._known and self._known.uses(change)):
             return True
@@ -438,7 +438,7 @@ class CodePacker:
 
 
 def _annotations_of(thing: Any) -> dict[str, Any]:
-    """Since Python 3.14 they are computed on demand, by a function that holds the whole namespace."""
+    """Return the annotations as values. Since Python 3.14, a function that holds all globals computes them."""
     if sys.version_info < (3, 14):
         return dict(thing.__annotations__)
     import annotationlib
@@ -451,7 +451,7 @@ def _same(thing: Any) -> Any:
 
 
 def _was_added(name: str) -> bool:
-    """Whether the script put this name in `builtins`."""
+    """Say whether the script put this name in `builtins`."""
     value = vars(builtins)[name]
     if name in ("exit", "quit", "help", "get_ipython", "display", "open", "input") or name.startswith("__"):
         return False
@@ -475,7 +475,7 @@ def _only(found: list[tuple[str, Any]], *kinds: type) -> Iterator[tuple[str, Any
 
 
 def keyed_by_id(roots: dict[str, Any]) -> str | None:
-    """The path of a table whose keys are the `id` of objects, which their copies don't have."""
+    """Return the path of a table whose keys are the `id` of objects, which their copies don't have."""
     near = _near(roots)
     addresses = {id(thing) for _, thing in near}
     for path, table in _only(near, dict, set, frozenset):
@@ -489,7 +489,7 @@ def _hashes_strings(item: Any) -> bool:
 
 
 def order_warning(roots: dict[str, Any], code: CodePacker, shares_secret: bool) -> str | None:
-    """About code that plainly reads the order of a set that differs in workers."""
+    """Return a warning if the code plainly reads the order of a set that differs in workers."""
     for path, found in _only(_near(roots), set, frozenset) if code.iterated else ():
         if len(found) < 2 or re.split(r"[.\[]", path)[-1] not in code.iterated:
             continue

@@ -53,7 +53,7 @@ def open_same_file(identity: FileIdentity, flags: int) -> int:
 
 
 def identify(fd: int, name: Any, remote: bool) -> FileIdentity | None:
-    """The path that leads to an open file today, if any does."""
+    """Return the path that leads to an open file today, if any does."""
     status = os.fstat(fd)
     for path in (f"/proc/self/fd/{fd}", name):
         with contextlib.suppress(OSError, TypeError, ValueError):
@@ -64,7 +64,7 @@ def identify(fd: int, name: Any, remote: bool) -> FileIdentity | None:
 
 
 def reduce_file(file: Any, packer: Packing) -> Any:
-    """For FileIO, the buffered classes and TextIOWrapper. Each layer is reduced to the one below."""
+    """Reduce a FileIO, a buffered file or a TextIOWrapper. Each layer is reduced to the one below it."""
     for name in ("stdin", "stdout", "stderr"):
         if file is getattr(sys, name) or file is getattr(sys, f"__{name}__"):
             return getattr, (sys, name)
@@ -140,7 +140,7 @@ def _reduce_text(file: io.TextIOWrapper) -> Any:
 
 
 def _newline(file: io.TextIOWrapper) -> str | None:
-    """The `newline` argument, which has no attribute. It follows the encoding among the file's parts."""
+    """Return the `newline` argument, which has no attribute. It follows the encoding among the file's parts."""
     strings = [part for part in gc.get_referents(file) if type(part) is str]
     return strings[1] if len(strings) > 2 and strings[1] in ("", "\n", "\r", "\r\n") else None
 
@@ -218,7 +218,7 @@ def reduce_sqlite(connection: Any, packer: Packing) -> Any:
 
 
 def _is_read_only(cursor: Any, name: str, path: str) -> bool:
-    """Python can't ask. A read-only connection refuses a write before it asks for a lock, and this one is undone."""
+    """Say whether a database is read-only, which Python can't ask. A trial write finds out, and is undone."""
     sqlite, quoted = sys.modules["sqlite3"], name.replace('"', '""')
     if not os.access(path, os.W_OK):
         return True
@@ -236,7 +236,7 @@ def _is_read_only(cursor: Any, name: str, path: str) -> bool:
 
 
 def _detected_types(connection: Any, cursor: Any) -> int:
-    """The `detect_types` argument, which has no attribute: see whether a converter gets called."""
+    """Return the `detect_types` argument, which has no attribute, by seeing whether a converter gets called."""
     sqlite, mark = sys.modules["sqlite3"], object()
     converters = dict(sqlite.converters)
     try:
@@ -277,7 +277,7 @@ def _closed_sqlite() -> Any:
 
 
 def reduce_sqlite_cursor(cursor: Any, _: Packing) -> Any:
-    """A cursor travels without rows that it has not yet given: code runs a query before it fetches."""
+    """Reduce a cursor without the rows that it has not yet given. Code runs a query before it fetches."""
     return _sqlite_cursor, (cursor.connection, cursor.row_factory, cursor.arraysize, cursor.description is not None)
 
 
@@ -370,7 +370,7 @@ def _held_reference(kind: type, target: Any) -> Any:
 
 
 def _archive(archive: Any, _: Packing) -> Any:
-    """Its index is plain data, and its file is reopened like any other."""
+    """Reduce an archive. Its index is plain data, and its file is reopened like any other."""
     if archive.mode != "r":
         raise Unshippable(archive, "an archive that is open for writing")
     return object.__new__, (type(archive),), dict(vars(archive))
@@ -394,7 +394,7 @@ def _reopen_compressed(kind: Any, inner: Any, options: dict[str, Any], position:
 
 
 def _temporary_file(wrapper: Any, _: Packing) -> Any:
-    """The copy must not delete the file."""
+    """Reduce a temporary file to a copy that does not delete the file."""
     return type(wrapper), (wrapper.file, wrapper.name, False)
 
 

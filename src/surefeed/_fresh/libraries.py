@@ -68,7 +68,7 @@ def is_watched(name: str) -> bool:
 
 
 def fingerprint(value: Any) -> Any:
-    """Equal in two processes if the value is, as far as can be told cheaply."""
+    """Return something that is equal in two processes if the value is, as far as can be told cheaply."""
     kind = type(value)
     if kind is types.FunctionType:
         return value.__code__.co_filename, value.__code__.co_firstlineno
@@ -130,7 +130,7 @@ class Snapshot:
 
 
 def take_snapshot(module: Any) -> dict[str, Snapshot]:
-    """By owner: "" for the module itself, or the name of a class, an object or a generic function in it."""
+    """Return a module's snapshot under "", and those of its classes, objects and generic functions by name."""
     live = namespace_of(module)
     home, found = live.get("__name__"), {}
     for name, value in live.copy().items():
@@ -183,13 +183,13 @@ def step_of(change: Setting) -> Call:
 
 
 def _works_only_whole(place: Place) -> bool:
-    """Libraries fill such tables with each other's code."""
+    """Say whether a table must travel whole, because libraries fill it with each other's code."""
     name = f"{place.module}:{place.name}"
     return name == _COLLATE_TABLE or any(name in library.whole_tables for library in integrations.loaded_with_storage())
 
 
 def holds_address(value: Any) -> bool:
-    """For a plain value. In another process, an address would point at nothing, or at something else."""
+    """Say whether a plain value holds an address, which would point at something else in another process."""
     if type(value) in CONTAINERS:
         return any(map(holds_address, [*value, *value.values()] if type(value) is dict else [*value]))
     return type(value) is int and 1 << 32 <= value < 1 << 57 and memory.is_mapped(value)
@@ -200,7 +200,7 @@ def _package(module: Any) -> str:
 
 
 def _is_portable(item: Any, place: Place) -> bool:
-    """Plain data, or code of this same library. Other libraries add theirs when they are imported."""
+    """Say whether an item is plain data or this library's code. Other libraries add theirs on import."""
     if issubclass(type(item), CODE_TYPES):
         return _package(item.__module__) == _package(place.module) and origins.is_importable(item)
     return is_plain(item) and not holds_address(item)
@@ -281,7 +281,7 @@ def _is_setter(code: types.CodeType, name: str) -> bool:
 
 
 def _may_be_the_scripts(place: Place, value: Any, fresh: Any) -> bool:
-    """For an object of a library's that stands in a new place. Libraries fill places of their own on first use."""
+    """Say whether the script may have put a library's object here. Libraries fill places of their own too."""
     module, owner, name = place
     kind = type(value)
     if name.startswith("_") or module == "builtins" or issubclass(kind, types.ModuleType):
@@ -296,7 +296,7 @@ def _may_be_the_scripts(place: Place, value: Any, fresh: Any) -> bool:
 
 
 def _is_of_a_kernel(value: Any) -> bool:
-    """A notebook's kernel replaces `input`, `getpass` and more by its own, which would bring the whole kernel along."""
+    """Say whether a value is a notebook kernel's stand-in, such as for `input`. It would bring the kernel along."""
     owner = value.__self__ if type(value) is types.MethodType else value
     makers = (
         [owner.__module__] if type(owner) is types.FunctionType else [each.__module__ for each in type(owner).__mro__]
@@ -336,7 +336,7 @@ def judge(place: Place, value: Any, current: Any, fresh: Any, described: Contain
 
 
 def _is_same_kind_of_state(current: Any, value: Any) -> bool:
-    """Whether the value can be written into the object that is there, which other code may hold."""
+    """Say whether the value can be written into the object that is there, which other code may hold."""
     kind = type(value)
     if type(current) is not kind:
         return False
@@ -383,7 +383,7 @@ def _apply(module: str, owner: str, name: str, value: Any, merge: bool) -> None:
 
 
 def original(module: str, name: str) -> Any:
-    """What the library had under this name before the script replaced it."""
+    """Return what the library had under this name before the script replaced it."""
     return _originals.get((module, name)) or getattr(importlib.import_module(module), name)
 
 
@@ -428,7 +428,7 @@ def _import_hooks(system: Any) -> Found:
 
 
 def _alarm_handler(signal: Any) -> Found:
-    """For a dataset that puts a time limit on its samples."""
+    """Yield the handler of SIGALRM, for a dataset that puts a time limit on its samples."""
     handler = signal.getsignal(signal.SIGALRM)
     for name in ("alarm", "setitimer") if origins.holds_own_code(handler) else ():
         keywords = {"signalnum": int(signal.SIGALRM), "handler": handler}
@@ -444,7 +444,7 @@ _READERS: dict[str, Callable[[Any], Found]] = {
 
 
 def hidden_settings(modules: Container[str]) -> list[Setting]:
-    """Those of these modules."""
+    """Return those of these modules."""
     found = [
         setting for name, reader in _READERS.items() if sys.modules.get(name) for setting in reader(sys.modules[name])
     ]

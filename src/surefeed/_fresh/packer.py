@@ -81,7 +81,7 @@ def _protected(value: Any, depth: int = 2) -> Any:
 
 
 def obey(thing: Any) -> Any:
-    """The object's own reduction. Some hooks close a handle or edit attributes; the original is left as it was."""
+    """Return the object's own reduction. Some hooks close a handle or edit attributes, which is undone."""
     values = attributes_of(thing)
     before = dict(values)
     values.update({name: _protected(value) for name, value in before.items()})
@@ -113,7 +113,7 @@ def reduce_with_hooks(thing: Any, can_ship: Callable[[Any], bool]) -> Any:
 
 
 def singletons() -> dict[int, Any]:
-    """Reductions, by id, of objects that every process has one of. A copy would be another thing:
+    """Return reductions, by id, of objects that every process has one of. A copy would be another thing:
     `from random import random` is a method of the global generator."""
     found: dict[int, Any] = {id(g): (_global_generator, (name,)) for name, g in global_generators().items()}
     found[id(os.environ)] = getattr, (os, "environ")
@@ -137,13 +137,13 @@ def _global_generator(name: str) -> Any:
 
 
 def reduce_thread_local(local: Any, can_ship: Callable[[Any], bool]) -> Any:
-    """As under fork, the calling thread's values. One that can't travel is a handle to open anew."""
+    """Reduce the calling thread's values, as a fork keeps those. One that can't travel is left out."""
     values = {name: value for name, value in vars(local).items() if can_ship(value)}
     return type(local), (), values, None, None, rebuild.fill_missing
 
 
 def is_replaced_builtin(thing: Any) -> bool:
-    """Whether a library's class or C function has given way to the user's or to a `partial`, which may wrap it."""
+    """Say whether a library's class or C function has given way to the user's, or to a `partial`."""
     if isinstance(thing, types.BuiltinFunctionType) and not isinstance(thing.__self__, (types.ModuleType, type(None))):
         return False
     if origins.is_own_name(thing.__module__) or origins.holds_own_code(thing):
@@ -176,7 +176,7 @@ class Losses:
         self._verdicts: dict[tuple[int, str], bool] = {}
 
     def note(self, thing: Any) -> Any:
-        """A reducer that leaves the work to the object, unless it only gives its name in the user's module."""
+        """Note an object, and leave its reduction to it, unless that only gives its name in the user's module."""
         values = attributes_of(thing)
         if not values:
             return NotImplemented
@@ -187,7 +187,7 @@ class Losses:
         return NotImplemented
 
     def steps(self, names: set[str]) -> list[Call]:
-        """For the objects and the names that are new since the last call."""
+        """Return the steps that restore lost attributes, for the objects and names that are new since last time."""
         steps, new_names, libraries = [], names - self._seen_names, integrations.loaded_with_storage()
         for at in range(0 if new_names else self._seen, len(self._things)):
             thing, wanted = self._things[at], new_names if at < self._seen else names
@@ -201,7 +201,7 @@ class Losses:
         return steps
 
     def _is_lost(self, thing: Any, name: str, value: Any) -> bool:
-        """The first instance with the attribute answers for its class."""
+        """Say whether pickle drops this attribute. The first instance with the attribute answers for its class."""
         key = id(type(thing)), name
         if key not in self._verdicts:
             is_users = not name.startswith("_") or origins.is_own_class(type(thing))
@@ -268,7 +268,7 @@ class Packer(cloudpickle.Pickler):
         self._reducers: dict[type, Callable[[Any], Any] | None] = {}
 
     def pack(self, *parts: Any) -> None:
-        """Unpickles as a list: the parts, and what their code reaches."""
+        """Write a dump that unpickles as a list: the parts, and what their code reaches."""
         try:
             pickle.Pickler.dump(self, [*parts, Later(self._remainder)])
         finally:
@@ -280,7 +280,7 @@ class Packer(cloudpickle.Pickler):
             self._tried.clear()
 
     def _remainder(self) -> list[Any]:
-        """What the things shipped so far call for. It ends with a further round."""
+        """Return what the things packed so far call for. The list ends with a further round."""
         steps = self.code.remainder() + self._losses.steps(self.code.names | self.code.strings)
         steps += [step_of(change) for change in self.offers if self.code.uses(change)]
         self.offer(self.offers)
@@ -291,7 +291,7 @@ class Packer(cloudpickle.Pickler):
         self.offers = [change for change in settings if not self.code.uses(change)]
 
     def can_ship(self, thing: Any) -> bool:
-        """For the parts that may stay behind, such as a cache's entries."""
+        """Say whether a part that may stay behind, such as a cache's entry, can be pickled."""
         if type(thing) is list:
             return all(_is_plain_data(part) or self._survives_trial(part) for part in thing)
         return _is_plain_data(thing) or self._survives_trial(thing)
@@ -374,7 +374,7 @@ class Packer(cloudpickle.Pickler):
         return reduce_with_hooks(thing, self.can_ship)
 
     def _reduce_alias(self, alias: Any) -> Any:
-        """Its value follows it, and so may name it."""
+        """Reduce a type alias. Its value is pickled after it, and so may name it."""
         value: Any = object
         with contextlib.suppress(NameError):  # it names what only a type checker imports
             value = alias.__value__
@@ -394,7 +394,7 @@ class Packer(cloudpickle.Pickler):
         return (*reduced, companions, None, None, ignore) if companions else reduced
 
     def _reduce_sentinel(self, sentinel: object) -> Any:
-        """A library tells its own `object()` by identity, which a copy would not have."""
+        """Reduce a library's own `object()` to its name. The library knows it by identity, which a copy lacks."""
         self._sentinels = self._sentinels or library_sentinels()
         home = self._sentinels.get(id(sentinel))
         return (getattr, home) if home else NotImplemented

@@ -66,7 +66,7 @@ class Importer(Protocol):
 
     @property
     def string_hash(self) -> int | None:
-        """What `system.string_hash()` gives in fresh workers."""
+        """Return what `system.string_hash()` gives in fresh workers."""
 
     def load(self, modules: set[str]) -> None:
         """Import these in a clean process, and add what is new there to the baseline."""
@@ -176,7 +176,7 @@ class Payload:
         return [tensors.storage_bytes(storage).tobytes() for storage in self.packer.buffers.synced]
 
     def explain(self, unpacked: Unpacked) -> CannotShip:
-        """Why a worker could not unpack it, from the classes whose code was running then."""
+        """Say why a worker could not unpack the payload, from the classes whose code was running then."""
         summary = unpacked.failure.summary if unpacked.failure else ""
         for suspect in unpacked.suspects:
             if found := reach.first(self.roots, lambda thing: type(thing).__name__ == suspect):  # noqa: B023
@@ -187,7 +187,7 @@ class Payload:
         return CannotShip(f"{path} can't be unpickled in a worker ({summary:.300}); create it on first use instead")
 
     def supplement(self, need: Need) -> "Payload":
-        """A further payload, for a worker that needs what this one lacks. Raises CannotShip."""
+        """Return a further payload, for a worker that needs what this one lacks. Raises CannotShip."""
         changes, kind, subject = self.packer.offers, need.kind, need.subject
         code, name = self.packer.code, str(subject)
         content: Any = None
@@ -218,7 +218,7 @@ class Payload:
         return extra
 
     def close(self) -> None:
-        """There is nothing to do, as the file goes with the last reference to the payload."""
+        """Do nothing, as the file goes with the last reference to the payload."""
 
     @functools.cached_property
     def _namespaces(self) -> dict[int, dict[str, Any]]:
@@ -226,7 +226,7 @@ class Payload:
 
 
 def _cure(roots: dict[str, Any], path: str) -> str:
-    """For the outermost object of a library on the way to the one that won't travel."""
+    """Return advice for the outermost object of a library on the way to the one that can't be pickled."""
     for where, thing in reach.near(roots):
         kind, package = type(thing), str(type(thing).__module__).partition(".")[0]
         on_the_way = path == where or path.startswith((f"{where}.", f"{where}["))
@@ -257,7 +257,7 @@ def _file_name(thing: Any) -> str:
 
 
 def pack(spec: DatasetSpec, importer: Importer, workers: int, remote: bool = False, may_change: bool = True) -> Payload:
-    """The dataset and its surroundings, as they are now. `may_change`: this process goes on. Raises CannotShip."""
+    """Pack the dataset and its surroundings. `may_change` says that this process goes on. Raises CannotShip."""
 
     def patched(changes: list[Setting]) -> list[Any]:
         wanted = [change for change in changes if change.holds_code and payload.packer.code.uses(change)]
@@ -302,7 +302,7 @@ def pack(spec: DatasetSpec, importer: Importer, workers: int, remote: bool = Fal
 
 
 def describe(names: Iterable[str]) -> dict[str, bytes]:
-    """The pickled fingerprints of the loaded modules among `names`."""
+    """Return the pickled fingerprints of the loaded modules among `names`."""
     found = {}
     for name in names:
         try:
@@ -343,7 +343,7 @@ class _Reader:
 
 class Contents:
     def __init__(self, descriptors: Sequence[int]) -> None:
-        """Takes the descriptors. All but the first stay open, for the objects that use them."""
+        """Take over the descriptors. All but the first stay open, for the objects that use them."""
         file, *self._descriptors = descriptors
         self._bytes = Mapping(file, os.fstat(file).st_size, shared=False).array().data
         os.close(file)
@@ -457,7 +457,7 @@ class _LibraryLoader:
 
 
 def suspects_of(error: BaseException) -> tuple[str, ...]:
-    """The classes of `self` in an error's frames, innermost first."""
+    """Return the classes of `self` in an error's frames, innermost first."""
     names, trace = [], error.__traceback__
     while trace:
         owner = trace.tb_frame.f_locals.get("self")

@@ -44,14 +44,14 @@ class Later:
 
 
 def ignore(*_: Any) -> None:
-    """A state setter for state that does its work by being unpickled."""
+    """Do nothing. This is the state setter for a state that does its work by being unpickled."""
 
 
 # The descriptors that travel with a payload, on both sides.
 
 
 def received() -> Received:
-    """A placeholder in a dump. The unpickler puts the worker's `Received` in its place."""
+    """Stand as a placeholder in a dump. The unpickler puts the worker's `Received` in its place."""
     raise RuntimeError("only a worker's unpickler can open a payload")
 
 
@@ -84,7 +84,7 @@ class SentDescriptors:
         self.reopens = True
 
     def share(self, culprit: Any, what: str) -> None:
-        """Called for everything that is shared rather than copied. Raises if that can't be."""
+        """Raise if the payload goes to another machine. Call this for everything that is shared and not copied."""
         if self.remote:
             raise Unshippable(culprit, f"{what}, which can't cross machines")
 
@@ -94,7 +94,7 @@ class SentDescriptors:
         return self.send(fd, owner)
 
     def send(self, fd: int, owner: Any) -> Call:
-        """As `borrow`, for memory through which the loop can't steer the dataset."""
+        """Do as `borrow` does, for memory through which the loop can't steer the dataset."""
         if fd not in self._numbers:
             self._numbers[fd] = len(self.descriptors)
             self.descriptors.append(fd)
@@ -125,7 +125,7 @@ _kept: list[Any] = []
 
 
 def shell(token: int, name: str | None, basics: dict[str, Any], names: frozenset[str]) -> types.ModuleType:
-    """A module that holds the globals that were shipped, and fetches others when they are asked for."""
+    """Return a module that holds the globals that were shipped, and fetches others when they are asked for."""
     if token in _shells:
         return _shells[token]
 
@@ -197,7 +197,7 @@ def set_defaults(target: Any, positional: Any, by_keyword: Any) -> None:
 
 
 def on_demand(real: Any, module: types.ModuleType, names: list[str]) -> Any:
-    """A method that workers seldom call. If one does, the globals that it uses are fetched first."""
+    """Wrap a method that workers seldom call, so that a call first fetches the globals that it uses."""
 
     @functools.wraps(real)
     def fetching(*arguments: Any, **keywords: Any) -> Any:
@@ -222,13 +222,13 @@ def _without_subclass_hooks(classes: list[type]) -> Iterator[None]:
 
 
 def _native(meta: type, name: str) -> Any:
-    """The nearest `__new__` or `__init__` of a metaclass that is written in C."""
+    """Return the nearest `__new__` or `__init__` of a metaclass that is written in C."""
     methods = (vars(base).get(name) for base in meta.__mro__)
     return next(m for m in methods if isinstance(m, (types.BuiltinFunctionType, types.WrapperDescriptorType)))
 
 
 def bare_class(token: str, meta: type, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> Any:
-    """An empty class. What its metaclass and its bases' hooks once did is in the attributes that follow."""
+    """Make an empty class. What its metaclass and its bases' hooks once did is in the attributes that follow."""
     if (known := pickler.find_by_name(token)) is not None:
         return known
     create = abc.ABCMeta.__new__ if issubclass(meta, abc.ABCMeta) else _native(meta, "__new__")
@@ -311,7 +311,7 @@ _alias_values: dict[Any, list[Any]] = {}
 
 
 def type_alias(name: str, parameters: list[str]) -> Any:
-    """Only the `type` statement makes an alias whose value is looked up later."""
+    """Make a type alias. Only the `type` statement makes one whose value is looked up later."""
     names: dict[str, Any] = {"__name__": "__main__", "_surefeed_value": []}
     brackets = f"[{', '.join(parameters)}]" if parameters else ""
     exec(f"type {name}{brackets} = _surefeed_value[0]", names)

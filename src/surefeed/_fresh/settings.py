@@ -99,7 +99,7 @@ def _each(categories: Any) -> tuple[type, ...]:
 
 
 def capture(environment_names: Iterable[str] | None) -> dict[str, Any]:
-    """For another machine, give the names of the environment variables that may travel."""
+    """Return this process's settings. For another machine, name the environment variables that may travel."""
     found: dict[str, Any] = {
         "path": list(sys.path),
         "argv": list(sys.argv),
@@ -193,5 +193,5 @@ class _ByName(type):
 
 
 def _category(module: str, qualname: str) -> type:
-    """A stand-in for a warning's class, so that a filter does not import the library that defines it."""
+    """Return a stand-in for a warning's class, so that a filter does not import the library that defines it."""
     return _ByName(qualname, (Warning,), {"__module__": module, "__qualname__": qualname})

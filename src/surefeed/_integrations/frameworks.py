@@ -66,7 +66,7 @@ class _Prepared(DataLoader[Any]):
         return super().__iter__()
 
     def _through_later_passes(self, adapter: Any, whole: "_Prepared") -> Iterator[Any]:
-        """The `Trainer` asks to skip every step that it has taken on a stream with no length, in whichever pass."""
+        """Skip through whole passes, as the `Trainer` skips every step that it has taken on a stream."""
         turns = adapter.state.num_processes if _dispatches(adapter) and not adapter.split_batches else 1
         steps_left = adapter.skip_batches
         for passes in itertools.count(1):
@@ -118,7 +118,7 @@ def _dispatches(adapter: Any) -> bool:
 
 
 def _update_state(stock: Any, adapter: Any) -> None:
-    """A dispatcher reads a batch for each process in turn, and asks before each. Only the first answer counts."""
+    """Take the loader's state once a step. A dispatcher asks before it reads each process's batch."""
     reads_once = adapter.split_batches if _dispatches(adapter) else True
     if reads_once or adapter.end_of_dataloader or vars(adapter).get("submesh_tp"):
         turns = 1
@@ -129,7 +129,7 @@ def _update_state(stock: Any, adapter: Any) -> None:
 
 
 def _state_dict(stock: Any, adapter: Any) -> Any:
-    """Every process writes it to the same file, so it must hold them all if each has a stream of its own."""
+    """Return the states of all ranks if each has its own stream, as every process writes to the same file."""
     return adapter.base_dataloader.with_other_ranks(adapter.dl_state_dict)
 
 
@@ -216,7 +216,7 @@ class AccelerateSupport(Integration):
         return any(frame.f_code.co_name == "load_accelerator_state" for frame in frames_in("accelerate.checkpointing"))
 
     def shares_out_later(self) -> bool:
-        """Only the loader within a `DataLoaderShard` is known to have been sharded."""
+        """Say whether the loader may be unsharded. Only one within a `DataLoaderShard` is known to be sharded."""
         state = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
         callers = [type(frame.f_locals.get("self")).__name__ for frame in frames_in(_MODULE)]
         return bool(state and state._shared_state) and "DataLoaderShard" not in callers
@@ -282,7 +282,7 @@ class LightningSupport(Integration):
         return any(frame.f_code.co_name == method for frame in frames)
 
     def needs_exact_length(self) -> bool:
-        """It validates after the batch that `len(loader)` says is the last."""
+        """Lightning validates after the batch that `len(loader)` says is the last."""
         return self.saves_one_rank()
 
     def current_run(self) -> Any:
@@ -304,7 +304,7 @@ class LightningSupport(Integration):
         return None
 
     def read_ahead(self) -> Callable[[], bool] | None:
-        """Its fetcher runs a batch ahead of a stream."""
+        """Lightning's fetcher runs a batch ahead of a stream."""
         frame = next(frames_in(*(f"{package}.loops.fetchers" for package in _PACKAGES)), None)
         if frame is None or not hasattr(frame.f_locals.get("self"), "batches"):
             return None
@@ -319,7 +319,7 @@ _TRAINER_FACTS = frozenset(
 
 
 def _reduce_trainer(trainer: Any, packer: "Packer") -> Any:
-    """A DataModule points at its Trainer, which holds the model, the optimizers and the loggers."""
+    """Reduce a Trainer to a stand-in. It holds the model and the optimizers, and a DataModule points at it."""
     facts = {}
     for name in _TRAINER_FACTS:
         with contextlib.suppress(Exception):  # a worker that needs it asks again, and gets the error

@@ -97,7 +97,7 @@ class OpenCVSupport(Integration):
 
 class NumbaSupport(Integration):
     def seed(self, number: int) -> None:
-        """The public way is to compile a function that seeds, which would take each worker a second."""
+        """Seed through Numba's helper. The public way compiles a function, which would take each worker a second."""
         if helpers := sys.modules.get("numba._helperlib"):
             helpers.rnd_seed(helpers.rnd_get_np_state_ptr(), number)
             helpers.rnd_seed(helpers.rnd_get_py_state_ptr(), number ^ 0x55555555)
@@ -134,7 +134,7 @@ class RDKitSupport(Integration):
 
 
 def _reduce_molecule(molecule: Any) -> Any:
-    """RDKit's pickle drops properties, and rounds coordinates to single precision."""
+    """Reduce a molecule whole. RDKit's pickle drops properties, and rounds coordinates to single precision."""
     keep = sys.modules["rdkit.Chem.rdchem"].PropertyPickleOptions
     content = molecule.ToBinary(keep.AllProps | keep.CoordsAsDouble)
     return _molecule, (type(molecule), content), vars(molecule), None, None, pickler.put_attributes
@@ -156,7 +156,7 @@ class SciPySupport(Integration):
 
 
 def from_scipy(matrix: Any) -> torch.Tensor:
-    """CSR and CSC matrices keep their layout; other formats become COO."""
+    """Return a SciPy matrix as a tensor. CSR and CSC keep their layout, and other formats become COO."""
     if matrix.format in ("csr", "csc") and matrix.ndim == 2:
         if not matrix.has_canonical_format:
             matrix = matrix.copy()

@@ -146,7 +146,7 @@ class XarraySupport(Integration):
 
 class DaskSupport(Integration):
     def after_arrival(self) -> None:
-        """Dask reads its variable at import, which the server has done."""
+        """Give Dask its share of the cores. It reads its variable at import, which the server has done already."""
         config, share = sys.modules.get("dask.config"), os.environ.get("DASK_NUM_WORKERS", "")
         if config and share.isdigit() and config.get("num_workers", None) is None:
             config.set(num_workers=int(share))
@@ -178,7 +178,7 @@ class TensorStoreSupport(Integration):
 
 
 def _tensorstore(store: Any, _: Packing) -> Any:
-    """Its pickle is only its address, so what lives in this process would read as the fill value."""
+    """Refuse a store that lives in this process. Its pickle is only an address, and would read as empty."""
     if store.transaction is not None:
         raise Unshippable(store, "a TensorStore in an open transaction", needs_this_process=True)
     with contextlib.suppress(ValueError):
@@ -227,7 +227,7 @@ class DuckDBSupport(Integration):
 
 
 def _duckdb_holds(connection: Any, where: str) -> bool:
-    """Whether it has tables, views, macros or variables that exist only in this process."""
+    """Say whether a connection has tables, views, macros or variables that exist only in this process."""
     kinds = ("tables", "views", "functions")
     query = " union all ".join(f"select 1 from duckdb_{kind}() where not internal and {where}" for kind in kinds)
     query += " union all select 1 from duckdb_secrets() where not persistent union all select 1 from duckdb_variables()"

@@ -47,7 +47,7 @@ def _is_library_path(path: str) -> bool:
 
 @functools.cache
 def _installed_from_source(folder: str) -> frozenset[str]:
-    """The files, and their folders, of packages that came from a folder or a repository (PEP 610)."""
+    """Return the files, and their folders, of packages that came from a folder or a repository (PEP 610)."""
     found: set[str] = set()
     for file in Path(folder).glob("*.dist-info/direct_url.json"):
         package = importlib.metadata.Distribution.at(file.parent)
@@ -69,7 +69,7 @@ def _is_library_namespace(namespace: dict[str, Any]) -> bool:
 
 
 def is_own_name(name: Any) -> bool:
-    """Whether the loaded module of this name is the user's."""
+    """Say whether the loaded module of this name is the user's."""
     if name == "__main__":
         return True
     if not isinstance(name, str) or not issubclass(type(sys.modules.get(name)), types.ModuleType):
@@ -85,7 +85,7 @@ def is_own_name(name: Any) -> bool:
 
 
 def library_name(namespace: dict[str, Any]) -> str | None:
-    """The name to import these globals by, if they are a library's."""
+    """Return the name to import these globals by, if they are a library's."""
     for name in (namespace.get("__name__"), getattr(namespace.get("__spec__"), "name", None)):
         if isinstance(name, str) and namespace_of(sys.modules.get(name)) is namespace:
             return None if is_own_name(name) else name
@@ -100,7 +100,7 @@ def lookup(module: Any, qualname: str) -> Any:
 
 
 def is_importable(thing: Any) -> bool:
-    """Whether a class or function is found in a library under its own name."""
+    """Say whether a class or function is found in a library under its own name."""
     module, qualname = getattr(thing, "__module__", None), getattr(thing, "__qualname__", None)
     return isinstance(qualname, str) and not is_own_name(module) and lookup(module, qualname) is thing
 
@@ -125,7 +125,7 @@ def is_own_class(kind: type) -> bool:
 
 
 def holds_own_code(thing: Any, depth: int = 2) -> bool:
-    """Whether this is, or thinly wraps, a function, class or instance of the user's."""
+    """Say whether this is, or thinly wraps, a function, class or instance of the user's."""
     kind = type(thing)
     if kind is types.FunctionType:
         if is_own_function(thing):
@@ -149,7 +149,7 @@ def holds_own_code(thing: Any, depth: int = 2) -> bool:
 
 
 def leads_to_own_code(thing: Any, depth: int = 2) -> bool:
-    """Whether the user's code is in this container, or among the attributes of this object of a library's."""
+    """Say whether the user's code is in this container, or among the attributes of this object of a library's."""
     kind = type(thing)
     if holds_own_code(thing):
         return True

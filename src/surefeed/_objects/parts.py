@@ -21,12 +21,12 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 def is_python_class(kind: type) -> bool:
-    """False for a class that is written in C, and so can't be changed."""
+    """Say whether a class is written in Python. One that is written in C can't be changed."""
     return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
 def attributes_of(thing: Any) -> Any:
-    """Asks nothing of the object's own `__getattr__`."""
+    """Return an object's `__dict__`, without asking its own `__getattr__`."""
     try:
         return object.__getattribute__(thing, "__dict__")
     except AttributeError:
@@ -58,7 +58,7 @@ def is_atom(value: Any) -> bool:
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it is a number, string, path or the like, or a smallish container of those."""
+    """Say whether a value is a number, string, path or the like, or a smallish container of those."""
     if type(value) in _ATOMS:
         return True
     level, room = [value], _MAX_PLAIN_PARTS
@@ -78,7 +78,7 @@ def is_plain(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _has_plain_values(kind: Any) -> bool:
-    """pickle finds the member of an enum by its value."""
+    """Say whether an enum's values are plain. pickle finds the member of an enum by its value."""
     return all(is_atom(member._value_) for member in kind.__members__.values())
 
 

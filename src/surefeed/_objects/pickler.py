@@ -54,7 +54,7 @@ def _builtin_base(kind: type) -> Any:
 
 
 def capture_error(error: BaseException | Failure, dumps: Callable[[Any], bytes]) -> Failure:
-    """Never raises. An attribute that can't be pickled travels as its repr."""
+    """Return an error in a form that can travel. An attribute that can't be pickled travels as its repr."""
     if isinstance(error, Failure):
         return error
 
@@ -96,7 +96,7 @@ def _value(portable: tuple[bytes, str]) -> Any:
 
 
 def revive(failure: Failure | BaseException, worker_id: int | None) -> BaseException:
-    """The exception, built without its `__init__`, whose arguments need not match its `args`."""
+    """Build the exception again, without its `__init__`, whose arguments need not match its `args`."""
     if isinstance(failure, BaseException):  # it was raised in this process
         return failure
     error: BaseException
@@ -142,14 +142,14 @@ def put_attributes(thing: Any, attributes: dict[str, Any]) -> None:
 
 
 def can_copy_directly(kind: type) -> bool:
-    """Whether an instance is no more than its items and attributes: it has no fields in C of its own."""
+    """Say whether an instance is no more than its items and attributes: it has no fields in C of its own."""
     bases = [base for base in kind.__mro__ if base not in _NATIVE]
     room = _native_base(kind).__basicsize__ + 8 * (2 + len(slots_of(kind)))
     return all(is_python_class(base) or base is typing.Generic for base in bases) and room >= kind.__basicsize__
 
 
 def confuses_pickle(kind: type, is_own: Callable[[Any], Any]) -> bool:
-    """Whether pickle would call methods that were not written for it.
+    """Say whether pickle would call methods that were not written for it.
 
     A wrapper's `__getattr__` answers its questions, or recurses for ever. A container's `__init__`,
     `append` or `__setitem__`, and anything's `__new__`, would be run a second time on their own results.
@@ -233,7 +233,7 @@ def reducer_for(kind: type, is_own: Callable[[Any], Any]) -> Callable[[Any], Any
 
 
 def _reduce_array(array: np.ndarray) -> Any:
-    """NumPy's pickle has none of a subclass's attributes."""
+    """Reduce an array with its subclass's attributes, which NumPy's pickle leaves out."""
     return np.ndarray.view, (np.asarray(array), type(array)), vars(array), None, None, put_attributes
 
 
@@ -251,7 +251,7 @@ _is_fork = False
 
 
 def mark_inherited() -> None:
-    """In a fork that has frozen the collector: what is frozen exists in the training process too."""
+    """Record that this is a fork which has frozen the collector. What is frozen exists in its parent too."""
     global _is_fork
     _is_fork = True
 
@@ -261,7 +261,7 @@ def token_of(thing: Any) -> str | None:
 
 
 def token_if_inherited(thing: Any) -> str | None:
-    """In a forked worker, for a class or function of the script, or a local class, that came with the fork."""
+    """In a forked worker, return a token for a class or function of the script that came with the fork."""
     in_script = thing.__module__ == "__main__" and origins.lookup("__main__", thing.__qualname__) is thing
     if not _is_fork or not (in_script or (isinstance(thing, type) and is_python_class(thing))):
         return None
@@ -281,7 +281,7 @@ def register_token(thing: Any, token: str | None = None) -> str:
 
 
 def find_by_name(token: str) -> Any:
-    """None if this process does not have it."""
+    """Return the class or function that has this token, or None if this process does not have it."""
     thing = _objects.get(token)
     if thing is None and token.startswith(_FAMILY):
         _, _, address, name = token.split(" ", 3)

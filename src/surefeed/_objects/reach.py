@@ -86,7 +86,7 @@ def facts_of(code: types.CodeType) -> Facts:
 
 
 def _lists(steps: list[dis.Instruction], call: int) -> bool:
-    """Whether this is a call such as `list(self.names)`."""
+    """Say whether this is a call such as `list(self.names)`."""
     at = call - 1
     while at > 1 and steps[at].opname == "LOAD_ATTR":
         at -= 1
@@ -94,7 +94,7 @@ def _lists(steps: list[dis.Instruction], call: int) -> bool:
 
 
 def _first_argument(steps: list[dis.Instruction]) -> list[str]:
-    """The last name in `a.b.c`. A bare local may hold any attribute, and gives "*"."""
+    """Return the last name in `a.b.c`. A bare local variable may hold any attribute, and gives "*"."""
     last = 0
     while last + 1 < len(steps) and steps[last + 1].opname == "LOAD_ATTR":
         last += 1
@@ -104,7 +104,7 @@ def _first_argument(steps: list[dis.Instruction]) -> list[str]:
 
 
 def functions_in(member: Any) -> list[types.FunctionType]:
-    """The plain functions behind a class attribute."""
+    """Return the plain functions behind a class attribute."""
     kind = type(member)
     if kind is types.FunctionType:
         return [member]
@@ -327,12 +327,12 @@ class Reached:
 
     @functools.cached_property
     def functions(self) -> list[types.FunctionType]:
-        """The user's own, without constructors."""
+        """The user's own functions, without constructors."""
         return [thing for _, thing in self.of_kind(types.FunctionType) if origins.is_own_function(thing)]
 
     @functools.cached_property
     def loading_functions(self) -> list[types.FunctionType]:
-        """Those of `functions` that run for a sample: the entry points, functions that are held, and what they name."""
+        """Those of `functions` that run for a sample: the entry points, held functions, and what they name."""
         paths = {id(thing): path for path, thing in self.objects}
         classes = tuple(f"{base.__name__}." for _, kind in self.of_kind(type) for base in kind.__mro__)
         by_name = collections.defaultdict(list)
@@ -377,7 +377,7 @@ def describe(thing: Any) -> str:
 
 
 def path_of(roots: dict[str, Any], trail: list[Any]) -> str | None:
-    """The path of the last object in `trail` that has one."""
+    """Return the path of the last object in `trail` that has one."""
     paths = {id(thing): path for path, thing in walk(roots)}
     path = next((paths[id(thing)] for thing in reversed(trail) if id(thing) in paths), "")
     return f"{path[:100]}...{path[-60:]}" if len(path) > 200 else path or None

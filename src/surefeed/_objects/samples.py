@@ -198,7 +198,7 @@ def form_of(sample: Any) -> Form:
 
 
 def _features(form: Form) -> dict[tuple[str, int], object]:
-    """Each axis counts alone, so that a length that varies does not hide a channel that is missing."""
+    """Split a form by axis, so that a length that varies does not hide a channel that is missing."""
     found: dict[tuple[str, int], object] = {}
     for path, what in form.items():
         found[path, -1] = len(what.sizes) if isinstance(what, Shape) else what
@@ -208,7 +208,7 @@ def _features(form: Form) -> dict[tuple[str, int], object]:
 
 
 def unlike_most(forms: Sequence[Form], voters: Sequence[Form], share: float = 0.5) -> dict[int, str]:
-    """By place, how each form differs from what more than this share of the voters agree on."""
+    """Return, by place, how each form differs from what more than this share of the voters agree on."""
     votes: dict[tuple[str, int], collections.Counter[object]] = collections.defaultdict(collections.Counter)
     examples: dict[tuple[tuple[str, int], object], Form] = {}
     for form in voters:

@@ -37,7 +37,7 @@ def from_code(buffer: Any, code: str, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def from_bytes(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    """A contiguous tensor over `buffer`, which it keeps alive."""
+    """Return a contiguous tensor over `buffer`, which it keeps alive."""
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device="cpu")
     if dtype in NUMPY_CODES:
@@ -46,7 +46,7 @@ def from_bytes(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch
 
 
 def storage_bytes(storage: torch.UntypedStorage) -> np.ndarray:
-    """A view that leaves the storage as it was: `Tensor.numpy` would forbid resizing it."""
+    """Return a view that leaves the storage as it was: `Tensor.numpy` would forbid resizing it."""
     return np.asarray(_StorageView(storage)) if storage.nbytes() else np.empty(0, np.uint8)
 
 
@@ -108,7 +108,7 @@ def _restride(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, 
 
 
 def has_usual_strides(tensor: torch.Tensor) -> bool:
-    """A contiguous tensor may have any stride in a dimension of size one."""
+    """Say whether a contiguous tensor has the usual strides. A dimension of size one may have any stride."""
     shape = tensor.shape
     return 1 not in shape or all(step == math.prod(shape[axis + 1 :]) for axis, step in enumerate(tensor.stride()))
 
@@ -118,7 +118,7 @@ def _move(tensor: torch.Tensor, device: str) -> torch.Tensor:
 
 
 def _is_wrapper(kind: Any) -> bool:
-    """Whether a subclass is more than its values and its attributes."""
+    """Say whether a subclass is more than its values and its attributes."""
     return kind is not torch.nn.Parameter and any(
         name in vars(base)
         for base in kind.__mro__[: kind.__mro__.index(torch.Tensor)]
@@ -179,7 +179,7 @@ class Memory:
 
 
 def array_in(tensor: torch.Tensor) -> np.ndarray:
-    """As `tensor.numpy()`, which would keep the tensor from ever being resized in place."""
+    """Do as `tensor.numpy()` does, but leave the tensor free to be resized in place."""
     return np.asarray(Memory(tensor)) if tensor.numel() else tensor.numpy()
 
 

@@ -83,9 +83,8 @@ class HeldDraws:
     """Lives as long as its loader."""
 
     def __init__(self) -> None:
-        self.keys: (
-            dict[str, str] | None
-        ) = {}  # with `seed`; None after a state of formats 1 to 3, until an epoch begins
+        # The keys with `seed`. They are None after a state of formats 1 to 3, until an epoch begins.
+        self.keys: dict[str, str] | None = {}
         self._checks: dict[str, int] = {}  # the generators' states when the keys were last used
         self._latest: dict[str, _Uses] = {}
 
@@ -110,7 +109,7 @@ class HeldDraws:
         return keys
 
     def note_seeded_by_init(self, paths: list[str]) -> None:
-        """A worker that sets the state which a generator already has can't see that, and so must be told."""
+        """Remember that `worker_init_fn` seeds these. A later worker can't see a seed that changes nothing."""
         for path in self._latest.keys() & paths:
             self._latest[path].is_seeded_by_init = True
 

@@ -51,7 +51,7 @@ class LoaderPosition:
         return self._clock.next
 
     def set_epoch(self, config: LoaderConfig, epoch: int) -> None:
-        """The program has said which epoch comes next. Its sampler and its dataset are told too."""
+        """Record which epoch the program says comes next, and tell its sampler and its dataset."""
         self.told_epoch = epoch
         if self.resume and self.resume.started and self.resume.epoch != epoch and not self.is_spent_and_left(config):
             warn(
@@ -66,7 +66,7 @@ class LoaderPosition:
             self._is_left = True
 
     def follow_count(self, epoch: int) -> None:
-        """A framework counts the epochs, and tells the sampler itself. A loaded state goes before its count."""
+        """Follow a framework that counts the epochs and tells the sampler itself. A loaded state goes first."""
         if self.resume is None:
             self._clock.set(epoch)
 
@@ -76,17 +76,17 @@ class LoaderPosition:
         self._clock.set(progress.epoch + 1)
 
     def note_running(self) -> None:
-        """The epoch has started without an error, so a loaded state has been used up."""
+        """Drop the loaded state, now that its epoch has started without an error."""
         self.resume, self.keeps_workers = None, True
 
     def resume_from_start(self, resume: Resume | None = None) -> None:
-        """The loaded epoch is given whole, in its order, because the program skips what was seen by itself."""
+        """Give the loaded epoch whole and in its order, because the program skips what was seen by itself."""
         resume = resume or self.resume
         if resume and resume.started:
             self.resume = resume.at_start()
 
     def take_order_from(self, other: "LoaderPosition", places: list[int | None]) -> None:
-        """This loader gives the epoch that `other` has loaded. `places` has each nested sampler's place there."""
+        """Give the epoch that `other` has loaded. `places` has each nested sampler's place in that loader."""
         assert other.resume
         state = copy.deepcopy(other.resume.state)
         if origin := state["order"]["origin"]:
@@ -117,7 +117,7 @@ class LoaderPosition:
         return has_ended or (length is not None and length - samples < fewest)
 
     def drop_resume(self) -> None:
-        """Another loader gives the rest of the loaded epoch, so this one goes on with the next."""
+        """Go on with the next epoch, because another loader gives the rest of the loaded one."""
         if self.resume and self.resume.started:
             self._clock.set(self.resume.epoch + 1)
             self.resume = None
@@ -132,7 +132,7 @@ class LoaderPosition:
     # Ranks.
 
     def leave_sharding_to_framework(self) -> None:
-        """Every rank reads the whole stream, and a framework shares it out."""
+        """Record that every rank reads the whole stream, and that a framework shares it out."""
         self.is_same_on_all_ranks = True
 
     def note_seeds(self, config: LoaderConfig) -> None:
@@ -141,7 +141,7 @@ class LoaderPosition:
             self._unnamed_seeds = samplers.unnamed_seeds(config.world_size)
 
     def rank_seeds(self, config: LoaderConfig) -> RankSeeds | None:
-        """Once asked for, they hold for every epoch."""
+        """Return the seeds that tell this rank from the others. Once asked for, they hold for every epoch."""
         self.note_seeds(config)
         if config.options.seed is None or self._unnamed_seeds is None:
             return None
@@ -176,7 +176,7 @@ class LoaderPosition:
         return save(config, progress, self.next_epoch, seeds, self.draws.checks, keys, is_left=self._is_left)
 
     def load(self, config: LoaderConfig, state: Any, notices: Notices) -> None:
-        """A state that a framework has saved unasked must not stop the program, so it is followed as far as it fits."""
+        """Load a state. One that a framework saved unasked must not stop the program, and is fitted if need be."""
         state = unpacked(state)
         is_unasked = any(framework.is_restoring() for framework in integrations.loaded())
         try:

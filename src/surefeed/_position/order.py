@@ -85,17 +85,17 @@ class Order(abc.ABC):
         self.rank_seeds = rank_seeds  # None where the sampler draws from the program's generators
 
     def check(self, saved: SavedOrder, started: bool) -> str | None:
-        """The name of a field that is damaged."""
+        """Return the name of a field that is damaged."""
         return None
 
     def rewind(self, saved: SavedOrder | None) -> None:
-        """A state from between two epochs, or an empty one, has been loaded. Forget later epochs."""
+        """Forget later epochs, because an empty state or one from between two epochs has been loaded."""
         return
 
     @staticmethod
     @abc.abstractmethod
     def length(config: LoaderConfig) -> int | None:
-        """The dataset's, if a checkpoint depends on it."""
+        """Return the dataset's, if a checkpoint depends on it."""
 
     @abc.abstractmethod
     def open_early(self) -> None:
@@ -103,7 +103,7 @@ class Order(abc.ABC):
 
     @abc.abstractmethod
     def draw(self) -> Key:
-        """The next key, or END."""
+        """Return the next key, or END."""
 
     def forget_keys_before(self, position: int) -> None:
         return
@@ -133,15 +133,15 @@ class Order(abc.ABC):
 
     @abc.abstractmethod
     def seed_on_resume(self, base_seed: int, batches: int) -> int:
-        """The workers' seed for the rest of an epoch that has no `seed`."""
+        """Return the workers' seed for the rest of an epoch that has no `seed`."""
 
     @abc.abstractmethod
     def name(self, key: Key, place: int, worker: int, taken: Callable[[], int]) -> str:
-        """The sample at a place in a batch, or the batch. `taken()` samples came before it in its worker."""
+        """Name the sample at a place in a batch, or the batch. `taken()` samples came before it in its worker."""
 
     @abc.abstractmethod
     def can_take_over(self, cursor: Cursor | None) -> bool:
-        """Whether another worker would give exactly the rest of what one that has begun would have."""
+        """Say whether another worker would give exactly the rest of what one that has begun would have given."""
 
 
 # An IterableDataset has no sampler: each worker is asked for the next samples of its own stream.
@@ -155,7 +155,7 @@ class StreamOrder(Order):
         return None
 
     def open_early(self) -> None:
-        """There is nothing to start."""
+        """Do nothing, as a stream has no sampler."""
 
     def draw(self) -> Key:
         return self._config.spec.batch_size or 1
@@ -164,7 +164,7 @@ class StreamOrder(Order):
         return None
 
     def follow(self, saved: SavedOrder) -> None:
-        """What a stream carries over is in its workers' cursors."""
+        """Do nothing, as what a stream carries over is in its workers' cursors."""
 
     def resume(self, saved: SavedOrder, batches: int, cursors: Sequence[Cursor | None]) -> None:
         if not all(map(self.can_take_over, cursors)):
@@ -212,7 +212,7 @@ class MapOrder(Order):
         self._drawn: int | None = 0  # keys that the sampler has given; None while it gives one
 
     def _may_draw(self) -> bool:
-        """From the global generators."""
+        """Say whether the sampler may draw from the global generators."""
         kind = type(self._sampler)
         is_known = kind in (SequentialSampler, DistributedSampler, list, range) or counts_its_passes(self._sampler)
         return not self._config.keyed and not is_known
@@ -239,10 +239,8 @@ class MapOrder(Order):
             except (ValueError, TypeError, RuntimeError, LookupError):
                 return f"order.origin.generators.{name}"
         for state in (saved.state, *saved.origin.states) if counts_its_passes(self._sampler) else ():
-            if stream.is_exact(state):
-                stream.resume_from_state(
-                    copy.copy(self._sampler), state, lambda _: None
-                )  # it raises its own ValueError
+            if stream.is_exact(state):  # the sampler raises a ValueError of its own if that does not fit
+                stream.resume_from_state(copy.copy(self._sampler), state, lambda _: None)
         return None
 
     def rewind(self, saved: SavedOrder | None) -> None:
@@ -276,7 +274,7 @@ class MapOrder(Order):
             self._iterator, self.origin, self._draws = first
 
     def seed_on_resume(self, base_seed: int, batches: int) -> int:
-        """No draw is repeated, and ranks draw alike if the program has seeded them alike."""
+        """Return a seed that repeats no draw. Ranks draw alike if the program has seeded them alike."""
         world = self._config.world_size
         return seeds.derive(b"resume", base_seed, batches, samplers.torch_seed(world) if world > 1 else 0)
 
@@ -414,7 +412,7 @@ class MapOrder(Order):
         return self._peeked[-1]
 
     def draw(self) -> Any:
-        """The next key, or END."""
+        """Return the next key, or END."""
         if self._peeked:
             return self._peeked.pop()
         if self.exhausted:
@@ -462,7 +460,7 @@ def _plain_values(sampler: Any) -> dict[str, Any]:
 
 
 def _own_copy(key: Key) -> Key:
-    """A batch sampler may fill one list again and again, and a key is kept until its batch is handed out."""
+    """Return a copy of a key, as a batch sampler may fill one list again and again."""
     if isinstance(key, (list, np.ndarray)):
         return copy.copy(key)
     return key.clone() if isinstance(key, torch.Tensor) else key

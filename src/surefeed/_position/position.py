@@ -16,8 +16,6 @@ from surefeed._position import samplers
 from surefeed._position.order import END, Order, Origin, SavedOrder, order_type
 from surefeed._position.samplers import RankSeeds, Stretch, check_of, innermost
 
-# The position of an epoch: how it began, and how far it has been handed out.
-
 SamplerAfter = tuple[Key, State, bool]  # a batch's key, the sampler's state after it, and whether the sampler had ended
 
 
@@ -93,7 +91,7 @@ class Position:
         self.begin()
 
     def begin(self) -> None:
-        """The attributes have been set to where the epoch starts."""
+        """Publish the first position, once the attributes have been set to where the epoch starts."""
         self.not_yet_drawn = set(self.ahead)  # handed out before the resume
         self._only_counts = not self.order.is_shared
         self._ahead: dict[int, SamplerAfter] = {}
@@ -139,7 +137,7 @@ class Position:
                 self.note_digests(*entry[:3])
 
     def pass_over(self, batch: Drawn) -> None:
-        """The batch was a copy of one that is handed out."""
+        """Move past a batch that was a copy of one that is handed out."""
         self.next_worker = batch.worker + 1
 
     def note_skipped(self, identity: str) -> None:
@@ -147,11 +145,11 @@ class Position:
         self.skipped_samples[identity] = self.skipped
 
     def set_width(self, width: int) -> None:
-        """Another number of workers has taken over. Only a stream's lone reader has a place to hand on."""
+        """Follow a change in the number of workers. Only a stream's lone reader has a place to hand on."""
         self.cursors = (self.cursors[0] if self._only_counts else None, *(None,) * (width - 1))
 
     def close(self, batch: Drawn) -> None:
-        """The batch is handed out, or left out for good."""
+        """Move past a batch that is handed out, or left out for good."""
         self.next_worker = batch.worker + 1
         last = batch.key, batch.sampler_state, batch.exhausted
         if self._only_counts:
@@ -187,7 +185,7 @@ _RANK = re.compile(r"(rank|shard_id|shard_index|process_index)$", re.IGNORECASE)
 
 
 def shape(config: LoaderConfig) -> dict[str, Any]:
-    """What must be the same in the loader that resumes."""
+    """Return what must be the same in the loader that resumes."""
     is_sequential = type(innermost(config.index_sampler)).__name__ == "SequentialSampler"
     return {
         "kind": config.spec.kind,
@@ -263,7 +261,7 @@ def packed(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def unpacked(state: Any) -> Any:
-    """The reverse of `packed`, also for a list of states. Anything else is left for the validation to judge."""
+    """Undo `packed`, also for a list of states. Anything else is left for the validation to judge."""
     if isinstance(state, list):
         return [*map(unpacked, state)]
     details = state.get("details") if isinstance(state, dict) else None
@@ -365,7 +363,7 @@ class Resume:
         return Resume(self.state | nothing | {"order": order, "reading": reading})
 
     def had_no_workers(self, config: LoaderConfig) -> bool:
-        """Whether it holds the one place of a training process that was loading in its workers' stead."""
+        """Say whether the state has the one place of a training process that loaded in its workers' stead."""
         places = self.state["workers"]
         return self.started and len(places) == 1 < config.num_workers and any(places)
 
@@ -390,11 +388,8 @@ class Resume:
             return
         for worker, batch, columns in state["handed_out"]:
             position.note_digests(worker, batch, tuple(map(bytes.fromhex, columns)))
-        position.batches, position.ahead, position.next_worker = (
-            self.batches,
-            tuple(state["ahead"]),
-            state["next_worker"],
-        )
+        position.batches, position.ahead = self.batches, tuple(state["ahead"])
+        position.next_worker = state["next_worker"]
         position.sampler = END, None if order["keys"] else _closed(order["state"]), order["exhausted"]
         position.skipped, position.skipped_samples = state["skipped"], dict.fromkeys(state["skipped_samples"], 0)
 

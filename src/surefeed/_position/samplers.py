@@ -28,7 +28,7 @@ from surefeed._position.shuffle import Shuffle
 
 
 def nested(sampler: Any) -> list[Any]:
-    """A sampler and those that it wraps, outermost first."""
+    """Return a sampler and those that it wraps, outermost first."""
     found = [sampler]
     for outer in found:
         for name in ("batch_sampler", "sampler"):
@@ -113,7 +113,7 @@ def is_safe_to_read_ahead(index_sampler: Any) -> bool:
 
 
 def innermost(index_sampler: Any) -> Any:
-    """The sampler of single indices behind a batch sampler."""
+    """Return the sampler of single indices behind a batch sampler."""
     return getattr(index_sampler, "sampler", index_sampler)
 
 
@@ -127,7 +127,7 @@ _LARGEST_CHOSEN_SEED = (1 << 32) - 1  # torch seeds itself with 53 random bits o
 
 
 def unnamed_seeds(world_size: int) -> tuple[int, int]:
-    """NumPy and `random` don't remember their seeds, so their states tell ranks apart."""
+    """Return checksums of NumPy's and `random`'s states. They tell ranks apart, as no seed is remembered."""
     if world_size == 1:
         return 0, 0
     _, for_numpy, for_random = seeds.fingerprint()
@@ -135,7 +135,7 @@ def unnamed_seeds(world_size: int) -> tuple[int, int]:
 
 
 def torch_seed(world_size: int) -> int:
-    """In a world of one, a seed that no one chose does not count, so that `seed` alone fixes the order."""
+    """Return torch's seed. With one rank, a seed that no one chose is 0, so that `seed` alone fixes the order."""
     seed = torch.default_generator.initial_seed()
     if seed <= _LARGEST_CHOSEN_SEED:
         return seed
@@ -149,7 +149,7 @@ class SamplerDraws:
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
-        """The global generators are the sampler's in here, and the program's again afterwards."""
+        """Make the global generators the sampler's in this block, and the program's again afterwards."""
         with seeds.preserved():
             if self._state is None:
                 for_torch, for_numpy, for_random = self._seeds
@@ -180,7 +180,7 @@ def _shards_by_chunk(sampler: Any) -> bool:
 
 
 def describe_sharding(config: LoaderConfig) -> dict[str, Any] | None:
-    """What the order follows from, if it is one that can be shared out anew."""
+    """Return what the order follows from, if it is one that can be shared out anew."""
     outer = config.index_sampler
     sampler: Any = outer.sampler if type(outer) is BatchSampler else outer
     if _shards_by_chunk(sampler):
@@ -192,7 +192,7 @@ def describe_sharding(config: LoaderConfig) -> dict[str, Any] | None:
 
 
 def _share_out(sampler: Any, indices: np.ndarray, replicas: int) -> np.ndarray:
-    """A row for each rank, padded or cut as the sampler would."""
+    """Return a row for each rank, padded or cut as the sampler would."""
     each = len(indices) // replicas if sampler.drop_last else -(-len(indices) // replicas)
     whole = np.resize(indices, each * replicas)
     return whole.reshape(replicas, each) if _shards_by_chunk(sampler) else whole.reshape(each, replicas).T
@@ -208,7 +208,7 @@ def _whole_order(sampler: Any, epoch: int) -> np.ndarray:
 
 
 def own_share(sampler: Any, epoch: int, earlier: Sequence[Stretch]) -> np.ndarray:
-    """This rank's indices for the rest of the epoch."""
+    """Return this rank's indices for the rest of the epoch."""
     rest = _whole_order(sampler, epoch)
     seen = np.zeros(len(rest), bool)
     for number, (replicas, samples) in enumerate(earlier):
@@ -255,7 +255,7 @@ class Place:
         return rank, replicas
 
     def leave_to_framework(self) -> None:
-        """A framework shares out the whole among the ranks."""
+        """Give every rank the whole, because a framework shares that out."""
         if (self._replicas or 1) > 1:
             raise RuntimeError(
                 f"Accelerate would shard a {self._owner} that already gives each rank its own samples, so most would "

@@ -81,7 +81,7 @@ class Shuffle(RandomSampler):
 
     @property
     def epoch(self) -> int:
-        """Of the next pass."""
+        """The epoch of the next pass."""
         return self.clock.next
 
     def set_epoch(self, epoch: int) -> None:
@@ -106,7 +106,7 @@ def _blocks(size: int) -> Iterator[list[int]]:
 
 @functools.cache
 def _is_known(method: object) -> bool:
-    """Another release of torch, or the program, may have changed it."""
+    """Say whether torch's sampler shuffles as ours does. Another release, or the program, may have changed it."""
     rewind = seeds.rewinder()
     try:
         theirs = list(RandomSampler(range(32))), torch.rand(()).item()
@@ -131,7 +131,7 @@ def _weighted(sampler: Any) -> Iterator[int]:
 
 
 def iterate(sampler: Any) -> Iterator[Any]:
-    """As `iter(sampler)`."""
+    """Return what `iter(sampler)` would, sooner for a large shuffle, and also for very many weights."""
     if type(sampler) is RandomSampler and sampler.generator is None and not sampler.replacement:
         size, method = len(sampler.data_source), RandomSampler.__iter__
         is_torchs = getattr(method, "__module__", None) == RandomSampler.__module__

@@ -60,7 +60,7 @@ def _hindrance(config: LoaderConfig, state: dict[str, Any], now: dict[str, Any] 
 
 
 def adapted(config: LoaderConfig, state: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    """The state for this many ranks and this batch size. Else it as it is, and why."""
+    """Return the state for this many ranks and this batch size. If there is none, return it with the reason."""
     now = samplers.describe_sharding(config)
     if reason := _hindrance(config, state, now):
         return state, f"It can't go on with other ranks or another batch size: {reason}. Load {{}} to start afresh."
@@ -146,7 +146,7 @@ def _with_readers(state: dict[str, Any], epoch: int) -> tuple[dict[str, Any], li
 
 
 def _check_all_ranks(plans: ShardPlans, state: dict[str, Any]) -> None:
-    """A worker that has given no batch may still have the state of the epoch before."""
+    """Raise if the workers' places do not fit. One that has given no batch may have an earlier epoch's state."""
     damaged = ValueError("The state is damaged: its workers' places do not fit its shards and its epoch.")
     try:
         readers = [worker["state"][1] if worker and worker["batches"] else None for worker in state["workers"]]
@@ -185,7 +185,7 @@ def fitted_to_ranks(config: LoaderConfig, plans: ShardPlans, states: list[dict[s
 
 
 def upgraded(state: dict[str, Any]) -> dict[str, Any]:
-    """A state of any released format in today's. What is damaged in it stays so."""
+    """Return a state of any released format in today's format. What is damaged in it stays so."""
     if state["format"] == 1:
         state = state | {"format": 2, "skipped_samples": [], "rank_seeds": None, "sharding": None, "earlier": []}
     if state["format"] == 2:
@@ -246,8 +246,6 @@ def put_carried(config: LoaderConfig, state: dict[str, Any]) -> dict[str, Any]:
 # Whether a saved dict is whole, and fits the loader that it is given to.
 
 _NONE = type(None)
-
-
 _FIELDS: dict[str, Any] = {
     **dict.fromkeys(("world_size", "rank", "num_workers", "epoch", "batches", "skipped", "next_worker"), int),
     **dict.fromkeys(("length", "batch_size", "seed", "pipe_seed", "dataset_epoch"), (int, _NONE)),
@@ -257,8 +255,6 @@ _FIELDS: dict[str, Any] = {
     **{"reading": dict, "handed_out": list},
     **{"draws": dict, "carried": dict, "shards": dict, "draws_by_rank": bool, "stream_ranks": (dict, _NONE)},
 }
-
-
 _ORDER_FIELDS = {
     "origin": (dict, _NONE),
     "state": (list, _NONE),
@@ -266,11 +262,7 @@ _ORDER_FIELDS = {
     "exhausted": bool,
     "check": (int, _NONE),
 }
-
-
 _ORIGIN_FIELDS = {"epochs": list, "states": list, "generators": dict}
-
-
 _WORKER_FIELDS = {
     "batches": int,
     "samples": int,

@@ -275,7 +275,7 @@ class Channel:
         return self._socket.fileno()
 
     def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
-        """Blocks until the socket has taken it all."""
+        """Send a message, and block until the socket has taken all of it."""
         size = _DESCRIPTORS_PER_SEND if self._is_linux else _DESCRIPTORS_PER_SEND_ELSEWHERE
         starts = range(0, len(descriptors), size)
         frame = _frame(message, len(starts))
@@ -330,7 +330,7 @@ class Channel:
                 self._socket.setblocking(True)
 
     def receive(self, wait: bool = True) -> list[Any]:
-        """The messages that one read completes. There may be none."""
+        """Return the messages that one read completes. There may be none."""
         if self._scratch is None:
             self._scratch = memoryview(bytearray(_READ_BYTES))
         try:
@@ -370,7 +370,7 @@ class Channel:
         return messages
 
     def receive_one(self) -> Any:
-        """For a peer that only ever replies. None if it has gone."""
+        """Return the next message of a peer that only ever replies, or None if it has gone."""
         while not self.closed:
             if messages := self.receive():
                 return messages[0]

@@ -66,7 +66,7 @@ class Slabs:
         self._thread = None
 
     def allocate(self, size: int) -> np.ndarray | None:
-        """Shared bytes, or None where the caller should use ordinary memory."""
+        """Return shared bytes, or None where the caller should use ordinary memory."""
         if threading.get_ident() != self._thread or len(self._current) >= _MAX_PER_BATCH:
             return None
         return self._allocate(size)
@@ -109,7 +109,7 @@ class Slabs:
     def lend(
         self, buffers: list[np.ndarray], find_fields: Callable[[], dict[int, Any]]
     ) -> list[tuple[int, int, int]] | None:
-        """(slab, offset, size) for each buffer of contiguous bytes, copying those that are not in a slab yet.
+        """Return (slab, offset, size) for each buffer of contiguous bytes. One that is in no slab is copied.
 
         None if there is no shared memory to be had. `find_fields` gives the field of the batch for each address.
         """
@@ -281,7 +281,7 @@ class Leases:
 
 
 def make_kept_batches_private() -> None:
-    """In a template: a worker that changes a kept batch in place must change only its own copy."""
+    """Map the kept batches copy-on-write in a template, so that a worker can change only its own copy."""
     for slab in _held.values():
         twin, slab.twin = slab.twin, None
         if twin:
@@ -351,7 +351,7 @@ class Encoder:
         return False
 
     def encode(self, batch: Any) -> tuple[Any, Any]:
-        """The `payload` and `buffers` of a Result."""
+        """Return the `payload` and `buffers` of a Result."""
         if flat := _flatten(batch, self._may_have_views):
             return flat, ()
         large = self._large

@@ -32,7 +32,7 @@ class Loaded(NamedTuple):
 
 @contextlib.contextmanager
 def _leaving_no_trace() -> Iterator[None]:
-    """The sample belongs to no epoch, so it is neither logged nor cached."""
+    """Turn logging and `cached` off, because the sample belongs to no epoch."""
     level, token = logging.root.manager.disable, processes.is_checking.set(True)
     logging.disable()
     try:
@@ -74,7 +74,7 @@ def _offsets(spec: DatasetSpec) -> dict[str, int]:
 
 
 def answer(spec: DatasetSpec, check: Check, send: Callable[[Checked], None], *, has_open_logs: bool) -> None:
-    """In a worker that serves no epoch. It gives up just before anything that another process could notice."""
+    """Load a sample in a worker that serves no epoch. Give up before anything that others could notice."""
 
     def give_up_before_effects(event: str, arguments: tuple[Any, ...]) -> None:
         writes = event == "open" and not isinstance(arguments[0], int) and arguments[2] & (os.O_WRONLY | os.O_RDWR)

@@ -113,7 +113,7 @@ class Touched(SystemExit):
 
 
 def connections(statuses: dict[int, os.stat_result]) -> dict[int, str]:
-    """In the template: connected sockets and the pipes of the training process's helpers, with a name for each.
+    """In the template, return the connected sockets and the pipes of helper programs, with a name for each.
 
     Standard streams are left out, and so are datagram sockets and pairs of sockets or pipes, which workers may
     rightly share for writing. `evidence` adds those that the dataset reads from.
@@ -142,7 +142,7 @@ def _children_in(path: str) -> list[str]:
 
 
 def _peer(fd: int) -> str | None:
-    """Asks the C library: a `socket.socket` over the descriptor could change its blocking mode."""
+    """Return a socket's peer. It asks the C library, as a `socket.socket` could change the blocking mode."""
     kind, address = ctypes.c_int(), ctypes.create_string_buffer(128)
     sizes = ctypes.c_uint(4), ctypes.c_uint(128)
     memory.libc().getsockopt(fd, socket.SOL_SOCKET, socket.SO_TYPE, ctypes.byref(kind), ctypes.byref(sizes[0]))

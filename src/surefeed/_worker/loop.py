@@ -85,7 +85,7 @@ class Patching:
         return Snapshot(self._spec.roots(), self._baseline.seconds)
 
     def _is_own(self, now: Snapshot, path: str, is_assigned: bool) -> bool:
-        """A new value from the training process also replaces one that the worker has only changed in place."""
+        """Say whether the worker's value stays. A new value replaces one that it has only changed in place."""
         if is_assigned:
             return now.is_assigned_since(self._baseline, path)
         return now.is_changed_since(self._baseline, path)
@@ -98,14 +98,14 @@ class Patching:
         return None if holder is None else Variable(path, None, holder, name)
 
     def _is_set_by_loading(self, paths: list[str]) -> bool:
-        """Such a variable may belong with one that the worker keeps, as a file's number does with its contents."""
+        """Say whether loading sets one of these variables, which may then belong with one that the worker keeps."""
         functions: list[types.FunctionType] = self._spec.reached.loading_functions
         stored = {name for function in functions for name in facts_of(function.__code__).stored_attributes}
         return not stored.isdisjoint(map(reach.last_name, paths))
 
 
 def _may_be_a_cache(value: object) -> bool:
-    """A library's object, such as a DataFrame, changes inside when it is merely read. That must hide no real change."""
+    """Say whether a value may be a worker's cache. A DataFrame is none, though reading changes its insides."""
     kind = type(value)
     is_data = issubclass(kind, (*CONTAINERS, *GENERATORS, np.ndarray, torch.Tensor, bytearray))
     is_standard = str(kind.__module__).partition(".")[0] in ("collections", "functools", "cachetools")
@@ -224,7 +224,7 @@ class _Loop:
                 return
 
     def _receive(self) -> list[Any]:
-        """Slabs are released at once, so that the earlier requests among the messages can use them again."""
+        """Return new messages. Slabs are released at once, so that the requests among them can use those again."""
         messages = self._link.channel.receive()
         for message in messages:
             if type(message) is Requests and message.released:
@@ -232,7 +232,7 @@ class _Loop:
         return messages
 
     def _await_message(self) -> bool:
-        """False if something else ended the wait."""
+        """Wait for a message. Returns False if something else ended the wait."""
         ready = dict(self._poller.poll(_REST_SECONDS * 1000 if self._resting else None))
         if self._resting and not ready:
             self._slabs.drop_free()

@@ -81,7 +81,7 @@ def _is_writable(file: Any) -> bool:
 
 
 def _paths_by_descriptor() -> dict[int, str]:
-    """For a system that has no /proc."""
+    """Return the paths of the open files, on a system that has no /proc."""
     import psutil
 
     return {file.fd: file.path for file in psutil.Process().open_files()}
@@ -160,7 +160,7 @@ class OwnOffsetOnFirstRead:
 
 
 def keep_locks(files: list[OpenFile]) -> None:
-    """A lock belongs to the open file, not to its path. Send `flock` on a locked one to the original."""
+    """Send `flock` on a locked file to the original, as a lock belongs to the open file and not to its path."""
     import fcntl
 
     if len(files) > _WORTH_LISTING_LOCKS:
@@ -201,7 +201,7 @@ def discard_inherited_output(statuses: dict[int, os.stat_result], written: list[
 
 
 def _reset(buffers: list[Any]) -> None:
-    """Drops what a buffer holds, and its lock, which a thread that was not copied may have had."""
+    """Drop what each buffer holds, and its lock, which a thread that was not copied may have had."""
     for buffer in buffers:
         with contextlib.suppress(OSError, ValueError):  # it is closed
             buffer.__init__(buffer.raw)
@@ -253,7 +253,7 @@ class WrittenFiles:
             self._status.note_writing(next(reversed(self._paths.values()), b""))
 
     def forget_all(self) -> None:
-        """A file that stays open beyond its batch is a log, of which no sample is made."""
+        """Forget the files that stay open beyond their batch. Those are logs, of which no sample is made."""
         if self._paths:
             self._paths.clear()
             self._status.note_writing(b"")

@@ -45,7 +45,7 @@ def obey_interrupts(is_loading: Callable[[], bool]) -> None:
 
 @contextlib.contextmanager
 def signals_held() -> Iterator[None]:
-    """A process started in here begins with the signals blocked, until `leave_signals`."""
+    """Block the signals, so that a process started in this block has them blocked until `leave_signals`."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, LEFT_TO_TRAINING)
     try:
         yield
@@ -93,7 +93,7 @@ class _Handler:
 
 
 def restore_in_children() -> None:
-    """A process that the dataset forks must obey `terminate()`, even one sent at once."""
+    """Restore the signals in a process that the dataset forks, so that it obeys even an early `terminate()`."""
     masks = threading.local()
 
     def before() -> None:
@@ -167,7 +167,7 @@ def hold_lifeline(fd: int) -> None:
 
 
 def release_lifeline(fd: int) -> None:
-    """This process ends in order, so the programs that it has started may finish their work, as under torch."""
+    """Let the programs that this process has started finish their work after its orderly end, as under torch."""
     import fcntl
 
     with contextlib.suppress(OSError):
@@ -268,7 +268,7 @@ class Children:
 
     @contextlib.contextmanager
     def reaping_meanwhile(self) -> Iterator[None]:
-        """For long work, during which the end of a child must still be reported."""
+        """Go on reporting the ends of children during long work in this block."""
         handler = signal.signal(signal.SIGCHLD, lambda *_: self._collect())
         try:
             yield

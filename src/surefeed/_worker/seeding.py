@@ -30,7 +30,7 @@ class GeneratorLog:
         self._next_look, self._batches = 0.0, 0
 
     def at_start(self) -> None:
-        """Before the epoch's stream is opened."""
+        """Save the generators' states before the epoch's stream is opened."""
         self._states = {name: seeds.generator_state(each) for name, each in self._generators.items()}
         status.write_generators(self._area, pickle.dumps((True, self._states)))
 
@@ -106,7 +106,7 @@ class Seeding:
             self._fetcher.apart.add(generator, f"{key} {config.worker_id}".encode(), at_once=path in held.augmenting)
 
     def go_on(self, config: EpochConfig) -> None:
-        """Once the dataset is open: take up a predecessor's draws, or else draw none of an earlier worker's again."""
+        """Take up a predecessor's draws once the dataset is open, or else repeat none of an earlier worker's."""
         if config.generators:
             if restore_generators(config.generators, at_start=False):
                 self._seed_libraries(config, config.base_seed ^ zlib.crc32(config.generators))

@@ -173,7 +173,7 @@ def _execute_worker(order: _Launch, own: list[Descriptor]) -> int:
 
 
 def _has_threads() -> bool:
-    """A pool that survives a fork either says so by its name or shuts itself down for one."""
+    """Say whether a fork would lose threads. A pool that survives one says so by name, or shuts itself down."""
 
     def others() -> bool:
         names = [name for number, name in system.threads().items() if number != os.getpid()]

@@ -70,7 +70,7 @@ def queues(reached: Reached) -> Iterator[tuple[str, Any]]:
 
 
 def note_taking(reached: Reached, on_taking: Callable[[], None]) -> None:
-    """In a worker: call `on_taking` whenever the dataset is about to take something from one of its queues."""
+    """Have a worker call `on_taking` whenever the dataset is about to take something from one of its queues."""
 
     def wrap(owner: Any, name: str, takes: Callable[..., bool]) -> None:
         stock = getattr(owner, name)
@@ -112,7 +112,7 @@ def _live_iterators(iterator: Any) -> list[Any]:
 
 
 def _ending_of(iterators: list[Any]) -> Literal["possible", "unknown", "never"]:
-    """A generator whose code has no return can't end. Whatever goes through such an iterator may never end."""
+    """Say whether a stream can end. A generator with no return can't, and what goes through one may not."""
 
     def is_endless(iterator: Any) -> bool:
         code = getattr(iterator, "gi_code", None) or getattr(iterator, "ag_code", None)
@@ -156,7 +156,7 @@ class StreamReader:
         self._read.clear()
 
     def open(self, config: EpochConfig, held: Held) -> None:
-        """The fetcher is about to open the stream, and the global generators are as at the epoch's start."""
+        """Prepare for the opening of the stream, while the global generators are as at the epoch's start."""
         self._config, self.digest_every, self._own = config, config.digest_every, None
         self._held = {path: each for path, each in held.every.items() if path not in held.augmenting}
         self._is_alike = config.reading.kind in ("alike", "always alike")
@@ -199,13 +199,13 @@ class StreamReader:
             self._globals_before = _global_checks()
 
     def after_opening(self) -> None:
-        """The stream's `__iter__` has returned. `seed` would hide its draws, as it seeds again for the first batch."""
+        """Note whether `__iter__` has drawn. `seed` would hide that later, as it seeds again for the first batch."""
         if self._awaits_first_sample:
             self._drew_first = _global_checks() != self._globals_before
 
     @contextlib.contextmanager
     def own_generators(self) -> Iterator[None]:
-        """In this block the global generators are this worker's own."""
+        """Make the global generators this worker's own in this block."""
         common = self._own and seeds.global_state()
         if common:
             seeds.set_global_state(self._own)

@@ -60,7 +60,7 @@ class Inheritance:
 
     @property
     def lost_threads(self) -> LostThreads | None:
-        """None without the guard."""
+        """The threads that the fork has lost, or None without the guard."""
         return self._guard.lost_threads if self._guard else None
 
     def settle_template(self) -> None:
@@ -88,7 +88,7 @@ class Inheritance:
             return Tripwire(kept, pools, status) if kept or pools else None
 
     def settle_worker(self, link: Link, lifeline: int) -> None:
-        """In each fork of the template."""
+        """Give a fork of the template its own file offsets, and send its logging to the training process."""
         with open_files.highest_limit():
             complaints = open_files.take_own_offsets(self._files.read)
         if complaints:
@@ -106,7 +106,7 @@ class Inheritance:
 
 
 def _become_child_of_multiprocessing(lifeline: int) -> None:
-    """Its queues, locks and managers expect what `Process` does in a child."""
+    """Do what `Process` does in a child, because multiprocessing's queues, locks and managers expect it."""
     processes: Any = importlib.import_module("multiprocessing.process")
     util: Any = importlib.import_module("multiprocessing.util")
     processes._children = set()
