@@ -9,6 +9,7 @@ import contextlib
 import enum
 import functools
 import importlib
+import itertools
 import operator
 import pickle
 import re
@@ -143,7 +144,7 @@ def take_snapshot(module: Any) -> dict[str, Snapshot]:
         elif issubclass(kind, type):
             if is_python_class(value) and vars(value).get("__module__") == home and value.__name__ == name:
                 found[name] = Snapshot(vars(value))
-        elif not name.startswith("_") and _may_hold_settings(value):
+        elif _may_hold_settings(value) and (not name.startswith("_") or _public_code(str(home), naming=name)):
             found[name] = Snapshot(attributes_of(value))
     return {"": Snapshot(live), **found}
 
@@ -244,17 +245,18 @@ def _table_changes(place: Place, table: Any, fresh: Any) -> list[Setting]:
     return [place.set_to(table, holds_code=True, needs=place.name)] if is_public_global else []
 
 
-def _public_code(module: str) -> list[types.CodeType]:
+def _public_code(module: str, *, naming: str) -> list[types.CodeType]:
+    """Return the code of a module's public functions that use this name."""
     values = namespace_of(sys.modules.get(module))
     functions = [value for name, value in values.copy().items() if type(value) is types.FunctionType and name[0] != "_"]
-    return [function.__code__ for function in functions if function.__globals__ is values]
+    return [each.__code__ for each in functions if each.__globals__ is values and naming in each.__code__.co_names]
 
 
 def _is_open_table(place: Place) -> bool:
     """Say whether the script can get at a table: by its name, or through a public function that takes arguments."""
     if not place.name.startswith("_") or _works_only_whole(place):
         return True
-    return any(code.co_argcount and place.name in code.co_names for code in _public_code(place.module))
+    return any(code.co_argcount for code in _public_code(place.module, naming=place.name))
 
 
 def _is_open_value(place: Place) -> bool:
@@ -265,15 +267,29 @@ def _is_open_value(place: Place) -> bool:
     if owner:
         front = getattr(type(namespace_of(sys.modules.get(module)).get(owner)), name[1:], None)
         return isinstance(front, property) and front.fset is not None
-    return any(_is_setter(code, name) for code in _public_code(module) if name in code.co_names)
+    return any(_is_setter(code, name) for code in _public_code(module, naming=name))
+
+
+def _is_private_state(place: Place, value: Any) -> bool:
+    """Say whether this is an attribute of a private object that no public function sets or hands out."""
+    module, owner, name = place
+    if not owner.startswith("_") or callable(namespace_of(sys.modules.get(module)).get(owner)):
+        return False
+    for code in _public_code(module, naming=owner):
+        pairs = itertools.pairwise(steps_of(code))
+        hands_out = any(first.argval == owner and second.opname == "RETURN_VALUE" for first, second in pairs)
+        fills_table = code.co_argcount and name in code.co_names and type(value) in _TABLE_TYPES
+        if hands_out or fills_table or "setattr" in code.co_names or _is_setter(code, name):
+            return False
+    return not origins.leads_to_own_code(value)
 
 
 def _is_setter(code: types.CodeType, name: str) -> bool:
-    """Say whether a function computes this global from a local variable, or sets it and calls nothing."""
+    """Say whether a function computes this global or attribute from a local variable, or sets it and calls nothing."""
     steps, reads_local = steps_of(code), False
     calls_nothing = not any("CALL" in step.opname or "IMPORT" in step.opname for step in steps)
     for step in steps:
-        if step.opname == "STORE_GLOBAL" and step.argval == name and (reads_local or calls_nothing):
+        if step.opname in ("STORE_GLOBAL", "STORE_ATTR") and step.argval == name and (reads_local or calls_nothing):
             return True
         ends_statement = step.opname.startswith(("STORE", "POP"))
         reads_local = "LOAD_FAST" in step.opname or (reads_local and not ends_statement)
@@ -306,7 +322,7 @@ def _is_of_a_kernel(value: Any) -> bool:
 
 def judge(place: Place, value: Any, current: Any, fresh: Any, described: Container[str]) -> list[Setting]:
     """Return the changed settings to send to workers, for a value that differs from a fresh import's."""
-    if _is_of_a_kernel(value):
+    if _is_of_a_kernel(value) or _is_private_state(place, value):
         return []
     module, owner, name = place
     public, kind = not name.startswith("_"), type(value)

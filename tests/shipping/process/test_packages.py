@@ -65,6 +65,30 @@ def test_what_the_script_can_set_travels_under_any_name_and_private_state_stays(
     assert in_worker(look) == (16, False, {"size": 2}, 3.0, {"cat": 4}, False)
 
 
+PRIVATE_OBJECTS = """
+import types
+_first, _second, _third = (types.SimpleNamespace(mode="plain", words={}, is_ready=False) for _ in range(3))
+def start(mode):
+    _first.mode = mode.lower()
+    _first.is_ready = True
+def learn(word):
+    _first.words[word] = len(word)
+def change(**settings):
+    for name, value in settings.items():
+        setattr(_second, name, value)
+def settings():
+    return _third
+"""
+
+
+def test_what_the_script_can_set_in_a_private_object_travels(install):
+    kit = install(PRIVATE_OBJECTS)
+    kit.start("BOLD"), kit.learn("cat"), kit.change(mode="wide")
+    kit.settings().mode = "tall"
+    look = lambda: (vars(kit._first), kit._second.mode, kit._third.mode)
+    assert in_worker(look) == ({"mode": "bold", "words": {"cat": 3}, "is_ready": False}, "wide", "tall")
+
+
 def test_a_setting_that_worker_init_fn_makes_is_not_missed(install):
     kit = install(PACKAGE)
     kit.MEAN.fill(0.5)
