@@ -251,6 +251,9 @@ class _Files(NamedTuple):
 class ArrayDataset(torch.utils.data.Dataset[Any]):
     """Samples along one axis of an array. The array must not change while it is in use.
 
+    `dataset[i]` is a sample, `dataset[[i, j]]` a batch, and `dataset[a:b]` an ArrayDataset with a cache
+    of its own.
+
     Args:
         source: A path or URL to Zarr or `.npy`; a Zarr, TensorStore, h5py, Dask, xarray, NumPy, torch
             or SciPy sparse array; or a dict or tuple of these, which gives batches of the same form.
@@ -262,8 +265,6 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
         storage_options: For fsspec, as in Zarr and xarray: credentials, headers, an endpoint.
         dtype: All values but times are converted to it as they are decoded, so the cache holds them in it.
         axis: The number or the name of the samples' axis. The default is the first.
-    `dataset[i]` is a sample, `dataset[[i, j]]` a batch, and `dataset[a:b]` an ArrayDataset with a cache
-    of its own.
     """
 
     def __init__(

@@ -29,20 +29,20 @@ def look_up(pixels: torch.Tensor, table: torch.Tensor, out: torch.Tensor) -> Non
 
 
 class Cuda:
-    """The real thing. The tests have a model with the same methods."""
+    """The calls of the real CUDA runtime. The tests have a model with the same methods."""
 
     def __init__(self) -> None:
         self._streams: dict[int, torch.cuda.Stream] = {}
 
     def accelerator(self) -> str | None:
-        """The kind of device that pinned memory would serve."""
+        """Return the kind of device that pinned memory would serve."""
         return torch_internals.accelerator()
 
     def device_count(self) -> int:
         return torch.cuda.device_count()
 
     def chosen_device(self) -> int | None:
-        """This thread's, if CUDA is in use. It starts nothing."""
+        """Return this thread's device if CUDA is in use, without starting CUDA."""
         return torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
     @functools.cached_property
@@ -53,7 +53,10 @@ class Cuda:
 
     @contextlib.contextmanager
     def using(self, device: int) -> Iterator[None]:
-        """By default, CUDA forbids every thread to allocate, or to query an event, while one captures."""
+        """Choose the device, and allow this thread's calls while another thread captures a graph.
+
+        By default, CUDA forbids every thread to allocate, or to query an event, while one captures.
+        """
         torch.cuda.init()
         mode = ctypes.c_int(_RELAXED)
         self._exchange_capture_mode(ctypes.byref(mode))
@@ -83,25 +86,25 @@ class Cuda:
             return pinned.to(torch.device("cuda", device), non_blocking=True)
 
     def look_up(self, pixels: torch.Tensor, table: torch.Tensor, strides: Sequence[int], device: int) -> torch.Tensor:
-        """On the side stream, after the copies of both."""
+        """Turn bytes into a table's entries on the side stream, after the copies of the bytes and the table."""
         with torch.cuda.stream(self._stream(device)):
             out = torch.empty_strided(pixels.shape, strides, dtype=table.dtype, device=pixels.device)
             look_up(pixels, table, out)
             return out
 
     def record(self, device: int) -> Any:
-        """An event that follows the copies begun so far."""
+        """Return an event that follows the copies begun so far."""
         return self._stream(device).record_event()
 
     def hand_over(self, copies: list[torch.Tensor], event: Any, device: int) -> None:
-        """This thread's stream waits for the copies, and their memory is kept for as long as it needs them."""
+        """Make this thread's stream wait for the copies, and keep their memory for as long as it needs them."""
         consumer = torch.cuda.current_stream(device)
         consumer.wait_event(event)
         for tensor in copies:
             tensor.record_stream(consumer)
 
     def move(self, thing: Any, device: int) -> Any:
-        """By its own `to`, on this thread's stream."""
+        """Move an object by its own `to` method, on this thread's stream."""
         return thing.to(torch.device("cuda", device))
 
 

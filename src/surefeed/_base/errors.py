@@ -26,7 +26,7 @@ class LoaderWarning(UserWarning):
 
 
 class FallbackWarning(LoaderWarning):
-    """The dataset can't go to fresh workers. Filter this to "error" to forbid the fallback."""
+    """You get no workers, or another kind than you asked for. Filter this to "error" to forbid that."""
 
     __module__ = "surefeed"
 
@@ -77,7 +77,7 @@ def ignoring(pattern: str) -> Iterator[None]:
 
 
 def out_of_descriptors() -> RuntimeError:
-    """The error for EMFILE, with the limit in force."""
+    """Return the error for EMFILE, which names the limit in force."""
     import resource
 
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -88,7 +88,7 @@ def out_of_descriptors() -> RuntimeError:
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """`BaseException.add_note`, also on Python 3.10 and for frozen dataclasses."""
+    """Do what `BaseException.add_note` does, also on Python 3.10 and for frozen dataclasses."""
     vars(error).setdefault("__notes__", []).append(note)
 
 
@@ -121,5 +121,5 @@ def _bar_type() -> Any:
 def progress_bar(
     items: Iterable[Any] | None, what: str, unit: str, *, total: int | None = None, delay: float = 0
 ) -> Any:
-    """It shows after `delay` seconds."""
+    """Return a progress bar that shows after `delay` seconds."""
     return _bar_type()(items, what, total, unit=unit, delay=delay, mininterval=0.5, leave=False)

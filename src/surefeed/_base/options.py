@@ -16,7 +16,7 @@ from surefeed._base.errors import PACKAGE
 
 
 def whole_number(name: str, value: Any, minimum: int | None = 0) -> int:
-    """`value` as an int. NumPy and torch integers pass; floats and bools don't."""
+    """Return `value` as an int. NumPy and torch integers pass; floats and bools don't."""
     try:
         if isinstance(value, bool):
             raise TypeError
@@ -29,7 +29,7 @@ def whole_number(name: str, value: Any, minimum: int | None = 0) -> int:
 
 
 def byte_count(name: str, value: Any, minimum: int = 0) -> int:
-    """As `whole_number`, but 256e6 passes too."""
+    """Return the value as an int, as `whole_number` does. A whole float such as 256e6 passes too."""
     return whole_number(name, int(value) if isinstance(value, float) and value % 1 == 0 else value, minimum)
 
 

@@ -38,12 +38,12 @@ def collate_with(samples: Any, collate_fn_map: dict[Any, Any]) -> Any:
 
 @functools.cache
 def profiler_check() -> Callable[[], bool]:
-    """A function that says whether torch's profiler is running."""
+    """Return a function that says whether torch's profiler is running."""
     return getattr(torch.autograd, "_profiler_enabled", bool)
 
 
 def stock_iterator(loader: Any) -> Any:
-    """torch's own, whether or not `replace_iterators` has run."""
+    """Return torch's own iterator, whether or not `replace_iterators` has run."""
     if not loader.num_workers:
         return dataloader._SingleProcessDataLoaderIter(loader)
     iterator = object.__new__(dataloader._MultiProcessingDataLoaderIter)
@@ -67,7 +67,7 @@ def replace_iterators(get_iterator: Callable[[Any], Any], on_foreign: Callable[[
     kind: Any = dataloader._MultiProcessingDataLoaderIter
 
     def new(wanted: type, *arguments: Any, **_: Any) -> Any:
-        """For code that builds torch's iterator itself. A subclass of that has ways of its own."""
+        """Give our iterator to code that builds torch's directly. A subclass of torch's is left alone."""
         is_ours = wanted is kind and system.abilities().passes_descriptors
         return get_iterator(arguments[0]) if is_ours else object.__new__(wanted)
 
@@ -100,7 +100,7 @@ def index_sampler(loader: Any) -> Any:
 
 
 def reported_length(loader: Any) -> int | None:
-    """The length that a stream gave when `len(loader)` was last called."""
+    """Return the length that a stream gave when `len(loader)` was last called."""
     return loader._IterableDataset_len_called
 
 
@@ -156,7 +156,7 @@ def is_pipe(dataset: Any) -> bool:
 
 
 def draw_pipe_seed(dataset: Any, generator: torch.Generator | None) -> int | None:
-    """The seed that every rank and worker shuffles a DataPipe by. None for other datasets."""
+    """Draw the seed by which every rank and worker shuffles a DataPipe. Other datasets get None."""
     if not isinstance(dataset, IterDataPipe):
         return None
     group = _gloo_group(dist.group.WORLD) if is_distributed() else None
@@ -206,7 +206,7 @@ def shared_storage(fd: int, size: int) -> torch.UntypedStorage:
 
 
 def shared_descriptor(storage: torch.UntypedStorage) -> int | None:
-    """The descriptor behind a storage that torch has moved to shared memory."""
+    """Return the descriptor behind a storage that torch has moved to shared memory."""
     try:
         fd = storage._get_shared_fd()  # type: ignore[attr-defined]
     except RuntimeError:
@@ -215,7 +215,7 @@ def shared_descriptor(storage: torch.UntypedStorage) -> int | None:
 
 
 def shared_name(storage: torch.UntypedStorage) -> tuple[Any, ...] | None:
-    """The arguments for `named_storage`, under the "file_system" sharing strategy."""
+    """Return the arguments for `named_storage`, under the "file_system" sharing strategy."""
     if "/torch_" not in (storage.filename or "") or torch.multiprocessing.get_sharing_strategy() != "file_system":
         return None
     return tuple(storage._share_filename_cpu_())
@@ -226,12 +226,12 @@ def named_storage(manager: bytes, handle: bytes, size: int) -> torch.UntypedStor
 
 
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Indices and values as they are stored, coalesced or not."""
+    """Return the indices and values as they are stored, coalesced or not."""
     return tensor._indices(), tensor._values()
 
 
 def accelerator() -> str | None:
-    """The kind of device that pinned memory would serve."""
+    """Return the kind of device that pinned memory would serve."""
     if hasattr(torch, "accelerator"):
         found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         return found.type if found else None

@@ -15,7 +15,10 @@ Hook = Callable[[Any], Any] | None
 
 
 def arm(before_iterating: Hook = None, once_built: Hook = None) -> None:
-    """The first hook gets each loader that is about to be iterated, and the second each one that is built."""
+    """Install the engine once torch's loader is imported.
+
+    The first hook gets each loader that is about to be iterated, and the second each one that is built.
+    """
     sys.meta_path.insert(0, _Watcher(before_iterating, once_built))
 
 
@@ -49,7 +52,7 @@ class _Watcher:
 
 
 def _installing(method: Any, before: Hook) -> Any:
-    """torch is only half imported now, so the engine is installed when a loader is first built or used."""
+    """Wrap a loader's method so that its first call installs the engine, as torch is only half imported now."""
 
     @functools.wraps(method)
     def wrapper(loader: Any) -> Any:
@@ -66,7 +69,7 @@ def _installing(method: Any, before: Hook) -> Any:
 
 
 def _installing_for_iterator(kind: Any, *arguments: Any, **keywords: Any) -> Any:
-    """For a program that builds one of torch's iterators, and no loader. `install` replaces this."""
+    """Install the engine for a program that builds one of torch's iterators, and no loader."""
     from surefeed._cli import install
 
     install.install()

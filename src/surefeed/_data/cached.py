@@ -152,7 +152,7 @@ class ValueStore:
             self._cells[_HITS if is_hit else _MISSES] += 1
 
     def put(self, key: bytes, parts: Sequence[bytes]) -> None:
-        """Does nothing if there is no room."""
+        """Store the parts under the key, unless there is no room."""
         size = sum(map(len, parts))
         with self._locks.threads, self._locks:
             at = self._start + self._cells[_USED]

@@ -36,7 +36,7 @@ class PerWorker(Generic[H]):
         object.__setattr__(self, "_surefeed_handles", {})
 
     def get(self, *args: Any, **kwargs: Any) -> Any:
-        """This thread's real handle. With arguments, the result of the handle's own `get`."""
+        """Return this thread's real handle. With arguments, return the result of the handle's own `get`."""
         handles, key = self._surefeed_handles, (os.getpid(), threading.get_ident())
         if key not in handles:
             with collector_paused():

@@ -77,7 +77,7 @@ class SharedFile:
         self.bytes = memory.Mapping(self.file.fd, max(size, 1), offset=self.offset).array(0, size)
 
     def reserve(self, offset: int, size: int) -> bool:
-        """False if there is no memory for these bytes. Without this, writing them could end in SIGBUS."""
+        """Reserve memory for these bytes, and say whether there was enough. Writing could else end in SIGBUS."""
         try:
             if self.file and size:
                 memory.reserve(self.file.fd, self.offset + offset, size)
@@ -86,7 +86,7 @@ class SharedFile:
         return True
 
     def write(self, offset: int, parts: Sequence[bytes | bytearray]) -> bool:
-        """False if there is no memory for them. Through the descriptor, as that takes no page faults."""
+        """Write the parts, and say whether there was memory for them. The descriptor takes no page faults."""
         for part in parts:
             try:
                 if self.file:
@@ -158,7 +158,7 @@ class ByteLocks:
             fcntl.lockf(self._shared.file.fd, commands[command], 1, place)
 
     def try_lock(self, byte: int) -> bool:
-        """False if another process has it."""
+        """Lock a byte without waiting. Return False if another process has it."""
         try:
             self._call(byte, "try")
         except (BlockingIOError, PermissionError):
@@ -257,7 +257,7 @@ class SharedList(Sequence[T]):
         return self._length
 
     def __getitem__(self, index: Any) -> Any:
-        """An item, or a list of them for a slice."""
+        """Return an item, or a list of items for a slice."""
         try:
             at = range(self._length)[index]
         except IndexError:

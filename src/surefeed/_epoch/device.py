@@ -29,7 +29,10 @@ _MOST_THREADS = 8
 
 
 class Pinner:
-    """Its threads start with the first large tensor, and `close` joins them. Call it inside `cuda.runtime.using`."""
+    """Copies tensors into pinned memory. Call it inside `cuda.runtime.using`.
+
+    Its threads start with the first large tensor, and `close` joins them.
+    """
 
     def __init__(self) -> None:
         self._threads: ThreadPoolExecutor | None = None
@@ -83,10 +86,10 @@ _PLAIN_CONTAINERS = (
 
 class Step(Protocol):
     def prepare(self, batch: Any) -> Any:
-        """May run on the delivery's thread, some batches ahead."""
+        """Do the part of the work that may run on the delivery's thread, some batches ahead."""
 
     def finish(self, prepared: Any) -> Any:
-        """Runs on the loop's thread, when the batch is handed out."""
+        """Do the rest on the loop's thread, when the batch is handed out."""
 
 
 def _pins_itself(thing: Any) -> bool:
@@ -94,7 +97,10 @@ def _pins_itself(thing: Any) -> bool:
 
 
 def _moves_itself(thing: Any) -> bool:
-    """The `to` of Transformers' containers only moves each tensor, which is better done ahead."""
+    """Say whether an object must be moved by its own `to` method.
+
+    The `to` of Transformers' containers only moves each tensor, which is better done ahead.
+    """
     is_plain = any(is_instance(thing, module, name) for module, name in _PLAIN_CONTAINERS)
     return callable(getattr(type(thing), "to", None)) and not is_plain
 
@@ -139,7 +145,6 @@ class _Copy:
 
     def prepare(self, batch: Any) -> Any:
         copies: dict[int, torch.Tensor] = {}
-
         leaves = []  # a mapping may make its values on demand, and the id of one that is freed is used again
 
         def copy(leaf: Any) -> Any:
@@ -167,7 +172,7 @@ class _Copy:
 
 
 class _OnLoop:
-    """For devices other than CUDA's."""
+    """A step that does all its work on the loop's thread, for devices other than CUDA's."""
 
     def __init__(self, change: Callable[[Any], Any]) -> None:
         self.finish = change
@@ -177,7 +182,7 @@ class _OnLoop:
 
 
 class Delivery:
-    """Its thread starts with the first batch that is prepared ahead, and `close` joins it."""
+    """Prepares batches ahead of the loop. Its thread starts with the first such batch, and `close` joins it."""
 
     def __init__(self, step: Step, pinner: Pinner | None = None, gpu: int | None = None) -> None:
         """`gpu` is the CUDA device for which batches are pinned. Pictures may then come as bytes and a table."""
@@ -204,7 +209,7 @@ class Delivery:
         return self._step.finish(self._begun.pop(result).result())
 
     def deliver_now(self, result: BatchResult) -> Any:
-        """As `deliver`, on the loop's own thread."""
+        """Return this result's batch, prepared on the loop's own thread."""
         return self._step.finish(self._prepare(result))
 
     def close(self) -> None:
@@ -245,7 +250,10 @@ def delivery_for(config: LoaderConfig, home: int | None) -> Delivery | None:
 
 
 def _own_gpu(home: int | None) -> int:
-    """The current device is per thread, and a thread that never chose one would give GPU 0."""
+    """Return the GPU that this loader's batches are for.
+
+    The current device is per thread, and a thread that never chose one would give GPU 0.
+    """
     current = cuda.runtime.chosen_device()
     if threading.current_thread() is threading.main_thread():
         return current or 0

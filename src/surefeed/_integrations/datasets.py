@@ -131,7 +131,7 @@ class Table(Symbol):
         return self._row(symbol_of(key), lambda index: self._dataset[index])
 
     def item_of_batch(self, key: Any) -> Any:
-        """In a batch, a number may have another dtype than in a single row."""
+        """Return a row as `__getitems__` gives it. A number may have another dtype there than in a single row."""
         return self._row(symbol_of(key), lambda index: self._dataset.__getitems__([index])[0])
 
     def _row(self, key: Any, read: Any) -> dict[str, Any]:
@@ -198,17 +198,17 @@ class DatasetsSupport(Integration):
                 stream._followed = torch_internals.writes_to(stream._epoch) or 0, epoch
 
     def state_loses_rows(self, dataset: Any) -> bool:
-        """Its state leaves out the rows that wait in a shuffle buffer."""
+        """Say whether a stream has a shuffle buffer, since its state leaves out the rows that wait there."""
         return any(_has_buffer(getattr(stream, "_ex_iterable", None)) for stream in _streams(dataset))
 
     def forget_loaded_state(self, dataset: Any) -> None:
-        """It would start every later pass from the state that it was once given."""
+        """Clear the loaded state, from which the stream would otherwise start every later pass."""
         for stream in _streams(dataset):
             stream._starting_state_dict = None
 
 
 def _streams(dataset: Any, depth: int = 3) -> Iterator[Any]:
-    """The Hugging Face streams that a dataset is or wraps."""
+    """Yield the Hugging Face streams that a dataset is or wraps."""
     library = sys.modules.get("datasets.iterable_dataset")
     if library is None:
         return

@@ -282,7 +282,7 @@ class LightningSupport(Integration):
         return any(frame.f_code.co_name == method for frame in frames)
 
     def needs_exact_length(self) -> bool:
-        """Lightning validates after the batch that `len(loader)` says is the last."""
+        """Say whether the length must be exact. Lightning validates after the batch that it says is the last."""
         return self.saves_one_rank()
 
     def current_run(self) -> Any:
@@ -304,7 +304,7 @@ class LightningSupport(Integration):
         return None
 
     def read_ahead(self) -> Callable[[], bool] | None:
-        """Lightning's fetcher runs a batch ahead of a stream."""
+        """Return a function that says whether Lightning's fetcher holds a batch, as it runs ahead of a stream."""
         frame = next(frames_in(*(f"{package}.loops.fetchers" for package in _PACKAGES)), None)
         if frame is None or not hasattr(frame.f_locals.get("self"), "batches"):
             return None

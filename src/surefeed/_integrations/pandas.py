@@ -94,7 +94,7 @@ def _of_table(node: Node, source: Node, key: Any, *, by_label: bool) -> Batched 
 
 
 def _form_only(node: Node) -> Node:
-    """A rule that held its own node would keep the dataset alive until the next collection."""
+    """Copy a node's form. A rule that held the node would keep the dataset alive until the next collection."""
     return Node(node.number, node.name, None, kind=node.kind, form=node.form)
 
 
@@ -118,7 +118,7 @@ def _row_places(source: Node) -> np.ndarray | None:
 
 
 def _of_row(node: Node, source: Node, select: Callable[[Any], Any] | None) -> Batched | None:
-    """Which cells the call takes is read from what it does to a row of their numbers."""
+    """Return the rule for taking cells from a row. The call is tried on a row of the cells' numbers."""
     own = _row_places(source)
     if own is None or select is None or not source.example.index.is_unique:
         return None
@@ -204,6 +204,6 @@ graph.list_methods(
 
 
 class PandasSupport(Integration):
-    whole_tables = ("pandas._config.config:_global_config",)
+    """Importing this module has put pandas' calls in the table of batching rules."""
 
-    """All that it has to say stands in the table."""
+    whole_tables = ("pandas._config.config:_global_config",)

@@ -222,7 +222,7 @@ def _jittered(step: Any, photo: Any, *, is_v2: bool) -> Any:
 
 
 def _grey(photo: Any) -> Any:
-    """With no saturation, each pixel has its own grey in all three channels."""
+    """Make a photo grey. With no saturation, each pixel has its own grey in all three channels."""
     grey = photo.recoloured("saturation", 0.0)
     grey.info = {}  # as torchvision makes a new picture of an array
     return grey

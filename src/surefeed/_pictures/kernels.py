@@ -58,7 +58,7 @@ def has_plain_scan(data_at: int, start: int, size: int) -> int:
 
 @_inlined
 def _filter(distance: float, reach: int) -> float:
-    """The triangle has a reach of one pixel, and the cubic of Keys one of two."""
+    """Return the filter's weight at a distance. The triangle reaches one pixel, and the cubic of Keys two."""
     x = abs(distance)
     if x >= reach:
         return 0.0

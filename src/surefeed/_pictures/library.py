@@ -58,7 +58,10 @@ def cache_file(numpy_version: str) -> Path | None:
 
 
 def start_compiling(file: Path) -> None:
-    """The compiler is nobody's child, so that it finishes even if the job is shorter. Only one runs at a time."""
+    """Compile the kernels in a separate process, unless one is doing so already.
+
+    The compiler is nobody's child, so that it finishes even if the job is shorter.
+    """
     import fcntl
 
     with open(file.with_suffix(".lock"), "w") as lock:
@@ -161,7 +164,7 @@ _LOOK_AGAIN_SECONDS = 1.0
 
 @dataclasses.dataclass
 class Library:
-    """What this process has of them. Each step that has given other pixels than Pillow's is turned off."""
+    """This process's kernels and decoder. Each step that has given other pixels than Pillow's is turned off."""
 
     kernels: Any = None
     decoder: Any = None
@@ -226,7 +229,7 @@ def summary() -> str:
 
 
 def note_summary(text: str) -> None:
-    """A worker has said this about its plan."""
+    """Note from a worker's summary of its plan whether the worker has used the kernels."""
     _library.is_wanted |= IN_USE in text
 
 

@@ -31,7 +31,7 @@ class _Region(ctypes.Structure):
 
 
 def _candidates() -> Iterator[str]:
-    """A conda environment's library comes first, then the system's, and then the one in the `turbojpeg` wheel."""
+    """Yield the paths to try: a conda environment's library, the system's, and the `turbojpeg` wheel's."""
     yield f"{sys.prefix}/lib/libturbojpeg.so.0"
     yield "libturbojpeg.so.0"
     if (wheel := importlib.util.find_spec("turbojpeg")) and wheel.origin:
@@ -157,7 +157,7 @@ class Axis:
 
 
 def begins_with_height(old: tuple[int, int], new: tuple[int, int]) -> bool:
-    """Each of the two passes rounds, so their order shows in the pixels."""
+    """Say whether Pillow resizes the height first. Each pass rounds, so the order shows in the pixels."""
     return _MAY_BEGIN_WITH_HEIGHT and old[1] - new[1] > max(0, 2 * (old[0] - new[0]))
 
 

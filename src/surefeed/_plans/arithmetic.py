@@ -20,7 +20,7 @@ _MOST_REDUCED = 4096  # elements; NumPy may add up more in several parts
 
 
 def _is_full_precision(example: Any) -> bool:
-    """Half precision may give one element another result alone than among many."""
+    """Say whether a value's type is safe to batch. Half precision may round otherwise alone than among many."""
     if isinstance(example, torch.Tensor):
         is_plain = type(example) is torch.Tensor and example.is_cpu and graph.is_dense(example)
         return is_plain and (not example.is_floating_point() or example.element_size() >= 4)
@@ -55,7 +55,7 @@ def _common_dtype(operands: tuple[Any, ...]) -> Any:
 
 
 def _shifted(node: Node) -> Batched | None:
-    """Python's own numbers are as fast in a loop. But an index plus a constant is on its way to become a column."""
+    """Return the rule for an index plus a constant. Other arithmetic on Python's numbers is as fast in a loop."""
     first, last = node.arguments[0], node.arguments[-1]
     is_shift = node.function in (operator.add, operator.sub) and type(last) is int and abs(last) < _EXACT
     if not is_shift or type(first.example) is not int or not (first.number == 0 or first.rule):
@@ -103,13 +103,16 @@ def elementwise(node: Node) -> Batched | None:
 
 
 def by_vector_code(node: Node) -> Batched | None:
-    """NumPy's logarithms and the like have vector code for packed arrays, which may round otherwise than the rest."""
+    """Return the rule for NumPy's logarithms and the like, on packed arrays only.
+
+    NumPy has vector code for packed arrays, which may round otherwise than its code for the rest.
+    """
     rule = elementwise(node) if len(node.arguments) == 1 and graph.is_packed(node.arguments[0].example) else None
     return rule and rule._replace(compute=lambda run, column: rule.compute(run, np.ascontiguousarray(column)))
 
 
 def power(node: Node) -> Batched | None:
-    """Only the square is a plain multiplication, and only for an array."""
+    """Return the rule for the square of an array, which is the only power that is a plain multiplication."""
     base, exponent = map(example_of, node.arguments[:2])
     is_square = type(node.arguments[1]) is int and exponent == 2 and isinstance(base, graph.ARRAYS) and base.ndim
     return elementwise(node) if is_square else None
@@ -128,14 +131,17 @@ def bounded(node: Node) -> Batched | None:
 
 
 def _fastest_axis(array: Any) -> int | None:
-    """NumPy adds in pairs along the axis that is fastest in memory, and one by one along any other."""
+    """Return the axis that is fastest in memory. NumPy adds in pairs along it, and one by one along others."""
     steps = {stride: axis for axis, stride in enumerate(graph.strides_of(array)) if array.shape[axis] > 1}
     is_plain = steps and min(steps) > 0 and len(steps) == len(array.shape) - array.shape.count(1)
     return steps[min(steps)] if is_plain else None
 
 
 def reduction(node: Node) -> Batched | None:
-    """torch adds floats up in an order that depends on the whole shape, so only its other reductions are batched."""
+    """Return the rule for a sum, a mean or the like.
+
+    torch adds floats up in an order that depends on the whole shape, so only its other reductions are batched.
+    """
     source, options = node.arguments[0], dict(node.keywords)
     if not node.unary() or len(node.arguments) > 2 or not node.form or not _is_full_precision(source.example):
         return None
@@ -175,7 +181,7 @@ _NUMPY_TYPES = {ours: theirs for theirs, ours in tensors.TORCH_TYPES.items()}
 
 
 def _check_range(column: Any, target: Any, *, from_scalars: bool) -> None:
-    """Outside these limits, one value and an array of them are not converted alike."""
+    """Raise `Unbatched` outside the range in which one value and an array of them are converted alike."""
     if target.kind in "iu":
         low, high = np.iinfo(target).min, np.iinfo(target).max
         is_float = column.is_floating_point() if isinstance(column, torch.Tensor) else column.dtype.kind == "f"
@@ -237,7 +243,7 @@ class _Conversion:
 
 
 def _from_lists(node: Node, source: Node) -> Batched | None:
-    """Lists of Python's numbers. Those with one axis may differ in length."""
+    """Return the rule for converting lists of Python's numbers. Lists with one axis may differ in length."""
     leaf, shape, example = source.example, node.form[1], node.example
     while type(leaf) in (list, tuple) and leaf:
         leaf = leaf[0]

@@ -83,7 +83,7 @@ class Fusion:
 
     @property
     def is_possible(self) -> bool:
-        """It is not, in a dataset whose first batches have called no sequence of transforms."""
+        """Say whether this way can help. It can't if the first batches have called no sequence of transforms."""
         return bool(self._methods) and (self._runs.was_called or self._batches < _BATCHES_WITHOUT_A_CALL)
 
     @contextlib.contextmanager
@@ -109,7 +109,7 @@ class _Runs:
         self.has_photos = self.was_called = False
 
     def _apply(self, transform: Any, picture: Any) -> Any:
-        """Only a known step is given a `Photo`, or may make one."""
+        """Apply one transform. Only a known step is given a `Photo`, or may make one."""
         if not floats.is_photo(picture) and not floats.is_worthwhile(picture):
             return transform(picture)
         if id(transform) not in self._steps and len(self._steps) < _MOST_RUNS:
@@ -164,7 +164,7 @@ class Race:
     """It is told the seconds for a sample of each batch, and says who makes the next."""
 
     def __init__(self, ordinary_seconds: float | None) -> None:
-        """With no estimate of the ordinary time, the plan has won already."""
+        """Begin the comparison. With no estimate of the ordinary time, the plan has won already."""
         self._estimate = ordinary_seconds or 0.0
         self._planned: list[float] = []
         self._ordinary: list[float] = []
@@ -172,7 +172,7 @@ class Race:
 
     @property
     def wants_ordinary(self) -> bool:
-        """The plan's first batch does not count, as it warms the caches."""
+        """Say whether to time the ordinary path next. The plan's first batch only warms the caches."""
         return self.is_open and len(self._planned) - 2 > len(self._ordinary)
 
     def note(self, seconds: float, *, was_planned: bool) -> None:
@@ -315,14 +315,14 @@ class FastPath:
         self.fusion = Fusion()
 
     def begin_epoch(self) -> None:
-        """A dataset that had no plan may have been changed into one that has."""
+        """Allow a new trace, since a dataset that had no plan may have been changed into one that has."""
         self._plans = self._misses = 0
         if self.plan is None:
             self._guards = None
 
     @property
     def has_given_up(self) -> bool:
-        """Whether the rest of this epoch has no plan."""
+        """Say whether the rest of this epoch has no plan."""
         return self.plan is None and self._guards is not None
 
     def summary(self, untried: str) -> str:
@@ -386,7 +386,7 @@ class FastPath:
         return batch
 
     def note_batch_done(self) -> None:
-        """The batch has been collated, whoever has made it."""
+        """Note the time of a batch that has just been collated, by the plan or by the ordinary path."""
         if self._timed:
             (began, count, was_planned), self._timed = self._timed, None
             self._race.note((time.thread_time() - began) / count, was_planned=was_planned)

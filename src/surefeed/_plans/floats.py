@@ -41,13 +41,13 @@ def real(thing: Any) -> Any:
 
 
 def converted(picture: Any, mode: str) -> Any:
-    """Stands for `picture.convert("RGB")` of a file that has just been opened."""
+    """Return what `picture.convert("RGB")` gives for a file that has just been opened."""
     found = library.get() if picture.width * picture.height >= _FEWEST_PIXELS else None
     return _photo_class().of_file(found, picture) if found else picture.convert(mode)
 
 
 def loaded(path: Any) -> Any:
-    """Stands for torchvision's `pil_loader`."""
+    """Return what torchvision's `pil_loader` gives."""
     with open(path, "rb") as file:
         return converted(sys.modules["PIL.Image"].open(file), "RGB")
 

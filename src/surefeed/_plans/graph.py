@@ -264,7 +264,10 @@ def padded(ragged: Ragged, width: int, fill: Any, *, is_left: bool = False) -> n
 
 
 def as_tensor(column: np.ndarray) -> torch.Tensor:
-    """A column in a tensor's memory gets that tensor's storage, by which torch's allocator knows pinned memory."""
+    """Return the column as a tensor.
+
+    A column in a tensor's memory gets that tensor's storage, by which torch's allocator knows pinned memory.
+    """
     tensor = torch.from_numpy(column if column.flags.c_contiguous else np.ascontiguousarray(column))
     owner: Any = column
     while isinstance(owner, np.ndarray):
@@ -309,7 +312,7 @@ def list_functions(module: str, names: str, rule: Rule | None = None, **facts: A
 
 
 def list_methods(module: str, classes: str, names: str, rule: Rule | None = None, **facts: Any) -> None:
-    """The row `__getattr__` covers the attributes that the class does not have."""
+    """Add methods to the table. The row `__getattr__` covers the attributes that the class does not have."""
     _waiting.setdefault(module, []).append((classes, names, Entry(rule, **facts)))
 
 
@@ -329,7 +332,7 @@ def take_in_new_modules() -> None:
 
 
 def entry_of(function: Any) -> Entry | None:
-    """A function that had been patched before its row was taken in is not the library's."""
+    """Return a function's row in the table, unless it had been patched before the row was taken in."""
     _, module, entry = _functions.get(id(function), (None, "", None))
     return entry if entry and is_stock_function(function, module) else None
 

@@ -134,7 +134,10 @@ def _is_code(value: Any) -> bool:
 
 
 def _is_stock(name: str, value: Any, folders: tuple[str, ...]) -> bool:
-    """A function of the library's that stands under another's name, as after `F.hflip = F.vflip`, is a patch too."""
+    """Say whether a value is the library's own.
+
+    A function of the library's that stands under another's name, as after `F.hflip = F.vflip`, is a patch too.
+    """
     functions = functions_in(value)
     for function in functions:
         if function.__code__.co_filename.startswith(folders):

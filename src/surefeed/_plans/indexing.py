@@ -18,7 +18,10 @@ _WORTH_SKIPPING_BYTES = 1024  # of a row, of which only a small part is used
 
 
 def _largest(indices: np.ndarray) -> int:
-    """A negative index counts as huge. `argmax` takes a third of the time of `max` on a short array."""
+    """Return the largest index, where a negative one counts as huge.
+
+    `argmax` takes a third of the time of `max` on a short array.
+    """
     unsigned = indices.view(np.uint64).ravel()
     return int(unsigned[unsigned.argmax()])
 
@@ -154,7 +157,7 @@ def _gathered(node: Node, source: Node, keys: tuple[Any, ...]) -> Batched | None
 
 
 def _keeps_elements(node: Node) -> bool:
-    """A text among the options names an order of elements."""
+    """Say whether a call keeps a sample's elements. A text among its options would name another order."""
     if not node.unary() or (
         any(type(each) is str for each in (*node.arguments, *node.keywords.values())) and node.name != "T"
     ):
@@ -171,7 +174,7 @@ def reshape(node: Node) -> Batched | None:
 
 
 def permute(node: Node) -> Batched | None:
-    """Which axis goes where is read from what the real function does to an empty array with distinct sizes."""
+    """Return the rule for moving axes. The real function is tried on an empty array with distinct sizes."""
     call = node.unary()
     if not call or not _keeps_elements(node):
         return None

@@ -101,7 +101,7 @@ class Step(NamedTuple):
     inner: Any = None  # the function that an unknown step calls, if it is only a wrapper
 
     def apply(self, picture: Any) -> Any:
-        """The result may be a `Photo`."""
+        """Apply the step to a picture. The result may be a `Photo`."""
         picture = floats.put_off(picture) if self.gains else picture
         if not floats.is_photo(picture):
             return self.transform(picture)
@@ -280,7 +280,7 @@ class Chain:
 
 
 def put_decoding_off(nodes: list[Node], guards: Guards) -> None:
-    """Where only one chain uses a file's picture, that is decoded once the chain has said which part it needs."""
+    """Delay the decoding of a file that only one chain uses, until the chain has said which part it needs."""
     for node in nodes:
         given = node.arguments[0] if type(node.function) is Chain else None
         if not given or not node.function.steps[0].gains or sum(given in each.inputs for each in nodes) > 1:  # type: ignore[union-attr]
@@ -303,7 +303,7 @@ def put_decoding_off(nodes: list[Node], guards: Guards) -> None:
 
 
 def _refuse_writes(steps: list[Step], given: Any) -> None:
-    """A step may work in place only on a tensor that an earlier one has surely made."""
+    """Give up if a step works in place, unless an earlier step has surely made the tensor that it writes to."""
     is_own = not isinstance(given, graph.ARRAYS)
     for step in steps:
         if step.writes and not is_own:

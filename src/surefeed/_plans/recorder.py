@@ -30,7 +30,7 @@ _DISPLAYS: dict[type, Any] = {list: graph.make_list, tuple: graph.make_tuple}
 
 
 def _read_only(thing: Any) -> Any:
-    """With this in place of an array, a call that would write to it raises."""
+    """Return a read-only view of an array, so that a call that would write to it raises."""
     if isinstance(thing, np.ndarray):
         thing = thing.view()
         thing.flags.writeable = False
@@ -175,7 +175,7 @@ class Recorder:
         return self._for_places[key], place
 
     def node(self, name: str, function: Any, entry: Entry, arguments: Any, keywords: Any) -> Any:
-        """As `record`, for arguments that are nodes or literals already."""
+        """Record a call, as `record` does, whose arguments are nodes or literals already."""
         if name == "normalize" and len(arguments) > 3:
             raise GaveUp("it gives normalize an option by which that may write")
         if any(keywords[option] not in (None, False) for option in _WRITING_OPTIONS & keywords.keys()):
@@ -241,10 +241,12 @@ class Recorder:
         if not (node.is_new and (_is_picture(example) or (node.form and example.dtype != object))):
             has_literal = not node.form and any(type(each) in (list, dict, tuple) for each in node.operands)
             is_kept = entry.reads_file and not node.is_new  # a write would reach the file, or a cache
-            node.roots = node.roots.union([SHARED] * (has_literal or is_kept), *(each.roots for each in inputs))
+            node.roots = node.roots.union(*(each.roots for each in inputs))
+            if has_literal or is_kept:
+                node.roots |= {SHARED}
 
     def _note_write(self, write: Node) -> None:
-        """All that shares the memory which is written to, or reads it, runs for each sample and in its order."""
+        """Make all nodes that share or read the written memory run for each sample, and in their order."""
         target = write.arguments[0]
         is_own = type(target) is Node and not self.batch_size
         is_container = is_own and not isinstance(target.example, ARRAYS) and not _is_picture(target.example)
@@ -291,7 +293,7 @@ class Recorder:
         return self._for_places[key]
 
     def _settle_draws(self) -> None:
-        """Rules take their draws for the whole batch at once, which is right only if all drawing nodes have one."""
+        """Let rules draw for the whole batch at once only if every node that draws has a rule."""
         drawing = [node for node in self.nodes if node.draws]
         if all(node.rule for node in drawing) and (len(drawing) < 2 or all(node.function for node in drawing)):
             return
@@ -461,7 +463,10 @@ class Container(Value):
     CLASSES = (list, tuple, dict, collections.OrderedDict, range)
 
     def as_argument(self) -> Any:
-        """A list of settings, such as the names of columns, is a literal, so that a rule can go by it."""
+        """Return this value's node, or a literal for a list of settings such as the names of columns.
+
+        A rule can go by a literal.
+        """
         if type(self.example) is list and _are_settings(self.example):
             self.trace.guards.unchanged(self.example, settings := copy.deepcopy(self.example))
             return settings

@@ -74,7 +74,7 @@ class Schedule:
         self._uses += [each for node in inside for each in node.inputs]
 
     def mark_final(self, output: Node) -> None:
-        """The column of this node goes into the batch as it is."""
+        """Note that the column of this node goes into the batch as it is."""
         node = output
         output.is_output = self._uses.count(output) == 1
         while self._uses.count(node) == 1:
@@ -248,7 +248,7 @@ class Run:
         return _checked(node, items)
 
     def _run_in_order(self, schedule: Schedule) -> None:
-        """One sample's calls come before the next one's, so that draws keep their order and little is held at once."""
+        """Run one sample's calls before the next one's, so that draws keep their order and little is held at once."""
         own: dict[Node, Any] = dict.fromkeys(schedule.in_order)
         steps = []
         for node in schedule.in_order:
@@ -281,7 +281,7 @@ class Run:
 
 
 def generator_states() -> seeds.States:
-    """NumPy's generator is left alone unless timm is loaded, as no other known transform draws from it."""
+    """Save the generators' states. NumPy's counts only if timm is loaded, as no other known step uses it."""
     generators = seeds.global_generators()
     if "timm" not in sys.modules:
         del generators["numpy"]
@@ -290,7 +290,7 @@ def generator_states() -> seeds.States:
 
 @contextlib.contextmanager
 def undrawn() -> Iterator[None]:
-    """Afterwards, the generators are as they were."""
+    """Put the generators back as they were, after the block."""
     before = generator_states()
     try:
         yield
@@ -312,7 +312,7 @@ def draw_words(count: int, each: int) -> Any:
 
 
 def _one_word() -> int:
-    """torch has no call that gives one whole word, so it is read as the first half of a pair."""
+    """Draw one 32-bit word. torch has no call for that, so the word is read as the first half of a pair."""
     state = torch.default_generator.get_state()
     word = int(torch.empty((), dtype=torch.int64).random_(-(1 << 63), None)) >> 32 & 0xFFFFFFFF
     torch.default_generator.set_state(state)

@@ -241,7 +241,8 @@ def _hook_for(step: dis.Instruction) -> tuple[Callable[..., Any], int] | None:
 
 
 def _encoded(opcode: int, argument: int, *, is_wide: bool = False) -> bytes:
-    return bytes([dis.EXTENDED_ARG, argument >> 8] * (is_wide or argument > 255) + [opcode, argument & 255])
+    prefix = [dis.EXTENDED_ARG, argument >> 8] if is_wide or argument > 255 else []
+    return bytes([*prefix, opcode, argument & 255])
 
 
 @functools.cache

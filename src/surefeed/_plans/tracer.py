@@ -121,7 +121,7 @@ _DEEPEST_CALL, _LONGEST_RANGE = 16, 256
 
 class Trace(Recorder):
     def __init__(self, guards: Guards, index: Any, *, takes_pictures: bool) -> None:
-        """Without `takes_pictures`, the trace gives up at the first file or picture, before it reads or draws."""
+        """Begin a trace. Without `takes_pictures`, it gives up at the first file or picture, before any read."""
         super().__init__(guards, index)
         self.takes_pictures, self.libraries = takes_pictures, integrations.loaded()
         self._known: dict[int, tuple[Any, Any]] = {}
@@ -309,7 +309,7 @@ class Known(Symbol):
         return self.trace.run(member, proxy_of(self), *arguments, **keywords)
 
     def refuse_batch_reader(self) -> None:
-        """A loader would call the dataset's `__getitems__`, if it has one."""
+        """Give up if the dataset has a `__getitems__`, since a loader would call that."""
         is_stock = type(self.thing) is StackDataset and self.trace.guards.is_unpatched(StackDataset)
         if self._own("__getitems__") is not MISSING or not (
             is_stock or self._member("__getitems__") in (MISSING, None)

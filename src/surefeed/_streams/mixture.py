@@ -295,7 +295,7 @@ class _MixedReader:
         self._given = 0
 
     def _own_part(self, length: int) -> int:
-        """The workers take whole batches in turn, so that only the epoch's last batch is short."""
+        """Return this worker's number of samples. Workers take whole batches in turn, so only the last is short."""
         of_rank, size = max(0, -(-(length - self._plan["done"]) // self._plan["replicas"])), self._plan["batch_size"]
         batches, remainder = divmod(of_rank, size)
         whole = len(range(self._worker, batches, self._workers))
@@ -333,7 +333,7 @@ class _MixedReader:
         return {"epoch": self._plan["epoch"], "given": self._given, "readers": readers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A state from the end of an earlier epoch says nothing about this one."""
+        """Go on from a state, unless it is from the end of an earlier epoch."""
         if state["epoch"] != self._plan["epoch"]:
             return
         self._given = state["given"]

@@ -73,7 +73,7 @@ def _with_home_folder(shard: Any) -> Any:
 
 
 def name_of(shard: Any) -> str:
-    """A URL's signature is left out, as it is secret, and is renewed from run to run."""
+    """Return a shard's name. A URL's signature is left out, as it is secret and is renewed from run to run."""
     if isinstance(shard, (str, os.PathLike)):
         text = os.fsdecode(shard)
         return _SIGNATURE.sub("", text) if "://" in text else os.path.normpath(text)
@@ -84,7 +84,7 @@ def name_of(shard: Any) -> str:
 
 
 def below_common_folder(names: list[str]) -> list[str]:
-    """The same shards may lie in another folder, as when each job stages its own copy."""
+    """Return the names without their common folder, which differs when each job stages its own copy."""
     start = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071  (URLs are no paths, and the slash is sought)
     return [name[start:] for name in names]
 
@@ -123,7 +123,7 @@ class Piece(NamedTuple):
         return self._replace(start=start, stride=self.stride * parts, pending=self.pending[which::parts])
 
     def size_left(self, sizes: Sequence[float]) -> float:
-        """It is too large where `sizes` are in bytes, and the piece has been begun."""
+        """Estimate the piece's size. The estimate is too large for a begun piece where `sizes` are in bytes."""
         return len(self.pending) + (0 if self.start < 0 else max(sizes[self.shard] - self.start, 0) / self.stride)
 
     def plain(self) -> Any:
@@ -436,7 +436,7 @@ class Plans(ServedPlans):
         return self.saved(self._new_plan(plans[0][0]["epoch"]) | {"rest": share_of_rank(rest, *share)})
 
     def _turn_of(self, piece: Any) -> tuple[bool, int]:
-        """Shards that were begun come before whole ones. With `shuffle`, each kind is mixed."""
+        """Return a sort key that puts begun shards before whole ones. With `shuffle`, each kind is mixed."""
         if isinstance(piece, list) and piece[4][1] < 0:  # the order follows from the checksum that format 3 held
             piece = [*piece[:4], [piece[4][0], ~piece[4][1]]]
         return isinstance(piece, int), zlib.crc32(repr(piece).encode()) if self._settings.shuffle else 0

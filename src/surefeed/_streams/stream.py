@@ -27,7 +27,10 @@ _UNKNOWN = -1  # the checksum of a shard that was not read from its start
 
 
 def _checksum(sample: Any, before: int) -> int:
-    """An object of an unknown class counts only by that class, so that an address or a handle is no difference."""
+    """Add a sample to a shard's checksum.
+
+    An object of an unknown class counts only by that class, so that an address or a handle is no difference.
+    """
     return (before * 1_000_003 + digest_of(sample, reads_objects=False)) % _PRIME
 
 
@@ -36,12 +39,12 @@ class ShardChanged(ValueError):
 
 
 class ShardReader:
-    """It opens the shard at the first need, and again after a failure."""
+    """Reads one piece of a shard. It opens the shard at the first need, and again after a failure."""
 
     def __init__(
         self, piece: Piece, shard: Any, name: str, read: Callable[..., Any], seed: int, *, seeks: bool
     ) -> None:
-        """If `read` `seeks`, it takes the number of the first sample that is wanted."""
+        """With `seeks`, `read` takes the number of the first sample that is wanted."""
         self.piece, self._shard, self.name, self._read, self._seed = piece, shard, name, read, seed
         self.taken = self.count = self.checksum = 0  # of the piece's samples; of the shard's, and their checksum
         self.has_ended, self.seeks = False, seeks
@@ -51,7 +54,7 @@ class ShardReader:
         self._generators: Any = None
 
     def expect(self, count: int, checksum: int) -> None:
-        """An earlier run has read this many samples of the shard."""
+        """Note that an earlier run has read this many samples of the shard, with this checksum."""
         self._known.append((count, checksum))
 
     def take(self, wanted: int) -> list[Any]:
@@ -79,7 +82,7 @@ class ShardReader:
 
     @contextlib.contextmanager
     def _drawing_alike(self) -> Iterator[None]:
-        """Ranks that split a shard must all see it in one order, also if `read` shuffles it."""
+        """Give `read` the same random numbers on all ranks that split a shard, so that all see one order."""
         with seeds.preserved():
             if self._generators is None:
                 seeds.seed_batch(self._seed, 0, self.piece.shard, b"shard")
@@ -150,6 +153,8 @@ _TURNS_IN_BLOCK = 16
 
 
 class Reader:
+    """One worker's pass over its pieces of shards."""
+
     def __init__(
         self,
         own: list[Any],
@@ -260,7 +265,7 @@ class Reader:
         return self._loaded or (self._saved or self._now()) | {"given": self._given}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A state from the end of an earlier epoch says nothing about this one."""
+        """Go on from a state, unless it is from the end of an earlier epoch."""
         self._loaded = state if state["pass"] == self._shuffle[1] else None
 
     def _read_again(self, state: dict[str, Any]) -> None:
@@ -293,7 +298,10 @@ class Reader:
 
 
 def _takes_start(read: Callable[..., Any]) -> bool:
-    """A `start` that `functools.partial` has bound, or whose default is not zero, means something else."""
+    """Say whether `read` takes the number of the first sample as `start`.
+
+    A `start` that `functools.partial` has bound, or whose default is not zero, means something else.
+    """
     try:
         start = list(inspect.signature(read).parameters.values())[1:2]
     except ValueError:  # a built-in function may have no signature
@@ -371,7 +379,7 @@ class ShardStream(IterableDataset[Any]):
         return Settings(self.shards, self.seed, self.shuffle, self.shuffle_buffer, sizes or None)
 
     def __surefeed_shards__(self) -> Plans:
-        """surefeed's loader knows the stream by this method, and works with what it returns."""
+        """Return the stream's plans. surefeed's loader knows the stream by this method."""
         self._plans.follow(self._settings())
         return self._plans
 
