@@ -34,7 +34,7 @@ def test_it_changes_within_an_epoch_and_the_data_does_not_depend_on_it(monkeypat
         choice.count = next(counts, choice.count)
 
     monkeypatch.setattr(WorkerCount, "judge", judge)
-    monkeypatch.setattr(tuner, "_STRETCH_SECONDS", 0)
+    monkeypatch.setattr(tuner, "_INTERVAL_SECONDS", 0)
     dataset = Calling(lambda index: (noise(index), get_worker_info().id), 400)
     loader = DataLoader(dataset, 2, shuffle=True, seed=0, num_workers="Auto", persistent_workers=True)
     assert isinstance(loader.num_workers, int) and loader.num_workers > 0
