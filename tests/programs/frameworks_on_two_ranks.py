@@ -1,5 +1,6 @@
 """Run under torchrun with two ranks: streams and dispatchers as frameworks really use them."""
 
+import contextlib
 import random
 import sys
 import time
@@ -9,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from surefeed import DataLoader, EvaluationSampler, ShardStream
+from surefeed import DataLoader, EvaluationSampler, LoaderWarning, ShardStream
 from surefeed._position.validation import Gathering
 
 folder = sys.argv[1]
@@ -38,6 +39,11 @@ class Counting(torch.utils.data.IterableDataset):
 
     def load_state_dict(self, state):
         self.at = state["at"]
+
+
+class WithLargeState(Counting):
+    def state_dict(self):
+        return {"at": self.at, "buffer": bytes(100_000)}
 
 
 def of_both(value):
@@ -81,16 +87,19 @@ for dispatches in (False, True):
         accelerator.load_state(f"{folder}/{name}")
         assert flat(loader) == whole[seen:], (dispatches, name)
 
-for own_rank, is_peer in ((0, True), (rank, not rank)):
-    loader = DataLoader(Counting(own_rank), 2)
-    next(iter(loader))
-    state, loader = of_both(loader.state_dict())[0], DataLoader(Counting(own_rank), 2)
-    try:
-        loader.load_state_dict(state)
-    except ValueError:
-        assert not is_peer
-    else:
-        assert is_peer and flat(loader) == list(range(2, 8))
+# Rank 1 loads the state of rank 0. A worker does not send a large state with every batch.
+for kind, workers in ((Counting, 0), (WithLargeState, 0), (WithLargeState, 1)):
+    for own_rank, is_peer in ((0, True), (rank, not rank)):
+        loader = DataLoader(kind(own_rank), 2, num_workers=workers)
+        next(iter(loader))
+        state, loader = of_both(loader.state_dict())[0], DataLoader(kind(own_rank), 2, num_workers=workers)
+        if not is_peer:
+            with pytest.raises(ValueError, match="its own rank"):
+                loader.load_state_dict(state)
+            continue
+        with pytest.warns(LoaderWarning, match="the state of rank 0") if rank else contextlib.nullcontext():
+            loader.load_state_dict(state)
+        assert flat(loader) == list(range(2, 8))
 
 with pytest.raises(RuntimeError, match="Accelerate is sharding a sampler"):
     list(prepared(range(48), False, sampler=EvaluationSampler(range(48)))[1])

@@ -391,9 +391,12 @@ def _of_this_rank(config: LoaderConfig, given: Any) -> dict[str, Any]:
     return state
 
 
-def _is_of_a_peer(config: LoaderConfig, state: dict[str, Any]) -> bool:
-    """Say whether another rank's stream is this one's too, as in a tensor-parallel group, and has its own state."""
-    has_own_state = all(worker["state"] for worker in state["workers"] if worker)
+def _may_be_of_a_peer(config: LoaderConfig, state: dict[str, Any]) -> bool:
+    """Say whether another rank's stream has its own state, and shows no sign of being another than this rank's.
+
+    Nothing proves that the two are the same, so this decides only between an error and a warning.
+    """
+    has_own_state = all(worker["state"] or worker["anchor"] for worker in state["workers"] if worker)
     here = stream_ranks(config)
     is_alike = here is not None and config.world_size > 1 and here == (state["stream_ranks"] or {})
     return is_alike and has_own_state and not state["shards"]
@@ -421,7 +424,13 @@ def fitted(config: LoaderConfig, given: Any, is_same_on_all_ranks: bool = False)
     if state["kind"] == "stream" and state["rank"] != config.rank and state["started"]:
         if is_same_on_all_ranks:  # each rank was given other samples of it, so the checksums are not this one's
             state["workers"] = [worker and worker | {"check": None} for worker in state["workers"]]
-        if is_same_on_all_ranks or _is_of_a_peer(config, state):
+            state["rank"] = config.rank
+        elif _may_be_of_a_peer(config, state):
+            warn(
+                f"Rank {config.rank} resumes its stream from the state of rank {state['rank']}. That is right only if "
+                "both ranks read the same samples, as in a tensor-parallel group. If they don't, gather the states "
+                "with all_gather_object, and give each rank its own."
+            )
             state["rank"] = config.rank
     expected, order = shape(config), order_type(config)(config, state["epoch"])
     state, hindrance = adapted(config, state)
