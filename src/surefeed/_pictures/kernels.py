@@ -166,18 +166,23 @@ def sum_greys(pixels_at: int, count: int) -> int:
 
 
 @_inlined
-def _blended(base: Any, value: Any, factor: Any) -> Any:
-    return int32(min(max(float32(base) + factor * float32(int32(value - base)), float32(0)), float32(255)))
+def _blended(base: Any, value: Any, factor: Any, rounding: Any) -> Any:
+    moved = float32(base) + factor * float32(int32(value - base))
+    return int32(min(max(moved + rounding, float32(0)), float32(255)))
 
 
 @_exported
-def blend(pixels_at: int, factor_at: int, count: int, level: int) -> int:
+def blend(pixels_at: int, factor_at: int, count: int, level: int, rounds: int) -> int:
     """Move each channel away from a grey level by a factor. A level below zero stands for each pixel's own grey."""
-    pixels, factor = _words(pixels_at, count), _floats(factor_at, 1)[0]
+    pixels, factor, rounding = _words(pixels_at, count), _floats(factor_at, 1)[0], float32(0.5 if rounds else 0.0)
     for place in range(count):
         red, green, blue = _channels(pixels[place])
         base = _grey(red, green, blue) if level < 0 else int32(level)
-        pixels[place] = _pixel(_blended(base, red, factor), _blended(base, green, factor), _blended(base, blue, factor))
+        pixels[place] = _pixel(
+            _blended(base, red, factor, rounding),
+            _blended(base, green, factor, rounding),
+            _blended(base, blue, factor, rounding),
+        )
     return 0
 
 

@@ -100,6 +100,8 @@ def decode_jpeg(decoder: Any, data: bytes, size: tuple[int, int], box: Box) -> n
 
 REACHES = {2: 1, 3: 2}  # of Pillow's bilinear and bicubic filters, in pixels
 _MAY_BEGIN_WITH_HEIGHT = int(PIL.__version__.partition(".")[0]) >= 13
+# Pillow 13.1 rounds a blend to the nearest level, and earlier versions round it down.
+_ROUNDS_BLENDS = Image.blend(Image.new("L", (1, 1), 0), Image.new("L", (1, 1), 1), 0.75).tobytes() == b"\x01"
 
 
 def _mapped(pixels: np.ndarray) -> Any:
@@ -183,4 +185,4 @@ def recolour(kernels: Any, pixels: np.ndarray, name: str, factor: float) -> None
     if name == "contrast":
         level = int(kernels.sum_greys(address, count) / count + 0.5)
     single = np.array([factor], np.float32)
-    kernels.blend(address, single.ctypes.data, count, level)
+    kernels.blend(address, single.ctypes.data, count, level, _ROUNDS_BLENDS)
