@@ -76,6 +76,7 @@ BODIES = {
     "windows": "x = self.x[i : i + 33]; torch.FloatTensor((x - x.mean(axis=0)) / (x.std(0) + 1e-5)), x.sum(), x.max(1)",
     "by column": "x = self.columns[i : i + 33]; x.mean(axis=0), x.sum(1), x.var(), np.mean(x[:, 0]), x.argmax(0)",
     "padding": "ids = self.lists[i][:5]; torch.tensor([1] + ids + [0] * (5 - len(ids))), np.pad(self.x[i], (1, 2))",
+    "lists of lists": "a = self.lists[i]; torch.tensor([[len(a), i], [i, 2]]), np.array([self.x[i].tolist()] * 2)",
     "writes": "a = torch.tensor(self.x[i]); view, old = a[2:], a + 1; a[1:] += a[:1].clone(); a[a > 3] = 0; view, old",
     "buffers": "row = np.zeros(9); tail = row[4:]; ids = self.lists[i]; row[: len(ids)] = ids; row, tail * 2",
     "own lists": "ids = list(self.lists[i]); ids.append(7); ids[-1], len(ids)",
@@ -105,6 +106,22 @@ def test_what_a_plan_takes(name):
 )
 def test_a_write_to_the_dataset_means_no_plan(body):
     assert not is_planned(dataset(body), shuffle=False)
+
+
+@pytest.mark.parametrize("convert", [torch.tensor, np.array, lambda row: torch.tensor([row, row])])
+@pytest.mark.parametrize(("first", "later"), [([1, 2.0], [1, 2]), ([True, 2], [True, False]), ([1, 2], [1, 2.5])])
+def test_a_list_gets_the_dtype_of_its_own_values(first, later, convert):
+    class Lists:
+        rows = [first] * 64 + [later] * 960
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, i):
+            return convert(self.rows[i])
+
+    ours, theirs = (list(kind(Lists(), 64)) for kind in (surefeed.DataLoader, torch.utils.data.DataLoader))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 @pytest.mark.timeout(30)

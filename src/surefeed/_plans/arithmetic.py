@@ -244,12 +244,13 @@ class _Conversion:
 
 def _from_lists(node: Node, source: Node) -> Batched | None:
     """Return the rule for converting lists of Python's numbers. Lists with one axis may differ in length."""
-    leaf, shape, example = source.example, node.form[1], node.example
-    while type(leaf) in (list, tuple) and leaf:
-        leaf = leaf[0]
-    kind = type(leaf)
-    if kind not in NUMBERS or not shape:
+    leaves, shape, example = [source.example], node.form[1], node.example
+    while leaves and set(map(type, leaves)) <= {list, tuple}:
+        leaves = list(itertools.chain.from_iterable(leaves))
+    kinds = set(map(type, leaves))
+    if len(kinds) != 1 or not kinds <= NUMBERS.keys() or not shape:  # a mixed example's dtype is not that of others
         return None
+    (kind,) = kinds
     conversion = _Conversion(NUMBERS[kind], source.example, node)
 
     def compute(run: Run, lists: Any) -> Any:
@@ -286,7 +287,8 @@ def cast(node: Node) -> Batched | None:
         type(node.example) not in (*graph.PLAIN_ARRAYS, *NUMBERS) and not isinstance(node.example, np.generic)
     ):
         return None
-    if (items := graph.items_of(source)) is not None:
+    items = graph.items_of(source)
+    if items is not None and len(node.form[1]) == 1:
         return _from_scalars(node, items)
     if type(source.example) in (list, tuple):
         return _from_lists(node, source)
