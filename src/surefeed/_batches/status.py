@@ -5,7 +5,6 @@ A note is one store of a double, so that it can be made for every sample. Times 
 """
 
 import contextlib
-import ctypes
 import enum
 import faulthandler
 import functools
@@ -13,6 +12,7 @@ import itertools
 import math
 import os
 import signal
+import struct
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -191,12 +191,12 @@ def write_stacks_to(fd: int) -> None:
         # Every Python signal handler now runs on faulthandler's small stack, which lies in the heap. Signals that
         # arrive together nest there, and would overflow it into other objects.
         stack = _signal_stack()
-        memory.libc().sigaltstack((ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack)), None)
+        memory.libc().sigaltstack(struct.pack("PiN", stack.address, 0, stack.size), None)
 
 
 @functools.cache
-def _signal_stack() -> Any:
-    return ctypes.create_string_buffer(_SIGNAL_STACK_BYTES)
+def _signal_stack() -> memory.Mapping:
+    return memory.Mapping(-1, _SIGNAL_STACK_BYTES, shared=False)
 
 
 def read_text(fd: int, start: int = 0) -> str:

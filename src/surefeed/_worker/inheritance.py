@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-import glob
+import io
 import os
 import re
 import signal
@@ -13,7 +13,6 @@ import threading
 import traceback
 import types
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from surefeed._base import memory, system
@@ -125,20 +124,22 @@ def connections(statuses: dict[int, os.stat_result]) -> dict[int, str]:
             found[fd] = peer
         elif stat.S_ISFIFO(status.st_mode) and status.st_ino not in standard:
             pipes[f"pipe:[{status.st_ino}]"] = fd
-    for path in glob.glob(f"/proc/{os.getppid()}/task/*/children") if pipes else ():
-        for child in _children_in(path):
-            with contextlib.suppress(OSError):  # it has ended
-                ends = [pipes.get(os.readlink(f"/proc/{child}/fd/{number}")) for number in (0, 1)]
-                if ends[1] is not None:  # it answers
-                    found |= {fd: f"process {child}" for fd in ends if fd is not None}
+    for child in _siblings() if pipes and system.abilities().procfs else ():
+        with contextlib.suppress(OSError):  # it has ended
+            ends = [pipes.get(os.readlink(f"/proc/{child}/fd/{number}")) for number in (0, 1)]
+            if ends[1] is not None:  # it answers
+                found |= {fd: f"process {child}" for fd in ends if fd is not None}
     return found
 
 
-def _children_in(path: str) -> list[str]:
-    try:
-        return [child for child in Path(path).read_text().split() if int(child) != os.getpid()]
-    except OSError:  # the thread has ended
-        return []
+def _siblings() -> set[int]:
+    """Return the training process's other children. Linux lists them under the thread that has started each."""
+    tasks, found = f"/proc/{os.getppid()}/task", set[int]()
+    with contextlib.suppress(OSError):  # the training process has ended, or has forbidden others to look
+        for task in os.listdir(tasks):
+            with contextlib.suppress(OSError), io.FileIO(f"{tasks}/{task}/children") as file:  # the thread has ended
+                found.update(map(int, file.readall().split()))
+    return found - {os.getpid()}
 
 
 def _peer(fd: int) -> str | None:
