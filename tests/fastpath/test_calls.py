@@ -108,8 +108,10 @@ def test_a_write_to_the_dataset_means_no_plan(body):
     assert not is_planned(dataset(body), shuffle=False)
 
 
-@pytest.mark.parametrize("convert", [torch.tensor, np.array, lambda row: torch.tensor([row, row])])
-@pytest.mark.parametrize(("first", "later"), [([1, 2.0], [1, 2]), ([True, 2], [True, False]), ([1, 2], [1, 2.5])])
+@pytest.mark.parametrize("convert", [np.array, lambda x: np.array([x, x]), lambda x: np.array([x[0], x[1]])])
+@pytest.mark.parametrize(
+    ("first", "later"), [([1, 2.0], [1, 2]), ([True, 2], [True, False]), ([1, 2], [1, 2.5]), ([1, 2**63], [1, 2])]
+)
 def test_a_list_gets_the_dtype_of_its_own_values(first, later, convert):
     class Lists:
         rows = [first] * 64 + [later] * 960
@@ -120,8 +122,7 @@ def test_a_list_gets_the_dtype_of_its_own_values(first, later, convert):
         def __getitem__(self, i):
             return convert(self.rows[i])
 
-    ours, theirs = (list(kind(Lists(), 64)) for kind in (surefeed.DataLoader, torch.utils.data.DataLoader))
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    plan_of(Lists, batch_size=64, shuffle=False)  # it compares each batch with torch's
 
 
 @pytest.mark.timeout(30)

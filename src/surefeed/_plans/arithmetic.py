@@ -217,7 +217,8 @@ class _Conversion:
             is_rare = is_rare or self._from_scalars or self._is_object
         elif self._is_object:
             is_rare = is_rare or self._target.kind != "f" or self._is_by_torch
-        self.is_exact = not is_rare
+        is_beyond_int64 = self._from_scalars and np.asarray(real).dtype != old  # smaller values would get another dtype
+        self.is_exact = not is_rare and not is_beyond_int64
 
     def _may_differ_out_of_range(self) -> bool:
         if self.keeps_type or self._is_safe or self._is_narrow_float or self._is_object:
@@ -275,7 +276,7 @@ def _from_scalars(node: Node, items: tuple[Any, ...]) -> Batched | None:
     are_varying = all(type(item) is Node and not item.is_constant and item.form for item in items)
     if not are_varying or len({type(item.example) for item in items}) != 1 or isinstance(items[0].example, ARRAYS):
         return None
-    conversion = _Conversion(items[0].form[0], [], node)
+    conversion = _Conversion(items[0].form[0], [item.example for item in items], node)
     return Batched(lambda _, *given: conversion.apply(np.stack(given, 1)), items) if conversion.is_exact else None
 
 
