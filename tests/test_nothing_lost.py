@@ -140,6 +140,19 @@ def test_a_cached_result_equals_the_uncached_one(tmp_path):
         assert [(each.size, each.tag_v2[270]) for each in (read(path), read(path))] == [((size, size), "a tag")] * 2
 
 
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+def test_a_tiff_whose_file_is_closed_is_cached(tmp_path, compression):
+    def load(path):
+        with Image.open(path) as picture:
+            picture.load()
+        return picture
+
+    Image.new("L", (2, 3), 7).save(path := tmp_path / "a.tif", description="a long tag", compression=compression)
+    read = cached(load, max_bytes=1 << 20)
+    for picture in (read(path), read(path)):
+        assert (picture.tobytes(), picture.tag_v2[256], picture.getexif()[257]) == (bytes([7] * 6), 2, 3)
+
+
 def test_the_passing_failures_of_common_clients():
     import aiohttp
     import botocore.exceptions

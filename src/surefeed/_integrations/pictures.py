@@ -1,11 +1,12 @@
 """Pillow, torchvision and timm: what the fast path knows of them, and what their pictures need to be copied."""
 
+import copy
 import functools
 import importlib
 import pickle
 import sys
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -64,29 +65,37 @@ def _refuse_if_animated(thing: Any) -> None:
 
 
 # What a decoded picture no longer needs, or gets from its pixels.
-_OF_THE_DECODER = frozenset("fp _fp im _im palette map png pyaccess readonly _exclusive_fp _exif _decoder".split())
+_OF_THE_DECODER = frozenset("fp _fp im _im palette map png pyaccess readonly _exclusive_fp _decoder".split())
 
 
 def _attributes(picture: Any) -> dict[str, Any]:
     """Return what the picture knows beside its pixels: its tags, its file's name, a JPEG's tables."""
     kept = {name: value for name, value in vars(picture).items() if name not in _OF_THE_DECODER}
-    if hasattr(picture, "tag_v2") or vars(picture).get("_exif"):  # else it is read from `info` on demand
-        kept["_exif"] = _Exif(picture.getexif().tobytes())
+    if hasattr(picture, "tag_v2"):
+        kept |= {name: _tags_without_file(kept[name]) for name in ("tag_v2", "tag", "ifd") if name in kept}
+        kept["_exif"] = _exif_without_file(picture.getexif())
     return kept
 
 
-class _Exif(NamedTuple):
-    data: bytes
+def _tags_without_file(tags: Any) -> Any:
+    """Return a copy of a TIFF's tags. Since version 13.1, Pillow reads a long tag from the file on demand."""
+    source = getattr(tags, "_tag_offset_fp", None)
+    if source is None:
+        return tags
+    if not getattr(source[0], "closed", False):
+        list(tags.values())
+    kept = copy.copy(tags)
+    kept._tag_offset_fp = None
+    return kept
 
-    def __reduce__(self) -> Any:
-        return _exif, (self.data,)
 
-
-def _exif(data: bytes) -> Any:
-    exif = importlib.import_module("PIL.Image").Exif()
-    exif.load(data)
-    exif._loaded = True
-    return exif
+def _exif_without_file(exif: Any) -> Any:
+    """Return a copy of a TIFF's EXIF data. If the file is closed, it has only the part that has been read."""
+    if hasattr(exif, "fp") and not getattr(exif.fp, "closed", False):
+        exif.tobytes()  # this reads each tag, and the directories of the camera and of GPS
+    kept = copy.copy(exif)
+    kept.fp, kept._info = None, _tags_without_file(exif._info)
+    return kept
 
 
 def _picture(kind: type, mode: str, size: tuple[int, int], pixels: Any, palette: tuple[list[int], str] | None) -> Any:
