@@ -190,8 +190,7 @@ def chains():
 def test_a_folder_of_photographs(folder, workers):
     datasets = pytest.importorskip("torchvision.datasets")
     for chain in chains():
-        options = {"sampler": range(24 if workers else 144), "shuffle": False, "batch_size": 6}
-        options |= {"num_workers": workers, "persistent_workers": workers > 0}  # those get a plan at once
+        options = {"sampler": range(24 if workers else 144), "shuffle": False, "batch_size": 6, "num_workers": workers}
         summary = plan_of(
             lambda chain=chain: torch.utils.data.Subset(datasets.ImageFolder(folder, chain), [*range(24)] * 30),
             **options,

@@ -149,14 +149,8 @@ def test_stock_datasets(name, workers):
 
 
 def test_fresh_workers_plan_too():
-    loader = surefeed.DataLoader(torch.arange(SIZE), 8, num_workers=1, multiprocessing_context="spawn")
-    assert flat(loader) == list(range(SIZE)) and loader.stats().plan.startswith("a plan")
-
-
-@pytest.mark.parametrize("is_persistent", [False, True])
-def test_a_short_epoch_gets_a_plan_only_in_workers_that_stay(is_persistent):
-    loader = surefeed.DataLoader(torch.arange(8), 8, num_workers=1, persistent_workers=is_persistent)
-    assert flat(loader) == list(range(8)) and loader.stats().plan.startswith("a plan") == is_persistent
+    loader = surefeed.DataLoader(torch.arange(40), 8, num_workers=1, multiprocessing_context="spawn")
+    assert flat(loader) == list(range(40)) and loader.stats().plan.startswith("a plan")
 
 
 CHANGES = {

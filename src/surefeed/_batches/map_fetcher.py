@@ -28,11 +28,10 @@ from surefeed._plans.run import Tools
 
 # Give a map-style dataset's batches to the fast path, where the loader's arguments allow that.
 
-# Making a plan takes about a millisecond, and five in a new fork, which must copy each page that it touches. The
-# training process makes one in each epoch, so that nothing of a dataset is kept after it. It waits with that if the
-# last pass over a dataset of the same class ended early.
+# Making a plan takes about a millisecond. The training process makes one in each epoch, so that nothing of a
+# dataset is kept after it. It waits with that if the last pass over a dataset of the same class ended early.
 _FEWEST_SAMPLES_SO_FAR, _FEWEST_SAMPLES_IN_ALL = 128, 512
-_WORTH_A_PLAN_SECONDS = 0.02  # once its batches have taken this long in all, even a small dataset gets a plan
+_WORTH_A_PLAN_SECONDS = 0.02  # after a batch that takes this long, even a small dataset gets a plan
 _left_early: "weakref.WeakSet[type]" = weakref.WeakSet()
 _LARGEST_WORKERLESS_BYTES = 1 << 20  # the loop would notice the time that a larger batch takes to gather
 
@@ -64,21 +63,20 @@ class Planned:
         self._spec, self._stamps = spec, status.stamps
         collate_fn = None if collate.is_default(spec.collate_fn) else spec.collate_fn
         self._path = FastPath(spec.dataset, collate.collate_samples, collate_fn)
-        self.fusion = self._path.fusion
+        self.fusion, self.note_batch_done = self._path.fusion, self._path.note_batch_done
         self._summary, self._batches = "", 0
 
     def begin(self, config: EpochConfig) -> None:
         self._path.begin_epoch()
         is_in_worker = processes.current_worker() is not None
         is_eager = is_in_worker or config.gpu is not None
-        length = config.epoch_samples if is_eager else length_of(self._spec.dataset)  # torch's workers never ask
+        length = None if is_eager else length_of(self._spec.dataset)  # torch's workers never ask for it
         self.is_possible = self._spec.batched and (length is None or length >= _FEWEST_SAMPLES_IN_ALL)
         self._waits = not is_eager and type(self._spec.dataset) in _left_early
         memory, note_sample = functools.partial(_memory, config.gpu), functools.partial(_note_sample, self._stamps)
         self._tools = Tools(memory, note_sample, config.gpu is not None, is_in_worker)
         self._counts_threads = not is_in_worker
         self._batches = self._samples = 0
-        self._seconds = 0.0
 
     @property
     def reads_files(self) -> bool:
@@ -102,12 +100,8 @@ class Planned:
             self.is_possible = False
         return made
 
-    def note_batch_done(self, seconds: float) -> None:
-        self._path.note_batch_done()
-        if self._seconds <= _WORTH_A_PLAN_SECONDS:
-            self._seconds += seconds
-            if self._seconds > _WORTH_A_PLAN_SECONDS:
-                self.is_possible, self._waits = self._spec.batched and not self._path.has_given_up, False
+    def note_slow_batch(self) -> None:
+        self.is_possible, self._waits = self._spec.batched and not self._path.has_given_up, False
 
     def news(self) -> str | None:
         """Return what the fast path does, now and then, and only if that has changed."""
@@ -260,7 +254,9 @@ class MapFetcher(Fetcher):
         finally:
             self.note_state(result)
             if self._planned:
-                self._planned.note_batch_done(result.fetch_seconds)
+                self._planned.note_batch_done()
+                if result.fetch_seconds > _WORTH_A_PLAN_SECONDS:
+                    self._planned.note_slow_batch()
                 if news := self._planned.news():
                     result.plan = news
 

@@ -191,7 +191,6 @@ class EpochConfig(NamedTuple):
     is_persistent: bool = False
     in_order: bool = True
     batch_size: int = 1  # as far as it is known
-    epoch_samples: int | None = None  # how many samples workers that serve only this epoch will load, if that is known
     first_position: int = 0  # of the epoch's first batch, if a framework's sampler has left out earlier ones
     dataset_epoch: int | None = None  # for the dataset's set_epoch
     pipe_seed: int | None = None

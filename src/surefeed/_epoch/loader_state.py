@@ -16,7 +16,6 @@ from surefeed._epoch.stats import Counters, Setup, Stats, stats_of
 from surefeed._epoch.tuner import WorkerCount
 from surefeed._executors.ladder import StartState
 from surefeed._objects import reach
-from surefeed._objects.parts import length_of
 from surefeed._position import samplers, validation
 from surefeed._position.loader_position import LoaderPosition
 from surefeed._position.order import Order, order_type
@@ -71,7 +70,6 @@ def open_epoch(config: LoaderConfig, position: LoaderPosition, kept_seed: int | 
         is_persistent=config.persistent,
         in_order=config.in_order,
         batch_size=config.batch_size or (_USUAL_BATCH_SIZE if config.spec.batched else 1),
-        epoch_samples=_samples_for_new_workers(config),
         first_position=sum(each.batches_left_out(config.index_sampler) for each in integrations.loaded()),
         dataset_epoch=own if told is not None else None,
         pipe_seed=pipe_seed,
@@ -91,16 +89,6 @@ def open_epoch(config: LoaderConfig, position: LoaderPosition, kept_seed: int | 
         carried=validation.put_carried(config, resume.state) if resume else {},
     )
     return progress, epoch_config
-
-
-def _samples_for_new_workers(config: LoaderConfig) -> int | None:
-    """Return the epoch's length, so that workers make no plan that could not pay. Only torch's samplers are asked."""
-    sampler, options = config.index_sampler, config.options
-    may_need_plan_at_once = config.persistent or config.pin_memory or options.device is not None
-    if not config.num_workers or may_need_plan_at_once or config.spec.kind != "map" or not samplers.is_stock(sampler):
-        return None
-    batches = length_of(sampler)
-    return None if batches is None else batches * (config.batch_size or 1)
 
 
 def _shard_plan(config: LoaderConfig, position: LoaderPosition, path: str, plans: ShardPlans) -> dict[str, Any]:
