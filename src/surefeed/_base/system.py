@@ -152,14 +152,19 @@ def memory_bytes() -> tuple[int, int]:
     return min(found)
 
 
+def read_for_each_thread(process: int | str, name: str) -> dict[int, str]:
+    """Return the text of the file with this name that /proc has for each thread of a process, by thread number."""
+    texts, tasks = {}, f"/proc/{process}/task"
+    with contextlib.suppress(OSError):  # there is no /proc, or the process has ended or forbids others to look
+        for task in os.listdir(tasks):
+            with contextlib.suppress(OSError), open(f"{tasks}/{task}/{name}", errors="replace") as file:
+                texts[int(task)] = file.read().strip()
+    return texts
+
+
 def threads() -> dict[int, str]:
     """Return the name of each native thread of this process, by its number."""
-    names = {}
-    with contextlib.suppress(OSError):
-        for task in os.listdir("/proc/self/task"):
-            with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/comm", errors="replace") as file:
-                names[int(task)] = file.read().strip()
-    return names
+    return read_for_each_thread("self", "comm")
 
 
 def open_descriptors() -> dict[int, os.stat_result]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import io
 import os
 import re
 import signal
@@ -124,7 +123,7 @@ def connections(statuses: dict[int, os.stat_result]) -> dict[int, str]:
             found[fd] = peer
         elif stat.S_ISFIFO(status.st_mode) and status.st_ino not in standard:
             pipes[f"pipe:[{status.st_ino}]"] = fd
-    for child in _siblings() if pipes and system.abilities().procfs else ():
+    for child in _siblings() if pipes else ():
         with contextlib.suppress(OSError):  # it has ended
             ends = [pipes.get(os.readlink(f"/proc/{child}/fd/{number}")) for number in (0, 1)]
             if ends[1] is not None:  # it answers
@@ -134,12 +133,8 @@ def connections(statuses: dict[int, os.stat_result]) -> dict[int, str]:
 
 def _siblings() -> set[int]:
     """Return the training process's other children. Linux lists them under the thread that has started each."""
-    tasks, found = f"/proc/{os.getppid()}/task", set[int]()
-    with contextlib.suppress(OSError):  # the training process has ended, or has forbidden others to look
-        for task in os.listdir(tasks):
-            with contextlib.suppress(OSError), io.FileIO(f"{tasks}/{task}/children") as file:  # the thread has ended
-                found.update(map(int, file.readall().split()))
-    return found - {os.getpid()}
+    lists = system.read_for_each_thread(os.getppid(), "children").values()
+    return {int(child) for text in lists for child in text.split()} - {os.getpid()}
 
 
 def _peer(fd: int) -> str | None:
