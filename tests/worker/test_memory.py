@@ -72,7 +72,7 @@ def test_growth_gets_one_warning_that_names_the_records(monkeypatch):
 
 def test_a_loop_that_waits_for_large_batches_needs_two_slabs_for_each_worker():
     freed = multiprocessing.get_context("fork").Semaphore(1)  # the loop is the faster one, even on a busy machine
-    dataset = Calling(lambda _: freed.acquire() and (time.sleep(0.2) or torch.zeros(1 << 20)), 8)
+    dataset = Calling(lambda _: freed.acquire() and (time.sleep(0.2) or torch.zeros(1 << 20)), 12)
     loader, most = DataLoader(dataset, 1, num_workers=1, prefetch_factor=2), 0
     for batch in loader:
         most = max(most, loader.stats().shared_memory_bytes)
