@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import heapq
 import threading
+import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 
 from surefeed._base import integrations, memory, processes, seeds, system, torch_internals
-from surefeed._base.errors import add_note, warn
+from surefeed._base.errors import PACKAGE, add_note, warn
 from surefeed._batches import collate, digests, generators
 from surefeed._batches.collate import LARGE_BYTES, Placed
 from surefeed._batches.generators import Held
@@ -179,6 +180,14 @@ _FETCHING, _COLLATING = float(Stage.FETCHING), float(Stage.COLLATING)
 _MORE_VOTERS, _ODD_ONES_NAMED = 7, 4
 
 
+def _without_our_variables(error: Exception) -> Exception:
+    """Clear the fetcher's frames in the traceback. They refer to the error, and that cycle would keep the iterator."""
+    for frame, _ in list(traceback.walk_tb(error.__traceback__))[1:]:  # the first one is still running
+        if frame.f_code.co_filename.startswith(PACKAGE):
+            frame.clear()
+    return error
+
+
 class Samples(NamedTuple):
     values: list[Any]
     indices: list[Key]
@@ -311,7 +320,7 @@ class Fetcher(abc.ABC):
         try:
             self._fill(request, result)
         except Exception as error:  # it is raised in the training process, in the batch's turn
-            result.error = error
+            result.error = _without_our_variables(error)
         self._is_slow = result.fetch_seconds > _WORTH_TIMING_SECONDS
         if before and self._is_slow:
             self._note_blocked(result, before, system.usage_so_far())

@@ -126,9 +126,10 @@ def by_surefeed(config: LoaderConfig) -> Iterator[tuple[Epochs, LoaderState]]:
     config = config.with_settings(timeout=(config.timeout or _TIMEOUT_SECONDS) if config.num_workers else 0)
 
     def start() -> Iterator[Any]:
-        if epochs and not config.persistent:
+        earlier = epochs[0].hand_over(config) if epochs and config.persistent else None
+        if epochs:
             epochs.pop().close()
-        epochs[:] = [Epoch(config, state, *epochs)]
+        epochs.append(Epoch(config, state, earlier))
         with contextlib.suppress(StopIteration):
             while True:
                 yield epochs[0].next()

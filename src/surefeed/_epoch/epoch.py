@@ -13,7 +13,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -49,9 +49,15 @@ _EXIT_SECONDS = 10.0  # for another thread to leave its wait and stop its worker
 _with_workers: "weakref.WeakSet[Epoch]" = weakref.WeakSet()
 
 
+class Handover(NamedTuple):
+    """What an epoch with persistent workers leaves to the next one."""
+
+    workers: KeptWorkers | None
+    base_seed: int | None  # torch draws no new one for persistent workers
+
+
 class Epoch:
-    def __init__(self, config: LoaderConfig, state: LoaderState, earlier: "Epoch | None" = None) -> None:
-        """`earlier` is an epoch whose persistent workers may serve this one."""
+    def __init__(self, config: LoaderConfig, state: LoaderState, earlier: Handover | None = None) -> None:
         self._began = perf_counter()
         self.config, self._state, self._counters = config, state, state.counters
         self._counters.begin_epoch()
@@ -62,16 +68,14 @@ class Epoch:
         self._is_between_steps, self._is_first, self._is_exiting = False, True, False
         self._first_copy_seconds, self._thread = 0.0, threading.current_thread()
         self._stand_ins = StandIns(config)
-        self._delivery = delivery_for(config, state.gpu)
         # Planned rows need no persistent workers. Keep the workers' base seed, so that random numbers match torch's.
         self._workerless_seed: int | None = None
         with contextlib.ExitStack() as on_failure:
-            kept = earlier._lend_workers(config) if earlier else None
+            kept, kept_seed = earlier or (None, None)
             if kept:
                 on_failure.callback(kept.close)
-                self._open(kept, kept.config.base_seed, on_failure)
-            else:
-                self._open(None, earlier._workerless_seed if earlier else None, on_failure)
+            self._delivery = delivery_for(config, state.gpu)
+            self._open(kept, kept_seed, on_failure)
             on_failure.pop_all()
         state.position.note_running()
         self._agreement = state.agreement(config)
@@ -404,19 +408,22 @@ class Epoch:
         if self._delivery:
             self._delivery.close()
         dispatcher.close(at_once=at_once)
+        self._order.close()
 
     def leave(self) -> None:
         """Tell the other ranks that this loop takes no more batches."""
         if self._agreement and self._pid == os.getpid():
             self._agreement.leave(self._ballot)
 
-    def _lend_workers(self, config: LoaderConfig) -> KeptWorkers | None:
+    def hand_over(self, config: LoaderConfig) -> Handover:
         """Give the persistent workers to the next epoch, if they can serve it."""
-        if self._pid != os.getpid():
-            return None
-        with self._lock:
-            self._keeps_workers = False
-            return self._dispatcher.lend() if self._dispatcher and config.can_share_workers(self.config) else None
+        kept = None
+        if self._pid == os.getpid():
+            with self._lock:
+                self._keeps_workers = False
+                if self._dispatcher and config.can_share_workers(self.config):
+                    kept = self._dispatcher.lend()
+        return Handover(kept, kept.config.base_seed if kept else self._workerless_seed)
 
     def is_other_than_start_of(self, number: int) -> bool:
         """Say whether this epoch can't serve as that one's start. Numbers count only if the data depend on them."""

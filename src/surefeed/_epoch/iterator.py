@@ -1,7 +1,9 @@
 """What `iter(loader)` returns."""
 
 import contextlib
+import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +14,7 @@ from surefeed._base.errors import FallbackWarning
 from surefeed._base.options import Options
 from surefeed._batches.stream_fetcher import OtherOrder
 from surefeed._config import LoaderConfig
-from surefeed._epoch.epoch import OTHER_ORDER, Epoch
+from surefeed._epoch.epoch import OTHER_ORDER, Epoch, Handover
 from surefeed._epoch.loader_state import LoaderState
 from surefeed._executors.protocol import StartMethod
 from surefeed._position import samplers
@@ -38,7 +40,7 @@ def start_iterator(loader: Any, read: Callable[[Any], LoaderConfig], state: Load
     return LoaderIterator(_new_epoch(config, state), read, state)
 
 
-def _new_epoch(config: LoaderConfig, state: LoaderState, earlier: Epoch | None = None) -> Epoch:
+def _new_epoch(config: LoaderConfig, state: LoaderState, earlier: Handover | None = None) -> Epoch:
     position = state.position
     if position.is_spent_and_left(config):
         earlier = _pass_over_spent_epoch(config, state, earlier)
@@ -51,7 +53,7 @@ def _new_epoch(config: LoaderConfig, state: LoaderState, earlier: Epoch | None =
         return _started_over(config, state, resume)
 
 
-def _pass_over_spent_epoch(config: LoaderConfig, state: LoaderState, earlier: Epoch | None) -> Epoch:
+def _pass_over_spent_epoch(config: LoaderConfig, state: LoaderState, earlier: Handover | None) -> Handover:
     """Go through the loaded epoch's empty rest, so that samplers and generators stand as they did after it."""
     things, told = [config.spec.dataset, *samplers.nested(config.index_sampler)], state.position.told_epoch
     named = [(thing, samplers.epoch_of(thing)) for thing in things]
@@ -63,7 +65,7 @@ def _pass_over_spent_epoch(config: LoaderConfig, state: LoaderState, earlier: Ep
             thing.set_epoch(epoch)
     if told is not None:
         state.position.set_epoch(config, told)
-    return spent
+    return spent.hand_over(config)
 
 
 def _started_over(config: LoaderConfig, state: LoaderState, resume: Resume) -> Epoch:
@@ -115,7 +117,9 @@ class LoaderIterator:
             old, number = self._epoch, framework.epoch_being_started()
             if number is not None and old.is_other_than_start_of(number):
                 self._state.position.set_epoch(old.config, number)
-                self._epoch = Epoch(old.config, self._state, old if old.config.persistent else None)
+                self._epoch = Epoch(
+                    old.config, self._state, old.hand_over(old.config) if old.config.persistent else None
+                )
                 old.close()
             if holds_one_back := framework.read_ahead():
                 self._epoch.note_read_ahead(holds_one_back)
@@ -126,18 +130,13 @@ class LoaderIterator:
     def __getstate__(self) -> Any:
         raise NotImplementedError("A loader's iterator cannot be pickled. Save loader.state_dict() instead.")
 
-    def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        """Start a later epoch of persistent workers. torch calls this, and then returns `loader._iterator`."""
-        config = self._read(loader)
-        config.check()
-        if not self._state.position.keeps_workers:
-            self._epoch.close()
-        epoch = _new_epoch(config, self._state, self._epoch)
-        if loader._iterator is self:  # whoever still holds this iterator can go on with it
-            loader._iterator = LoaderIterator(epoch, self._read, self._state)
-        else:
-            self._epoch.close()
-            self._epoch, self._is_new = epoch, True
+    @property
+    def _reset(self) -> Callable[..., None]:
+        """Torch calls this to start a later epoch of persistent workers, and then returns `loader._iterator`.
+
+        It is no method, because that would keep this iterator, and so its pass over the sampler, alive meanwhile.
+        """
+        return functools.partial(_start_later_epoch, weakref.ref(self))
 
     def for_one_loop(self) -> "LoaderIterator":
         """Return a handle whose end shows that the loop has ended. The loader keeps the iterator itself."""
@@ -150,6 +149,23 @@ class LoaderIterator:
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         if not is_finalizing():  # by then the workers have been stopped
             self._epoch.close()
+
+
+def _start_later_epoch(reference: "weakref.ref[LoaderIterator]", loader: Any, first_iter: bool = False) -> None:
+    iterator = reference()
+    assert iterator is not None
+    read, state = iterator._read, iterator._state
+    config = read(loader)
+    config.check()
+    if not state.position.keeps_workers:
+        iterator._epoch.close()
+    earlier = iterator._epoch.hand_over(config)
+    if loader._iterator is iterator:
+        loader._iterator = iterator = None  # the earlier epoch ends here, unless the program holds it to go on with it
+        loader._iterator = LoaderIterator(_new_epoch(config, state, earlier), read, state)
+    else:  # a library's own iterator wraps this one
+        iterator._epoch.close()
+        iterator._epoch, iterator._is_new = _new_epoch(config, state, earlier), True
 
 
 class _OneLoop(LoaderIterator):

@@ -6,7 +6,7 @@ import copy
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -112,6 +112,10 @@ class Order(abc.ABC):
         """Return the sampler's state now, its keys from this position on, and whether it has ended."""
         return None, [], False
 
+    def close(self) -> None:
+        """Drop the sampler's iterator, so that a generator's `finally` runs before the next epoch, as under torch."""
+        return
+
     def peek(self) -> Key:
         """Return what `draw` will give next."""
         return self.draw()
@@ -198,10 +202,12 @@ class MapOrder(Order):
     ) -> None:
         super().__init__(config, epoch, rank_seeds, may_be_spent)
         outer = config.index_sampler
-        # Plain batching is done here: it is faster, and it lays bare the iterator that may have a state.
+        # Under a plain `BatchSampler`, the inner sampler is started here, because its iterator may have a state.
         self._batch_size = outer.batch_size if type(outer) is BatchSampler else None
         self._sampler = outer if self._batch_size is None else outer.sampler
         self._iterator: Any = None
+        self._batches: Iterator[Key] | None = None  # the iterator's indices, as the `BatchSampler` groups them
+        self._state_at_close: State = None
         self._peeked: list[Any] = []  # the last is the next
         self._skipped: list[Any] = []  # by a resume, until the order is known to be the saved one
         self._stateful = False
@@ -338,7 +344,8 @@ class MapOrder(Order):
             shuffle.clock = Clock()
             shuffle.clock.set(self._epoch << 32)
         self.origin = self.origin or self.capture()
-        start, sampler, self._drawn = skip * (self._batch_size or 1), self._sampler, skip
+        start, sampler = skip * (self._batch_size or 1), self._sampler
+        self._drawn, self._batches = skip, None
         self._start_draws()
         if self.earlier:
             epoch = self.origin.epochs[self._batch_size is not None] or 0
@@ -353,7 +360,8 @@ class MapOrder(Order):
         else:
             with self._drawing():
                 self._iterator = iterate(sampler)
-                next(itertools.islice(self._iterator, start, start), None)
+                if start:  # `islice` calls `__iter__` once more, which restarts a sampler that is its own iterator
+                    next(itertools.islice(self._iterator, start, start), None)
         self._stateful = stream.is_stateful(sampler) or stream.is_stateful(self._iterator)
 
     def resume(self, saved: SavedOrder, batches: int, cursors: Sequence[Cursor | None]) -> None:
@@ -401,10 +409,10 @@ class MapOrder(Order):
         size = self._batch_size
         if size is None:
             return _own_copy(next(self._iterator, END))
-        key = list(itertools.islice(self._iterator, size))
-        if len(key) < size:
-            self.exhausted = True
-            return key if key and not self._config.index_sampler.drop_last else END
+        if self._batches is None:
+            self._batches = iter(BatchSampler(_Started(self._iterator), size, self._config.index_sampler.drop_last))
+        key = next(self._batches, END)
+        self.exhausted = key is END or len(key) < size
         return key
 
     def peek(self) -> Key:
@@ -449,7 +457,24 @@ class MapOrder(Order):
         if drawn is None or not all(at in recent for at in range(position, drawn)):  # the order is then drawn again
             return None, [], False
         keys = [recent[at] for at in range(position, drawn)]
-        return stream.take_state(self._sampler, self._iterator), keys, self.exhausted
+        return self._state_at_close or stream.take_state(self._sampler, self._iterator), keys, self.exhausted
+
+    def close(self) -> None:
+        if self.exhausted:
+            return
+        if self.keeps_keys:  # closing a generator may change its sampler's state
+            self._state_at_close = stream.take_state(self._sampler, self._iterator)
+        self._iterator, self._batches = iter(()), None
+
+
+class _Started:
+    """Stands for a sampler whose iterator has been made already."""
+
+    def __init__(self, iterator: Iterator[int]) -> None:
+        self._iterator = iterator
+
+    def __iter__(self) -> Iterator[int]:
+        return self._iterator
 
 
 def _plain_values(sampler: Any) -> dict[str, Any]:
