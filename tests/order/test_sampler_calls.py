@@ -122,3 +122,46 @@ def test_a_state_after_a_break_has_the_samplers_place(workers):
     resumed = surefeed.DataLoader(range(SIZE), 2, sampler=LargeState(), **workers)
     resumed.load_state_dict(loader.state_dict())
     assert list(itertools.chain(*seen, *(batch.tolist() for batch in resumed))) == list(range(SIZE))
+
+
+class SavesItsEpoch:
+    epoch = 0
+
+    def __iter__(self):
+        yield from order_of(self.epoch)
+        self.epoch += 1
+
+    def state_dict(self):
+        return {"epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]
+
+
+class SavesItsNextEpoch(SavesItsEpoch):
+    def __iter__(self):
+        self.epoch += 1
+        yield from order_of(self.epoch - 1)
+
+
+@pytest.mark.parametrize("kind", [SavesItsEpoch, SavesItsNextEpoch])
+@pytest.mark.parametrize("workers", WORKERS, ids=str)
+def test_a_sampler_whose_state_has_no_place_goes_on_within_the_epoch(kind, workers):
+    loader, resumed = (surefeed.DataLoader(range(SIZE), 2, sampler=kind(), **workers) for _ in range(2))
+    list(loader)
+    list(itertools.islice(loader, 3))
+    resumed.load_state_dict(loader.state_dict())
+    assert torch.cat(list(resumed)).tolist() == order_of(1)[6:]
+    assert torch.cat(list(resumed)).tolist() == order_of(2)
+
+
+def test_a_batch_sampler_that_shuffles_after_its_start_resumes():
+    class Wrapper:
+        def __iter__(self):
+            return iter(data.BatchSampler(data.RandomSampler(range(SIZE)), 2, False))
+
+    loader, resumed = (surefeed.DataLoader(range(SIZE), batch_sampler=Wrapper()) for _ in range(2))
+    batches = iter(loader)
+    list(itertools.islice(batches, 3))
+    resumed.load_state_dict(loader.state_dict())
+    assert torch.equal(torch.cat(list(resumed)), torch.cat(list(batches)))

@@ -46,6 +46,7 @@ from surefeed._position.samplers import (
 from surefeed._position.shuffle import Clock, iterate, permuted
 
 END: Key = object()
+_AT_FIRST_DRAW = " at the first draw"  # after a generator's name in an `Origin`, if the sampler was started earlier
 
 
 class Origin(NamedTuple):
@@ -211,6 +212,8 @@ class MapOrder(Order):
         self._peeked: list[Any] = []  # the last is the next
         self._skipped: list[Any] = []  # by a resume, until the order is known to be the saved one
         self._stateful = False
+        self._is_open_early = False  # it has been started, and others may use its generators before its first draw
+        self._first_states: list[State] = []  # the sampler's, before and after the epoch's first draw
         self._has_moved_on = False  # starting the sampler has changed more in it than its generators
         self._draws: SamplerDraws | None = None
         self._cheap = stream.CheapStates()
@@ -274,6 +277,7 @@ class MapOrder(Order):
         before = {} if is_stock(outer) else _plain_values(outer)
         self.origin = None
         self._open()
+        self._is_open_early = not is_stock(outer)
         self._has_moved_on = not is_stock(outer) and _plain_values(outer) != before
         # Torch drops the first iterator. A sampler that skips on its first pass would lose that skip.
         if has_moved_on and operator.length_hint(self._iterator, -1) != hint:
@@ -309,13 +313,17 @@ class MapOrder(Order):
 
     def capture(self, with_global: bool = True) -> Origin:
         samplers = nested(self._config.index_sampler)
-        return Origin(
-            epochs=[epoch_of(sampler) for sampler in samplers],
-            states=[stream.take_state(sampler, None) for sampler in samplers],
-            generators={
-                name: generator_state(g) for name, g in self._generators(with_global and not self.rank_seeds).items()
-            },
-        )
+        states = [stream.take_state(sampler, None) for sampler in samplers]
+        return Origin([epoch_of(sampler) for sampler in samplers], states, self._generator_states(with_global))
+
+    def _generator_states(self, with_global: bool, suffix: str = "") -> dict[str, Any]:
+        generators = self._generators(with_global and not self.rank_seeds)
+        return {name + suffix: generator_state(generator) for name, generator in generators.items()}
+
+    def _set_generators(self, origin: Origin, suffix: str = "") -> None:
+        for name, generator in self._generators(True).items():
+            if name + suffix in origin.generators:
+                set_generator_state(generator, origin.generators[name + suffix])
 
     def follow(self, saved: SavedOrder) -> None:
         if saved.origin:
@@ -330,16 +338,11 @@ class MapOrder(Order):
                     sampler.set_epoch(told)
             if epochs and epoch is not None and epoch_of(sampler) not in (None, epoch):
                 put_epoch(sampler, epoch)
-        for name, generator in self._generators(True).items() if same_rank else ():
-            if name in origin.generators:
-                set_generator_state(generator, origin.generators[name])
+        if same_rank:
+            self._set_generators(origin)
 
-    def _open(self, skip: int = 0, *, keeps_skipped: bool = False) -> None:
+    def _open(self, skip: int = 0) -> None:
         """Start the sampler's iterator, `skip` keys in."""
-        if keeps_skipped and not self.earlier:
-            self._open()
-            self._skipped = [self.draw() for _ in range(skip)]
-            return
         if shuffle := self._config.wrapped_shuffle:  # the wrapper may go through it any number of times
             shuffle.clock = Clock()
             shuffle.clock.set(self._epoch << 32)
@@ -360,7 +363,7 @@ class MapOrder(Order):
         else:
             with self._drawing():
                 self._iterator = iterate(sampler)
-                if start:  # `islice` calls `__iter__` once more, which restarts a sampler that is its own iterator
+                if start:  # `islice` calls `__iter__` again, which restarts a sampler that is its own iterator
                     next(itertools.islice(self._iterator, start, start), None)
         self._stateful = stream.is_stateful(sampler) or stream.is_stateful(self._iterator)
 
@@ -381,7 +384,13 @@ class MapOrder(Order):
                     self._peeked, self._recent = saved.keys[::-1], dict(enumerate(saved.keys, batches))
                     self.state, self.keeps_keys = None, True
                 return
-            self._open(max(batches - 1, 0), keeps_skipped=not is_stock(self._config.index_sampler))
+            if self.earlier or is_stock(self._config.index_sampler):
+                self._open(max(batches - 1, 0))
+            else:
+                self._open()
+                if same_rank:
+                    self._set_generators(self.origin, _AT_FIRST_DRAW)
+                self._skipped = [self.draw() for _ in range(batches - 1)]
             last = self.draw() if batches else None
             self._peeked = [self.draw()]  # a lazy sampler shuffles at its first draw
             self._skipped += [key for key in (last, *self._peeked) if key is not None]
@@ -427,6 +436,9 @@ class MapOrder(Order):
             return END
         if self._iterator is None:
             self._open()
+        elif self._is_open_early and self.origin:
+            self._is_open_early = False
+            self.origin.generators.update(self._generator_states(True, _AT_FIRST_DRAW))
         position, self._drawn = self._drawn or 0, None
         if self._draws is None:
             key = self._next_key()
@@ -440,13 +452,23 @@ class MapOrder(Order):
                 self._may_be_spent, self._iterator, self.exhausted, self.origin = False, None, False, None
                 return self.draw()
             self._may_be_spent = False
-            self.state = None if self.keeps_keys else self._cheap.take(self._sampler, self._iterator)
+            self.state = None if self.keeps_keys else self._state_with_place(is_first=not position)
             self.keeps_keys = self.keeps_keys or not self._cheap.is_cheap
             if self.keeps_keys and key is not END:
                 self._recent[position] = key
         self.exhausted = self.exhausted or key is END
         self._drawn = position + (key is not END)
         return key
+
+    def _state_with_place(self, *, is_first: bool) -> State:
+        """Return the sampler's state, or None if drawing does not change it. A resume then draws the order again."""
+        state = self._cheap.take(self._sampler, self._iterator)
+        if is_first and self.origin:
+            self._first_states = list(self.origin.states)
+        has_no_place = stream.is_exact(state) and state in self._first_states
+        if is_first:
+            self._first_states.append(state)
+        return None if has_no_place else state
 
     def forget_keys_before(self, position: int) -> None:
         for old in list(itertools.takewhile(position.__gt__, self._recent)):
