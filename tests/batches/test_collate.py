@@ -97,3 +97,9 @@ def test_the_users_entries_in_torchs_table_hold(monkeypatch):
     table = torch.utils.data._utils.collate.default_collate_fn_map
     monkeypatch.setitem(table, int, lambda batch, collate_fn_map: sum(batch))
     assert list(surefeed.DataLoader(range(4), batch_size=2, num_workers=1)) == [1, 5]
+
+
+def test_torchs_collation_in_a_worker_stacks_tensors_that_require_grad():
+    samples = list(torch.arange(8.0, requires_grad=True) * 2)
+    loader = DataLoader(samples, 4, num_workers=1, collate_fn=lambda batch: torch.utils.data.default_collate(batch) + 1)
+    assert [batch.tolist() for batch in loader] == [[1, 3, 5, 7], [9, 11, 13, 15]]

@@ -92,3 +92,29 @@ del train
     assert out == "1024\n" and err.startswith("surefeed: Tensor of 1,024: 1,024 samples, no workers, planned; waited")
     assert err.count("\n") == 1 and "Set num_workers" not in err
     assert run("-m", "surefeed", "run", "--quiet", tmp_path / "train.py") == (out, "")
+
+
+def test_a_loader_whose_module_has_patched_torchs_iterator_keeps_that(tmp_path):
+    library = """
+    from torch.utils.data import dataloader
+
+    stock = dataloader._BaseDataLoaderIter.__init__
+
+    def skipping(iterator, loader):
+        stock(iterator, loader)
+        for _ in range(getattr(loader, "skip", 0)):
+            next(iterator._sampler_iter)
+
+    dataloader._BaseDataLoaderIter.__init__ = skipping
+
+    class Resuming(dataloader.DataLoader):
+        skip = 2
+    """
+    script = """
+    import torch
+    from library import Resuming
+    print(torch.cat(list(Resuming(range(4)))).tolist())
+    print(type(iter(torch.utils.data.DataLoader(range(4)))).__name__)
+    """
+    write(tmp_path / "library.py", library)
+    assert run("-m", "surefeed", "run", write(tmp_path / "train.py", script))[0] == "[2, 3]\nLoaderIterator\n"

@@ -395,7 +395,7 @@ class ArrayDataset(torch.utils.data.Dataset[Any]):
         positions = self._positions(indices)
         batch = self._table.take(positions, final=self.transform is None and self.batch_transform is None)
         if any(reader.is_sparse for reader in self._table.readers):
-            collate.teach_torch_sparse()  # torch's own loader stacks the samples again
+            collate.replace_torchs_stacking()  # torch's own loader stacks the samples again
         if self.transform is not None:
             samples = [self.transform(sample) for sample in collate.Collated(batch, len(positions))]
             if self.batch_transform is None:

@@ -51,6 +51,13 @@ def stock_iterator(loader: Any) -> Any:
     return iterator
 
 
+def _needs_stock_iterator(loader: Any) -> bool:
+    """Say whether the module of the loader's class has patched torch's iterator, as SpeechBrain's does to resume."""
+    init = dataloader._BaseDataLoaderIter.__init__
+    patchers = {getattr(each, "__globals__", {}).get("__name__") for each in (init, getattr(init, "__wrapped__", None))}
+    return any(kind.__module__ in patchers - {dataloader.__name__} for kind in type(loader).__mro__)
+
+
 def replace_iterators(get_iterator: Callable[[Any], Any], on_foreign: Callable[[Any], None]) -> None:
     """`on_foreign` gets each loader that builds one of torch's iterators all the same."""
     base: Any = dataloader._BaseDataLoaderIter
@@ -63,7 +70,7 @@ def replace_iterators(get_iterator: Callable[[Any], Any], on_foreign: Callable[[
         stock_init(iterator, loader, *arguments, **keywords)
 
     base.__init__ = init
-    loaders._get_iterator = get_iterator
+    loaders._get_iterator = lambda loader: (stock_iterator if _needs_stock_iterator(loader) else get_iterator)(loader)
     kind: Any = dataloader._MultiProcessingDataLoaderIter
 
     def new(wanted: type, *arguments: Any, **_: Any) -> Any:
@@ -76,7 +83,8 @@ def replace_iterators(get_iterator: Callable[[Any], Any], on_foreign: Callable[[
 
 def drop_stock_iterator(loader: Any) -> None:
     """Stop persistent workers that torch has started."""
-    if type(getattr(loader, "_iterator", None)) is dataloader._MultiProcessingDataLoaderIter:
+    has_stock = type(getattr(loader, "_iterator", None)) is dataloader._MultiProcessingDataLoaderIter
+    if has_stock and not _needs_stock_iterator(loader):
         loader._iterator = None
 
 

@@ -220,8 +220,8 @@ _seen_table: dict[Any, Any] = {}
 _seen_as_stock = False
 
 
-def teach_torch_sparse() -> None:
-    """Let torch's own `default_collate` stack sparse tensors, where it would refuse."""
+def replace_torchs_stacking() -> None:
+    """Let torch's own `default_collate` stack sparse tensors, and in a worker those that require grad."""
     if torch_internals.collate_table().get(torch.Tensor) is torch_internals.stock_collate_of("tensor"):
         torch_internals.collate_table()[torch.Tensor] = stack_tensors
 

@@ -193,7 +193,7 @@ class Installation:
             self.is_active = True
             self._patch(base)
             base.stats = lambda loader: self._state_of(loader).stats(self.read(loader, is_used=False))
-            collate.teach_torch_sparse()
+            collate.replace_torchs_stacking()
             atexit.register(self._report, os.getpid())
         self._reach_libraries()
 

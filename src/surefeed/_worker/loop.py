@@ -183,6 +183,7 @@ class _Loop:
         self._poller.register(link.channel.fileno(), select.POLLIN)
         self._poller.register(self._woken.fd, select.POLLIN)
         torch_internals.redirect_shared_storages(self._storage)
+        collate.replace_torchs_stacking()
 
     def _storage(self, size: int) -> torch.UntypedStorage:
         shared = self._slabs.allocate(size) if size >= collate.LARGE_BYTES else None
