@@ -172,3 +172,30 @@ def test_a_samples_digests_do_not_depend_on_its_batch():
     assert digests.UNKNOWN not in digests.numbers(b"".join(alone))
     with open(os.devnull) as handle:
         assert digests.digest_of((1, handle)) == digests.UNKNOWN
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("way", ["each row twice", "one file twice", "worker_init_fn"])
+def test_repeats_that_make_the_shares_equal_are_kept(way, persistent):
+    rows = [row for row in range(100) for _ in range(2)]
+
+    def set_share(_):
+        info = get_worker_info()
+        info.dataset.function = rows[info.id :: info.num_workers].copy
+
+    def two_files():
+        return itertools.chain.from_iterable(share([range(100), range(100)]))
+
+    dataset = From(two_files if way == "one file twice" else lambda: share(rows))
+    init = set_share if way == "worker_init_fn" else None
+    loader = DataLoader(dataset, 8, num_workers=2, worker_init_fn=init, persistent_workers=persistent)
+    assert [sorted(flat(loader)) for _ in range(2)] == [rows, rows]
+
+
+def test_a_stream_that_only_logs_the_number_of_workers_gives_each_sample_once():
+    def rows():
+        logging.debug("one of %d workers", get_worker_info().num_workers)
+        return range(100)
+
+    loader = DataLoader(From(rows), 8, num_workers=2)
+    assert [flat(loader) for _ in range(2)] == [list(range(100))] * 2

@@ -148,6 +148,7 @@ class Conduct(NamedTuple):
     """What a worker has seen its stream do."""
 
     has_asked: bool = False  # it has learnt which worker it is in, or can through an object that processes share
+    knows_count: bool = False  # it has read the number of workers, and so may give more as the only one
     shares_objects: bool = False
     drew_first: bool = False  # it drew from a global generator before its first sample
     draws: int = 0  # a checksum of the generators that its first batch drew from, or 0 if there was none

@@ -266,7 +266,10 @@ class Overlap:
         if self.draws_apart and self.may_shuffle_then_shard:
             return Verdict("experiment")
         is_chance = self.draws_apart and field.tally is not None and field.tally.distinct < _FEWEST_DISTINCT
-        return _GO_ON if is_chance and field.compared < _SURE_IN_STEP else Verdict("copies")
+        if is_chance and field.compared < _SURE_IN_STEP:
+            return _GO_ON
+        # Right shares are equal too if the stream repeats each sample on purpose. A lone reader gives those repeats.
+        return Verdict("one" if self._any("knows_count") else "copies")
 
     def _one_field_in_step(self, number: int, field: _Field, is_done: bool) -> Verdict:
         if self._has_ending("never") or (not field.varies and (field.tally is None or field.tally.repeats)):

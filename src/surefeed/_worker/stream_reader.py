@@ -153,7 +153,8 @@ class StreamReader:
             after = Snapshot(self._spec.roots(), 0)
             values = [after.variable(path).value for path in after.changes_since(before) if path in after]
             self._has_share_from_init = not all(issubclass(type(value), GENERATORS) for value in values)
-        self._read.clear()
+        if not self._has_share_from_init:
+            self._read.clear()
 
     def open(self, config: EpochConfig, held: Held) -> None:
         """Prepare for the opening of the stream, while the global generators are as at the epoch's start."""
@@ -239,7 +240,7 @@ class StreamReader:
             self._conduct = self._conduct._replace(moved=self._moved())
         if result.digests or result.cursor.ended:
             has_asked = self._conduct.has_asked or not self._read.isdisjoint(("id", "num_workers", "seed"))
-            result.conduct = self._conduct._replace(has_asked=has_asked)
+            result.conduct = self._conduct._replace(has_asked=has_asked, knows_count="num_workers" in self._read)
 
     def _first_conduct(self) -> Conduct:
         iterators, self._iterators = self._iterators, []  # the stream must be free to end
