@@ -199,3 +199,25 @@ def test_a_stream_that_only_logs_the_number_of_workers_gives_each_sample_once():
 
     loader = DataLoader(From(rows), 8, num_workers=2)
     assert [flat(loader) for _ in range(2)] == [list(range(100))] * 2
+
+
+def test_a_cure_after_a_resume_does_not_repeat_a_share_that_was_handed_out_whole():
+    loader, resumed = (
+        DataLoader(From(lambda: share(np.random.permutation(12))), 4, num_workers=3, seed=1) for _ in "ab"
+    )
+    first = next(iter(loader)).tolist()
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.warns(LoaderWarning, match="no exact state"):
+        assert sorted(first + flat(resumed)) == list(range(12))
+
+
+def test_a_replay_that_agrees_only_in_its_noise_gets_a_warning():
+    def noisy(rows):
+        return DataLoader(From(lambda: ((row, random.random()) for row in rows)), 4, seed=1)
+
+    loader, resumed = noisy(range(40)), noisy(range(40)[::-1])
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.warns(LoaderWarning) as given:
+        next(iter(resumed))
+    assert any("Some fields" in str(each.message) for each in given)

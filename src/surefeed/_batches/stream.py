@@ -296,6 +296,7 @@ class Stream:
                 if self._handed_out:
                     item = self._wait_for(item) if is_awaitable(item) else item
                     if self._was_handed_out(item):
+                        self._may_be_spent = False
                         continue
                 if self.check.wants(self.samples + len(items)):
                     self.check.add(item)

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from surefeed._base.errors import add_note
+from surefeed._base.errors import add_note, warn
 from surefeed._base.seeds import GENERATORS
 from surefeed._batches import failures, generators, stream
 from surefeed._batches.failures import Retrier
@@ -139,6 +139,12 @@ class StreamFetcher(Fetcher):
                 f"{cursor.samples} would repeat some and miss others. Give its shuffle a seed and the loader seed=, "
                 "or a state_dict() that holds all of its position, buffers included. To start the epoch "
                 "afresh, load {}."
+            )
+        if cursor.check is not None and not cursor.ended and check.sums != cursor.check:
+            warn(
+                "Some fields of this stream's samples have other values now that it is read again. That is harmless if "
+                "they are random noise. If they tell the samples apart, going on repeats some and misses others: give "
+                "the stream's own generators a seed that follows from the epoch."
             )
         stream.move_to(cursor)
 
