@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import Calling, Sharded, Stateful, flat, noise
 
-from surefeed import DataLoader, LoaderWarning
+from surefeed import DataLoader, LoaderWarning, ShardStream
 from surefeed._epoch import tuner
 
 
@@ -79,3 +79,14 @@ def test_a_loop_that_waits_for_large_batches_needs_two_slabs_for_each_worker():
         del batch
         freed.release()
     assert most == 2 * 4 << 20
+
+
+def test_a_replaced_worker_loses_nothing_that_it_has_read_ahead():
+    def slowly(thing):
+        time.sleep(0.01)
+        return thing
+
+    stream = ShardStream(range(4), lambda shard: range(shard, 24, 4), transform=slowly)
+    options = {"num_workers": 1, "concurrency": 3, "max_worker_bytes": 1}
+    loader = DataLoader(stream, 3, collate_fn=lambda rows: torch.tensor([*map(slowly, rows)]), **options)
+    assert sorted(flat(loader)) == list(range(24))

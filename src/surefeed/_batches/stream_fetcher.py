@@ -183,8 +183,11 @@ class StreamFetcher(Fetcher):
 
     def hand_over(self, result: BatchResult) -> bool:
         """`max_worker_bytes` is how the user asks us to rely on the stream's own state."""
-        state = self.stream.state() if result.cursor and self.stream.is_stateful else None
-        if result.cursor and stream.is_exact(state):
+        if not result.cursor or not self.stream.is_stateful:
+            return False
+        # With `concurrency`, the stream has been read beyond this batch, so only the batch's own state is right.
+        state = result.cursor.state if self.config.options.concurrency > 1 else self.stream.state()
+        if stream.is_exact(state):
             result.cursor = result.cursor._replace(state=state, is_trusted=True)
         return stream.is_exact(state)
 
