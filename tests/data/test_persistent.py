@@ -100,3 +100,59 @@ def test_a_change_to_a_frame_is_seen_although_the_workers_have_read_it():
         assert flat(loader) == [0, 1, 2, 3]
         frame.loc[2, "label"] = 7
         assert flat(loader) == [0, 1, 7, 3]
+
+
+class Scale:
+    factor = 1
+
+    def __call__(self, value):
+        return value * self.factor
+
+
+class SlottedScale:
+    __slots__ = ("factor",)
+
+    def __call__(self, value):
+        return value * getattr(self, "factor", 1)
+
+
+@pytest.mark.parametrize("kind", [Scale, SlottedScale])
+def test_an_objects_first_attribute_reaches_the_workers(kind, context):
+    scale = kind()
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": context}
+    with surefeed.DataLoader(Calling(scale, 3), **options) as loader:
+        assert flat(loader) == [0, 1, 2]
+        scale.factor = 5
+        assert flat(loader) == [0, 5, 10]
+
+
+def test_an_object_that_two_attributes_hold_stays_one():
+    class Scaled:
+        def __init__(self):
+            self.scale = Scale()
+            self.steps = [self.scale]
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, value):
+            for step in self.steps:
+                value = step(value)
+            return value
+
+    dataset = Scaled()
+    with surefeed.DataLoader(dataset, num_workers=1, persistent_workers=True) as loader:
+        assert flat(loader) == [0, 1, 2]
+        dataset.steps.append(abs)
+        assert flat(loader) == [0, 1, 2]
+        dataset.scale.factor = 5
+        assert flat(loader) == [0, 5, 10]
+
+
+def test_a_change_to_a_mask_reaches_the_workers():
+    values = np.ma.array([1, 2, 3], mask=[False] * 3)
+    dataset = Calling(lambda index: values.filled(0)[index], 3)
+    with surefeed.DataLoader(dataset, num_workers=1, persistent_workers=True) as loader:
+        assert flat(loader) == [1, 2, 3]
+        values[1] = np.ma.masked
+        assert flat(loader) == [1, 0, 3]

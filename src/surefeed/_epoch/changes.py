@@ -55,7 +55,7 @@ class DatasetChanges:
         changed = now.changes_since(earlier)
         if not changed:
             return sent
-        if _needs_init_again(spec, changed):
+        if _needs_init_again(spec, changed) or now.shares_objects(changed):
             return None
         values = {path: now.variable(path).value for path in changed if path in now and "." in path}
         try:

@@ -52,10 +52,20 @@ class _Entry:
     whole: _Contents | None  # None if the value is too large
 
 
+def _is_code(thing: Any) -> bool:
+    return issubclass(type(thing), (type, types.FunctionType))
+
+
+def _within(variables: Collection[str], paths: Collection[str]) -> set[str]:
+    """Return those of the paths that name one of these variables, or something inside its value."""
+    starts = tuple(variable + step for variable in variables for step in ".[")
+    return {path for path in paths if f"{path}.".startswith(starts)}
+
+
 def _has_variables(thing: Any) -> bool:
     """Say whether the object's attributes are compared, and sent, one by one."""
     kind = type(thing)
-    if kind is types.FunctionType or issubclass(kind, type):
+    if _is_code(thing):
         return True
     if issubclass(kind, (*CONTAINERS, *_ARRAYS, types.MethodType)) or reach.is_closed(kind):
         return False
@@ -112,6 +122,7 @@ class _Reader:
         for depth in itertools.count():
             kinds = set(map(type, level))
             arrays = list(parts.of_kinds(level, {kind for kind in kinds if issubclass(kind, _ARRAYS)}))
+            arrays += [each._mask for each in arrays if type(getattr(each, "_mask", None)) is np.ndarray]  # of numpy.ma
             generators = parts.of_kinds(level, {kind for kind in kinds if issubclass(kind, GENERATORS)})
             contents.hashes.extend(state_check(each) for each in generators if each not in global_generators().values())
             contents.hashes.extend(self._hash(each) for each in arrays if not _holds_objects(each))
@@ -197,10 +208,23 @@ class Snapshot:
     def variable(self, path: str) -> Variable:
         return self._entries[path].variable
 
-    def attributes_at(self, path: str) -> dict[str, Any] | None:
-        """Return the attributes of the object that has this path, if they count as variables."""
-        attributes = attributes_of(self._owners_by_path.get(path))
-        return attributes if path in self._owners_by_path and type(attributes) is dict else None
+    def place_of(self, path: str) -> Variable | None:
+        """Return the variable at this path, or else a new attribute of the object before its last dot."""
+        if path in self:
+            return self.variable(path)
+        before, _, name = path.rpartition(".")
+        owner = self._owners_by_path.get(before)
+        return None if owner is None or _is_code(owner) else Variable(path, None, owner, name)
+
+    def shares_objects(self, paths: Collection[str]) -> bool:
+        """Say whether these variables hold an object that another one holds too. A copy would part the two."""
+        inside: set[int] = set()
+        outside: set[int] = set()
+        own_paths = _within(paths, self._entries)
+        for path, entry in self._entries.items():
+            held = map(id, (entry.variable.value, *entry.sampled.parts))
+            (inside if path in own_paths else outside).update(self._owners.keys() & held)
+        return not all(_is_code(self._owners[key]) for key in inside & outside)
 
     def is_assigned_since(self, earlier: "Snapshot", path: str) -> bool:
         """Say whether the variable has been made, removed, or given another value."""
@@ -217,10 +241,15 @@ class Snapshot:
             return not now.whole.is_same(before.whole)
         return not now.sampled.is_same(before.sampled)
 
+    def _holders(self) -> set[int]:
+        """Return the ids of all that holds variables, or would: an object may have no attribute of its own yet."""
+        attributes = [each for each in map(attributes_of, self._owners.values()) if type(each) is dict]
+        return {*self._owners, *map(id, attributes), *(id(entry.variable.holder) for entry in self._entries.values())}
+
     def changes_since(self, earlier: "Snapshot") -> list[str]:
         """Return the paths of the variables that have changed, without those inside a value that has."""
         changed: list[str] = []
-        holders = {id(entry.variable.holder) for entry in earlier._entries.values()}
+        holders = earlier._holders()
         for path, entry in self._entries.items():
             is_of_new_object = path not in earlier and id(entry.variable.holder) not in holders
             is_elsewhere = path in earlier and entry.variable.holder is not earlier.variable(path).holder
@@ -228,11 +257,11 @@ class Snapshot:
                 continue
             if self.is_changed_since(earlier, path):
                 changed.append(path)
-        living = {id(entry.variable.holder) for entry in self._entries.values()}
+        living = self._holders()
         gone = earlier._entries.keys() - self._entries.keys()
         return changed + sorted(path for path in gone if id(earlier.variable(path).holder) in living)
 
     def take_over(self, later: "Snapshot", paths: Collection[str]) -> None:
         """Count these variables, and those inside their values, as they are in the later snapshot."""
-        inside = tuple(path + step for path in paths for step in ".[")
-        self._entries |= {at: entry for at, entry in later._entries.items() if at in paths or at.startswith(inside)}
+        taken = _within(paths, later._entries)
+        self._entries |= {path: entry for path, entry in later._entries.items() if path in taken}

@@ -25,7 +25,7 @@ from surefeed._batches.stream_fetcher import StreamFetcher
 from surefeed._objects import origins, parts, pickler, reach, tensors
 from surefeed._objects.parts import CONTAINERS
 from surefeed._objects.pickler import dumps
-from surefeed._objects.reach import Variable, facts_of
+from surefeed._objects.reach import facts_of
 from surefeed._objects.snapshot import Snapshot
 from surefeed._transport import logs
 from surefeed._transport.messages import Begin, Check, DigestEvery, Outdated, Requests, Rest, Unpacked
@@ -72,7 +72,7 @@ class Patching:
             values = pickle.loads(patch.values)
         except Exception:  # new workers need no pickle
             return False
-        places = {path: self._place_of(now, path) for path in wanted}
+        places = {path: now.place_of(path) for path in wanted}
         if not all(path in values and places[path] for path in wanted) or (kept and self._is_set_by_loading(wanted)):
             return False
         for path, place in places.items():
@@ -89,13 +89,6 @@ class Patching:
         if is_assigned:
             return now.is_assigned_since(self._baseline, path)
         return now.is_changed_since(self._baseline, path)
-
-    def _place_of(self, now: Snapshot, path: str) -> Variable | None:
-        if path in now:
-            return now.variable(path)
-        owner, _, name = path.rpartition(".")
-        holder = now.attributes_at(owner)
-        return None if holder is None else Variable(path, None, holder, name)
 
     def _is_set_by_loading(self, paths: list[str]) -> bool:
         """Say whether loading sets one of these variables, which may then belong with one that the worker keeps."""
