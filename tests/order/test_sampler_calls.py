@@ -165,3 +165,16 @@ def test_a_batch_sampler_that_shuffles_after_its_start_resumes():
     list(itertools.islice(batches, 3))
     resumed.load_state_dict(loader.state_dict())
     assert torch.equal(torch.cat(list(resumed)), torch.cat(list(batches)))
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("workers", WORKERS, ids=str)
+def test_a_batch_size_that_grows_within_an_epoch(workers, drop_last):
+    def run(kind):
+        loader, batches = kind(range(100), 2, drop_last=drop_last, **workers), []
+        for batch in loader:
+            batches.append(batch.tolist())
+            loader.batch_sampler.batch_size += 1
+        return batches
+
+    assert run(surefeed.DataLoader) == run(data.DataLoader)

@@ -118,12 +118,6 @@ def is_unchanged(region: Region) -> bool:
 # The reducers of arrays and tensors.
 
 
-class _Span:
-    def __init__(self, owner: Any, address: int, size: int) -> None:
-        self.owner = owner
-        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
-
-
 def _bounds(array: np.ndarray) -> tuple[int, int]:
     reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides)]
     low = sum(reach for reach in reaches if reach < 0)
@@ -148,7 +142,7 @@ class BufferPacker:
         if (address, size) not in self._blocks:
             region = None if on_heap else self._regions.find(address, size, owner)
             block = region and self._remap(region, address, size, culprit)
-            block = block or Call(memoryview, tensors.PickleBuffer(np.asarray(_Span(owner, address, size))))
+            block = block or Call(memoryview, tensors.PickleBuffer(tensors.array_at(owner, address, (size,))))
             self._blocks[address, size] = block, owner
         return self._blocks[address, size][0]
 
@@ -229,7 +223,7 @@ class BufferPacker:
     def reduce_storage(self, storage: Any) -> Any:
         if isinstance(storage, torch.TypedStorage):
             return torch_internals.typed, (self._storage(torch_internals.untyped(storage), storage), storage.dtype)
-        return _first, ([self._storage(storage, storage)],)
+        return rebuild.same, (self._storage(storage, storage),)
 
     def reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if tensor.is_meta:
@@ -245,7 +239,7 @@ class BufferPacker:
         if tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg() or vars(tensor):
             return NotImplemented
         layout = (tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.requires_grad)
-        return _tensor, (self._storage(tensor.untyped_storage(), tensor), *layout)
+        return tensors.tensor_in, (self._storage(tensor.untyped_storage(), tensor), *layout)
 
     def reduce_mmap(self, mapped: mmap.mmap) -> Any:
         view = np.frombuffer(mapped, np.uint8)
@@ -256,10 +250,6 @@ class BufferPacker:
             raise Unshippable(mapped, "a memory map with no file that holds its contents")
         access = mmap.ACCESS_READ if not region.writable else mmap.ACCESS_WRITE if region.shared else mmap.ACCESS_COPY
         return _mmap, (source, len(mapped), access, region.offset, mapped.tell())
-
-
-def _first(things: list[Any]) -> Any:
-    return things[0]
 
 
 def _open(source: Any, writable: bool) -> int:
@@ -298,10 +288,6 @@ def _memmap(array: np.ndarray, filename: Any, offset: Any, mode: Any) -> np.memm
     mapped = array.view(np.memmap)
     mapped.filename, mapped.offset, mapped.mode = filename, offset, mode
     return mapped
-
-
-def _tensor(storage: Any, dtype: torch.dtype, offset: int, shape: Any, strides: Any, grad: bool) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides).requires_grad_(grad)
 
 
 def _synced_storage(received: rebuild.Received, content: bytearray, number: int) -> torch.UntypedStorage:

@@ -223,7 +223,7 @@ class CodePacker:
             space = self.namespace(namespace_of(module))
             space.is_reached = True
             steps = [self._bind(space, [each for each in space.values if each in self.names])]
-            return _same, (space,), steps, None, None, ignore
+            return rebuild.same, (space,), steps, None, None, ignore
         self.libraries.add(name)
         self._library_modules[name] = module
         return importlib.import_module, (name,)
@@ -444,10 +444,6 @@ def _annotations_of(thing: Any) -> dict[str, Any]:
     import annotationlib
 
     return annotationlib.get_annotations(thing, format=annotationlib.Format.FORWARDREF)
-
-
-def _same(thing: Any) -> Any:
-    return thing
 
 
 def _was_added(name: str) -> bool:

@@ -7,7 +7,6 @@ import enum
 import functools
 import gc
 import mmap
-import operator
 import os
 import pickle
 import sys
@@ -64,10 +63,6 @@ class Protected:
 
     def __getitem__(self, key: Any) -> Any:
         return self._surefeed_real[key]
-
-
-def reduce_protected(stand_in: Protected) -> Any:
-    return operator.getitem, ([stand_in._surefeed_real], 0)
 
 
 def _protected(value: Any, depth: int = 2) -> Any:
@@ -337,7 +332,7 @@ class Packer(cloudpickle.Pickler):
             typing.ParamSpec: lambda spec: (kind, (spec.__name__,)),
             getattr(typing, "TypeAliasType", None): self._reduce_alias,
             getattr(sys.modules.get("annotationlib"), "ForwardRef", None): lambda name: (kind, (name.__forward_arg__,)),
-            Protected: reduce_protected,
+            Protected: lambda stand_in: (rebuild.same, (stand_in._surefeed_real,)),
             object: self._reduce_sentinel,
             memoryview: lambda view: (memoryview, (np.asarray(view),)),  # cloudpickle would give bytes
             types.MappingProxyType: lambda view: (kind, (gc.get_referents(view)[0],)),  # it stays a view

@@ -43,6 +43,11 @@ class Later:
         return list, (self._make(),)
 
 
+def same(thing: Any) -> Any:
+    """Return the argument, for an object that unpickles as another one does."""
+    return thing
+
+
 def ignore(*_: Any) -> None:
     """Do nothing. This is the state setter for a state that does its work by being unpickled."""
 

@@ -45,20 +45,22 @@ def from_bytes(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch
     return torch.frombuffer(buffer, dtype=dtype).view(shape).detach()
 
 
+class Borrowed:
+    """The base of an array in another object's memory."""
+
+    def __init__(self, owner: Any, interface: dict[str, Any]) -> None:
+        self.owner, self.__array_interface__ = owner, interface
+
+
+def array_at(owner: Any, address: int, shape: Any, code: str = "u1", strides: Any = None) -> np.ndarray:
+    """Return an array over the memory at this address. It keeps the memory's owner alive."""
+    interface = {"data": (address, False), "shape": shape, "strides": strides, "typestr": code, "version": 3}
+    return np.asarray(Borrowed(owner, interface))
+
+
 def storage_bytes(storage: torch.UntypedStorage) -> np.ndarray:
     """Return a view that leaves the storage as it was: `Tensor.numpy` would forbid resizing it."""
-    return np.asarray(_StorageView(storage)) if storage.nbytes() else np.empty(0, np.uint8)
-
-
-class _StorageView:
-    def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.storage = storage
-        self.__array_interface__ = {
-            "data": (storage.data_ptr(), False),
-            "shape": (storage.nbytes(),),
-            "typestr": "|u1",
-            "version": 3,
-        }
+    return array_at(storage, storage.data_ptr(), (storage.nbytes(),)) if storage.nbytes() else np.empty(0, np.uint8)
 
 
 def storage_over(buffer: Any) -> torch.UntypedStorage:
@@ -163,24 +165,12 @@ def reduce_values(tensor: torch.Tensor) -> Any:
     return from_bytes, (PickleBuffer(data), tensor.dtype, tuple(tensor.shape))
 
 
-class Memory:
-    """The base of an array in a tensor's memory."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
-        strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
-        self.__array_interface__ = {
-            "data": (tensor.data_ptr(), False),
-            "shape": tuple(tensor.shape),
-            "strides": strides,
-            "typestr": NUMPY_CODES[tensor.dtype],
-            "version": 3,
-        }
-
-
 def array_in(tensor: torch.Tensor) -> np.ndarray:
     """Do as `tensor.numpy()` does, but leave the tensor free to be resized in place."""
-    return np.asarray(Memory(tensor)) if tensor.numel() else tensor.numpy()
+    if not tensor.numel():
+        return tensor.numpy()
+    strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
+    return array_at(tensor, tensor.data_ptr(), tuple(tensor.shape), NUMPY_CODES[tensor.dtype], strides)
 
 
 # Tensors of one batch that overlap in memory travel as one buffer, and so arrive as views of each other.
@@ -239,13 +229,11 @@ def _as_views(group: list[_Span]) -> dict[int, Any]:
     if stop - start > max(_SMALL_BYTES, _MOST_WASTE * sum(span.tensor.nbytes for span in group)):
         return {}
     memory = _Memory(storage_bytes(storage)[start:stop])
-    return {
-        id(tensor): (
-            _view,
-            (memory, tensor.dtype, at - storage.data_ptr() - start, tuple(tensor.shape), tensor.stride()),
-        )
-        for at, _, tensor in group
-    }
+    reductions = {}
+    for address, _, tensor in group:
+        offset = (address - storage.data_ptr() - start) // tensor.element_size()
+        reductions[id(tensor)] = tensor_in, (memory, tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
+    return reductions
 
 
 class _Memory:
@@ -258,5 +246,5 @@ class _Memory:
         return storage_over, (PickleBuffer(self._data),)
 
 
-def _view(storage: torch.UntypedStorage, dtype: torch.dtype, start: int, shape: Any, strides: Any) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, start // dtype.itemsize, shape, strides)
+def tensor_in(storage: Any, dtype: torch.dtype, offset: int, shape: Any, strides: Any, grad: bool = False) -> Any:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides).requires_grad_(grad)

@@ -272,7 +272,7 @@ def as_tensor(column: np.ndarray) -> torch.Tensor:
     owner: Any = column
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    owner = owner.tensor if type(owner) is tensors.Memory else owner
+    owner = owner.owner if type(owner) is tensors.Borrowed else owner
     is_whole = isinstance(owner, torch.Tensor) and owner.data_ptr() == tensor.data_ptr() and owner.is_contiguous()
     if is_whole and (owner.dtype, owner.nbytes) == (tensor.dtype, tensor.nbytes):
         return owner.view(tensor.shape)  # type: ignore[no-any-return]

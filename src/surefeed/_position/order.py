@@ -415,13 +415,13 @@ class MapOrder(Order):
         self._peeked, self._skipped = self._skipped[::-1], []
 
     def _next_key(self) -> Key:
-        size = self._batch_size
-        if size is None:
+        if self._batch_size is None:
             return _own_copy(next(self._iterator, END))
+        outer = self._config.index_sampler
         if self._batches is None:
-            self._batches = iter(BatchSampler(_Started(self._iterator), size, self._config.index_sampler.drop_last))
+            self._batches = iter(_Batching(outer, _Started(self._iterator)))
         key = next(self._batches, END)
-        self.exhausted = key is END or len(key) < size
+        self.exhausted = key is END or (len(key) < outer.batch_size and not outer.drop_last)
         return key
 
     def peek(self) -> Key:
@@ -497,6 +497,17 @@ class _Started:
 
     def __iter__(self) -> Iterator[int]:
         return self._iterator
+
+
+class _Batching(BatchSampler):
+    """Groups another sampler's indices as `outer` would. The program may change its batch size within an epoch."""
+
+    def __init__(self, outer: BatchSampler, sampler: _Started) -> None:
+        self._outer, self.sampler, self.drop_last = outer, sampler, outer.drop_last
+
+    @property
+    def batch_size(self) -> int:  # type: ignore[override]
+        return self._outer.batch_size
 
 
 def _plain_values(sampler: Any) -> dict[str, Any]:
