@@ -55,7 +55,8 @@ def _needs_stock_iterator(loader: Any) -> bool:
     """Say whether the module of the loader's class has patched torch's iterator, as SpeechBrain's does to resume."""
     init = dataloader._BaseDataLoaderIter.__init__
     patchers = {getattr(each, "__globals__", {}).get("__name__") for each in (init, getattr(init, "__wrapped__", None))}
-    return any(kind.__module__ in patchers - {dataloader.__name__} for kind in type(loader).__mro__)
+    patchers.discard(dataloader.__name__)
+    return any(kind.__module__ in patchers for kind in type(loader).__mro__)
 
 
 def replace_iterators(get_iterator: Callable[[Any], Any], on_foreign: Callable[[Any], None]) -> None:

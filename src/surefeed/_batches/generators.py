@@ -13,6 +13,7 @@ import torch
 from surefeed._base import integrations, seeds
 from surefeed._base.seeds import GENERATORS, global_generators, state_check
 from surefeed._objects import origins
+from surefeed._objects.parts import is_class_or_function
 from surefeed._objects.reach import Reached
 
 _SEEDED_BY_US = frozenset((*sys.stdlib_module_names, "numpy", "torch", "surefeed"))
@@ -33,7 +34,7 @@ def _home(thing: Any) -> str:
     if issubclass(type(thing), types.ModuleType):
         module = origins.namespace_of(thing).get("__name__")
     else:
-        module = (thing if issubclass(type(thing), (type, types.FunctionType)) else type(thing)).__module__
+        module = (thing if is_class_or_function(thing) else type(thing)).__module__
     return str(module).partition(".")[0]
 
 

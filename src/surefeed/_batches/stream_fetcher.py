@@ -133,14 +133,15 @@ class StreamFetcher(Fetcher):
                 f"{stream.samples}. Resume with the data that it was saved with."
             )
         check, stream.old_check = stream.old_check or stream.check, None
-        if cursor.check is not None and not cursor.ended and not check.agrees_with(cursor.check):
+        saved = None if cursor.ended else cursor.check
+        if saved is not None and not check.agrees_with(saved):
             raise OtherOrder(
                 "The stream gives other samples when it is read again, so going on from sample "
                 f"{cursor.samples} would repeat some and miss others. Give its shuffle a seed and the loader seed=, "
                 "or a state_dict() that holds all of its position, buffers included. To start the epoch "
                 "afresh, load {}."
             )
-        if cursor.check is not None and not cursor.ended and check.sums != cursor.check:
+        if saved is not None and check.sums != saved:
             warn(
                 "Some fields of this stream's samples have other values now that it is read again. That is harmless if "
                 "they are random noise. If they tell the samples apart, going on repeats some and misses others: give "

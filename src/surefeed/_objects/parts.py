@@ -53,6 +53,10 @@ _MAX_PLAIN_ITEMS = 2000  # in one container
 _MAX_PLAIN_PARTS, MAX_PLAIN_DEPTH = 50_000, 6  # in all
 
 
+def is_class_or_function(thing: Any) -> bool:
+    return issubclass(type(thing), (type, types.FunctionType))
+
+
 def is_atom(value: Any) -> bool:
     return type(value) in _ATOMS
 

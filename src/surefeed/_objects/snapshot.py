@@ -52,10 +52,6 @@ class _Entry:
     whole: _Contents | None  # None if the value is too large
 
 
-def _is_code(thing: Any) -> bool:
-    return issubclass(type(thing), (type, types.FunctionType))
-
-
 def _within(variables: Collection[str], paths: Collection[str]) -> set[str]:
     """Return those of the paths that name one of these variables, or something inside its value."""
     starts = tuple(variable + step for variable in variables for step in ".[")
@@ -65,7 +61,7 @@ def _within(variables: Collection[str], paths: Collection[str]) -> set[str]:
 def _has_variables(thing: Any) -> bool:
     """Say whether the object's attributes are compared, and sent, one by one."""
     kind = type(thing)
-    if _is_code(thing):
+    if parts.is_class_or_function(thing):
         return True
     if issubclass(kind, (*CONTAINERS, *_ARRAYS, types.MethodType)) or reach.is_closed(kind):
         return False
@@ -214,7 +210,7 @@ class Snapshot:
             return self.variable(path)
         before, _, name = path.rpartition(".")
         owner = self._owners_by_path.get(before)
-        return None if owner is None or _is_code(owner) else Variable(path, None, owner, name)
+        return None if owner is None or parts.is_class_or_function(owner) else Variable(path, None, owner, name)
 
     def shares_objects(self, paths: Collection[str]) -> bool:
         """Say whether these variables hold an object that another one holds too. A copy would part the two."""
@@ -224,7 +220,7 @@ class Snapshot:
         for path, entry in self._entries.items():
             held = map(id, (entry.variable.value, *entry.sampled.parts))
             (inside if path in own_paths else outside).update(self._owners.keys() & held)
-        return not all(_is_code(self._owners[key]) for key in inside & outside)
+        return not all(parts.is_class_or_function(self._owners[key]) for key in inside & outside)
 
     def is_assigned_since(self, earlier: "Snapshot", path: str) -> bool:
         """Say whether the variable has been made, removed, or given another value."""
