@@ -1,4 +1,8 @@
+import contextvars
+import functools
+import itertools
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -33,6 +37,71 @@ def test_with_a_seed_each_is_seeded_for_each_batch_and_the_trainers_are_left_alo
         num_workers=1, persistent_workers=True
     )
     assert (jitter(0) == Jitter()(0)).all()
+
+
+def in_a_function_attribute():
+    def draw():
+        return draw.rng.random()
+
+    draw.rng = random.Random(0)
+    return draw
+
+
+def in_a_cache(size):
+    made = functools.lru_cache(size)(random.Random)
+    made(0)
+    return lambda: made(0).random()
+
+
+def in_a_thread_local():
+    local = threading.local()
+    local.rng = random.Random(0)
+    return lambda: local.rng.random()
+
+
+def in_a_context_variable():
+    variable = contextvars.ContextVar("rng", default=random.Random(0))  # noqa: B039
+    return lambda: variable.get().random()
+
+
+def behind_keys_that_look_alike():
+    keys = [object(), object(), "long" * 20 + "1", "long" * 20 + "2"]
+    table = {key: random.Random(0) for key in keys}
+    return lambda: (table[keys[0]].random(), table[keys[2]].random())
+
+
+HIDDEN = {
+    "function attribute": in_a_function_attribute,
+    "cache": lambda: in_a_cache(None),
+    "bounded cache": lambda: in_a_cache(4),
+    "thread-local": in_a_thread_local,
+    "context variable": in_a_context_variable,
+    "keys that look alike": behind_keys_that_look_alike,
+    "iterator": lambda: iter(random.Random(0).random, None).__next__,
+    "itertools": lambda: functools.partial(next, itertools.starmap(random.Random(0).random, itertools.repeat(()))),
+    "bit generator": lambda: functools.partial(lambda bits: np.random.Generator(bits).random(), np.random.PCG64(0)),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_generator_is_found_wherever_it_is_held(name, context):
+    def draws(**options):
+        loader = DataLoader(Calling(lambda _: np.array(draw(), ndmin=1)), 2, **options)
+        return flat(loader) + flat(loader)
+
+    draw, workers = HIDDEN[name](), {"num_workers": 2, "multiprocessing_context": context}
+    assert {len(set(column)) for column in zip(*draws(**workers))} == {16 - 3}  # but for each worker's first draw
+    seeded = draws(seed=0)
+    assert {len(set(column)) for column in zip(*seeded)} == {16} and draws(seed=0, **workers) == seeded
+
+
+def test_numpys_global_bit_generator_is_seeded_as_under_torch():
+    bits = np.random.mtrand._rand._bit_generator
+    dataset, found = Calling(lambda _: np.random.Generator(bits).random()), []
+    for kind in (DataLoader, torch.utils.data.DataLoader):
+        torch.manual_seed(0)
+        found.append(flat(kind(dataset, 2, num_workers=2)))
+    assert found[0] == found[1]
 
 
 def test_each_of_many_parts_is_reached():

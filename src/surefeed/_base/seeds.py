@@ -16,9 +16,14 @@ import torch
 
 from surefeed._base.integrations import Integration
 
-# Read, set and seed a random generator of any of the four usual kinds.
+# Read, set and seed a random generator of any of the usual kinds.
 
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+GENERATORS = (random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState, torch.Generator)
+_WITH_BITS = (np.random.Generator, np.random.BitGenerator)
+
+
+def _bits_of(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", generator)
 
 
 def state_check(generator: Any) -> int:
@@ -40,8 +45,8 @@ def seed_generator(generator: Any, number: int) -> None:
         generator.manual_seed(number)
     elif isinstance(generator, random.Random):
         random.Random.seed(generator, number)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(number).state
+    elif isinstance(generator, _WITH_BITS):
+        _bits_of(generator).state = type(_bits_of(generator))(number).state
     else:
         generator.set_state(np.random.RandomState(type(generator._bit_generator)(number)).get_state(legacy=False))
 
@@ -53,8 +58,8 @@ def generator_state(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         version, words, gauss = random.Random.getstate(generator)
         return [version, array("Q", words).tobytes().hex(), gauss]
-    if isinstance(generator, np.random.Generator):
-        return _plain(generator.bit_generator.state)
+    if isinstance(generator, _WITH_BITS):
+        return _plain(_bits_of(generator).state)
     return _plain(generator.get_state(legacy=False))
 
 
@@ -63,8 +68,8 @@ def set_generator_state(generator: Any, state: Any) -> None:
         generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
     elif isinstance(generator, random.Random):
         random.Random.setstate(generator, (state[0], tuple(array("Q", bytes.fromhex(state[1]))), state[2]))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = _arrays(state)
+    elif isinstance(generator, _WITH_BITS):
+        _bits_of(generator).state = _arrays(state)
     else:
         generator.set_state(_arrays(state))
 

@@ -25,7 +25,8 @@ def is_held(thing: Any) -> bool:
     kind = type(thing)
     if not issubclass(kind, GENERATORS) or issubclass(kind, random.SystemRandom):
         return False
-    is_global = any(thing is each for each in global_generators().values())
+    shared = global_generators()
+    is_global = any(thing is each for each in (*shared.values(), shared["numpy"]._bit_generator))
     return not is_global and (not issubclass(kind, torch.Generator) or thing.device.type == "cpu")
 
 

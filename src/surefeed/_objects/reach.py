@@ -2,12 +2,16 @@
 
 import collections
 import contextlib
+import contextvars
 import dis
 import functools
+import gc
 import io
 import itertools
 import logging
+import operator
 import re
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -124,6 +128,13 @@ _MAX_OBJECTS = 500_000
 # A quick look goes through short containers whole, and through the first few items of long ones.
 _SHORT, _FEW, _NEAR_OBJECTS = 64, 4, 2000
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
+_WRAPPERS = (
+    origins.LRU_WRAPPER,
+    threading.local,
+    contextvars.ContextVar,
+    types.MappingProxyType,
+    operator.methodcaller,
+)
 _LONGEST_PATH = 400  # a chain of linked objects would else have paths that take quadratic memory
 
 
@@ -161,6 +172,21 @@ class _ClassFacts(NamedTuple):
     is_closed: bool
     slots: Any
     is_own: bool  # it is the user's, or derives from a class that is
+    has_unnamed_parts: bool
+
+
+def _has_unnamed_parts(kind: type) -> bool:
+    """Say whether this is one of Python's iterators, caches or wrappers, whose contents are in no attribute."""
+    if issubclass(kind, _WRAPPERS):
+        return True
+    return kind.__module__ in ("builtins", "itertools") and not is_python_class(kind) and hasattr(kind, "__next__")
+
+
+def _unnamed_parts(thing: Any) -> list[Any]:
+    if type(thing) is contextvars.ContextVar:
+        with contextlib.suppress(LookupError):  # it has no value
+            return [thing.get()]
+    return gc.get_referents(thing)
 
 
 class Walk:
@@ -198,7 +224,9 @@ class Walk:
         if id(kind) not in self._facts:
             names = _INNER.get(kind) if type(kind) is type else None
             is_own = any(map(origins.is_own_class, kind.__mro__))
-            self._facts[id(kind)] = _ClassFacts(is_closed(kind), names or slots_of(kind), is_own)
+            self._facts[id(kind)] = _ClassFacts(
+                is_closed(kind), names or slots_of(kind), is_own, _has_unnamed_parts(kind)
+            )
         return self._facts[id(kind)]
 
     def _parts(self, thing: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -214,8 +242,8 @@ class Walk:
 
     def variables_of(self, thing: Any, path: str) -> Iterator[Variable]:
         kind = type(thing)
-        stops_here, slots, _ = self._facts_of(kind)
-        if stops_here:
+        facts = self._facts_of(kind)
+        if facts.is_closed:
             return
         if kind is types.FunctionType:
             yield from _variables_of_function(thing, path)
@@ -225,7 +253,7 @@ class Walk:
                     if self._with_constructors or name != "__init__":
                         yield Variable(f"{base.__name__}.{name}", value, base, name)
         else:
-            for name in slots:
+            for name in facts.slots:
                 with contextlib.suppress(AttributeError):  # the slot is empty
                     yield Variable(f"{path}.{name}", object.__getattribute__(thing, name), thing, name)
             if isinstance(attributes := attributes_of(thing), dict):
@@ -244,16 +272,23 @@ class Walk:
             items = list(itertools.islice(base.__iter__(thing), self._limit(base.__len__(thing))))
         elif kind is np.ndarray and thing.dtype == object:
             items = thing.flat[: self._limit(thing.size)].tolist()
+        elif self._items is None and self._facts_of(kind).has_unnamed_parts:
+            items = _unnamed_parts(thing)
         else:
             return
         is_searched = self._items is None and len(items) > _SHORT
+        used: set[str] = set()
         for place in self._search.notable_places(items) if is_searched else range(len(items)):
             for item in items[place : place + 1]:  # another thread may have shortened the list
-                if issubclass(kind, dict) and (type(item) is int or not is_atom(item)):
+                if type(item) is not int and is_atom(item):
+                    continue
+                text = str(place)
+                if issubclass(kind, dict):
                     keys = keys or list(itertools.islice(dict.keys(thing), len(items)))
-                    yield f"{path}[{_key_text(keys[min(place, len(keys) - 1)])}]", item
-                elif type(item) is int or not is_atom(item):
-                    yield f"{path}[{place}]", item
+                    text = _key_text(keys[min(place, len(keys) - 1)])
+                    text = f"{text} #{place}" if text in used else text  # no two objects may have one path
+                    used.add(text)
+                yield f"{path}[{text}]", item
 
     def _limit(self, length: int) -> int | None:
         return self._items if length > _SHORT else _SHORT
@@ -267,6 +302,8 @@ def _variables_of_function(function: types.FunctionType, path: str) -> Iterator[
             yield Variable(f"{path}.{name}", defaults, function, name)
     if not origins.is_own_function(function):
         return
+    for name, value in vars(function).copy().items():
+        yield Variable(f"{path}.{name}", value, vars(function), name)
     facts, home = facts_of(function.__code__), function.__globals__
     for name in sorted(facts.globals & home.keys()):
         yield Variable(f"{home.get('__name__')}.{name}", home[name], home, name)
@@ -279,6 +316,7 @@ def _variables_of_function(function: types.FunctionType, path: str) -> Iterator[
 _INNER: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     types.BuiltinFunctionType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
