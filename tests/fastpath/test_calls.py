@@ -110,7 +110,14 @@ def test_a_write_to_the_dataset_means_no_plan(body):
 
 @pytest.mark.parametrize("convert", [np.array, lambda x: np.array([x, x]), lambda x: np.array([x[0], x[1]])])
 @pytest.mark.parametrize(
-    ("first", "later"), [([1, 2.0], [1, 2]), ([True, 2], [True, False]), ([1, 2], [1, 2.5]), ([1, 2**63], [1, 2])]
+    ("first", "later"),
+    [
+        ([1, 2.0], [1, 2]),
+        ([True, 2], [True, False]),
+        ([1, 2], [1, 2.5]),
+        ([1, 2**63], [1, 2]),
+        ([1, 2], [1, np.uint64(2)]),
+    ],
 )
 def test_a_list_gets_the_dtype_of_its_own_values(first, later, convert):
     class Lists:

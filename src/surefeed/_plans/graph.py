@@ -238,13 +238,15 @@ def ragged_of(column: Any, kind: type = int) -> Ragged:
     if not set(map(type, column)) <= {list, tuple} or 0 in lengths:
         raise Unbatched
     values: list[Any] = functools.reduce(operator.iconcat, column, [])
-    # Behind a first integer, `struct` takes just those values that leave an array one of integers.
+    # To check every integer's type would take longer than to convert it. A row that begins with one is no row of bools.
     if set(map(type, map(operator.itemgetter(0), column) if kind is int else values)) != {kind}:
         raise Unbatched
     try:
         packed = struct.Struct(f"{len(values)}{'q' if kind is int else NUMBERS[kind].char}").pack(*values)
     except struct.error:
         raise Unbatched from None
+    if kind is int and type(sum(values, 0.0)) is not float:  # `struct` also takes NumPy's integers, and tensors
+        raise Unbatched
     return Ragged(np.frombuffer(bytearray(packed), NUMBERS[kind]), lengths)
 
 
