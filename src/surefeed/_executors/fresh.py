@@ -13,7 +13,7 @@ from surefeed._base.memory import Descriptor
 from surefeed._batches.spec import DatasetSpec, Key
 from surefeed._executors.local import ForkLauncher
 from surefeed._executors.protocol import Fault, Launcher, News, Waiting, Worker
-from surefeed._executors.server import SINGLE_THREADED, ServerFailed, server, start_fresh
+from surefeed._executors.server import SINGLE_THREADED, ServerFailed, server
 from surefeed._executors.watch import IMPORT_GRACE_SECONDS, Liveness, StallTimer, Stopwatch
 from surefeed._executors.workers import WorkerPool
 from surefeed._fresh import settings
@@ -115,7 +115,7 @@ class FreshLauncher(ShippingLauncher):
 
     def start(self, count: int, waiting: Waiting | None) -> list[Worker]:
         payload, defaults = self.payload, self._defaults
-        return [*start_fresh(count, payload.descriptors, payload.wants_template, defaults, payload.libraries, waiting)]
+        return [*server.start(count, payload.descriptors, defaults, payload.libraries, waiting)]
 
 
 # A dataset that is packed in a fork of the template, and so as it was at the epoch's start.
@@ -147,7 +147,7 @@ class PackedInFork:
             ServerImporter(waiting).load(set())
             facts, self._owners = self._call(Pack(workers, server.string_hash))
             on_failure.pop_all()
-        self.size, self.libraries, self.wants_template, self.cautions = facts
+        self.size, self.libraries, self.cautions = facts
         self.descriptors = [owner.fd for owner in self._owners]
 
     def _call(self, request: Any) -> tuple[Any, list[Descriptor]]:

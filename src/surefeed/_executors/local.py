@@ -5,7 +5,6 @@ import os
 import select
 import signal
 import time
-import traceback
 from typing import Any, NoReturn, cast
 
 from surefeed._base import memory, processes, system
@@ -32,9 +31,9 @@ from surefeed._transport.messages import (
     Unpacked,
 )
 from surefeed._transport.slabs import Leases
-from surefeed._worker import process
+from surefeed._worker import process, template
 from surefeed._worker.process import Ends
-from surefeed._worker.template import Guard, Inheritance, Template
+from surefeed._worker.template import Guard, Inheritance
 
 _EXIT_NOTICE_SECONDS = 0.5
 _CLEAN_UP_SECONDS = 0.5  # for a worker that is interrupted because its time to stop is up
@@ -52,7 +51,7 @@ class LocalWorker:
         self._status = status.status_of(self._record.fd)
         self._status.enter(Stage.STARTING)
         self._theirs: tuple[Any, ...] = channel, answers, lifeline, notices
-        self.theirs = Ends(channel.fileno(), answers.fileno(), lifeline.fd, self._record.fd, notices.fileno())
+        self.theirs = [notices.fileno(), *Ends(channel.fileno(), answers.fileno(), lifeline.fd, self._record.fd)]
         self._leases = Leases()
 
         self._pid: int | None = None
@@ -244,18 +243,15 @@ class _TemplateHandle:
         self._connections: list[str] | None = None
         self.control, control = Channel.pair()
         lifeline, self._lifeline = memory.pipe()
-        with process.signals_held(), processes.keeping_in_child(control, lifeline):
-            with ignoring(".*fork"):  # that threads make a fork unsafe: the guard sees to it
-                self.pid = os.fork()
-            if self.pid == 0:
-                try:
-                    own = memory.above_standard(os.dup(control.fileno()))
-                    control.close()
-                    Template(spec, inheritance, own).run(lifeline.fd)
-                except BaseException:  # the top of a process: it is shown, and the exit code reports it
-                    traceback.print_exc()
-                finally:
-                    os._exit(1)
+
+        def be_template() -> NoReturn:
+            own = memory.above_standard(os.dup(control.fileno()))
+            control.close()
+            template.serve(spec, inheritance, Channel(own), lifeline.fd)
+
+        # Python warns that threads make a fork unsafe. The guard sees to that.
+        with process.signals_held(), processes.keeping_in_child(control, lifeline), ignoring(".*fork"):
+            self.pid = process.fork(be_template)
         control.close()
         lifeline.close()
         self._is_reaped = False

@@ -13,7 +13,7 @@ from surefeed._base import memory
 from surefeed._batches.status import Activity
 from surefeed._executors.local import LocalWorker
 from surefeed._executors.protocol import Died, Report, Unwatch
-from surefeed._executors.server import server, start_fresh
+from surefeed._executors.server import server
 from surefeed._transport.messages import Requests
 
 
@@ -107,7 +107,7 @@ class Relay:
     async def start(self, number: int, contents: Any, defaults: dict[str, str], modules: set[str]) -> None:
         if (session := self._find(number)) and not session.ended:
             payload = _Contents(contents)
-            session.attach(start_fresh(1, payload.descriptors, False, defaults, modules, None)[0])
+            session.attach(server.start(1, payload.descriptors, defaults, modules, None)[0])
 
     async def exchange(self, number: int, turn: int, message: Any, wants_reply: bool) -> tuple[int, list[Any]] | None:
         """Pass a message on. The reply is a number, and whatever the worker says next."""

@@ -190,11 +190,19 @@ class Server:
                 return ""
         return None
 
-    def launch(self, launch: Launch, descriptors: Sequence[int], modules: Any, waiting: Waiting | None) -> None:
-        with self._lock:
+    def start(
+        self, count: int, payload: Sequence[int], defaults: dict[str, str], modules: Any, waiting: Waiting | None
+    ) -> list[LocalWorker]:
+        """Start workers on a payload, once the server has these modules. They may not be running yet on return."""
+        with self._lock, open(os.devnull, "w") as nowhere:
             self.load(modules, waiting)
             assert self._current
-            self._current.control.send(launch, descriptors)
+            others = [*(fd if _is_open(fd) else nowhere.fileno() for fd in (1, 2)), *payload]
+            workers = [LocalWorker() for _ in range(count)]
+            for worker in workers:
+                self._current.control.send(Launch(len(others), defaults), [*worker.theirs, *others])
+                worker.launched()
+        return workers
 
     def close(self) -> None:
         for each in filter(None, (self._current, *self._retired)):
@@ -208,21 +216,6 @@ class ServerFailed(RuntimeError):
 
 server = Server()
 atexit.register(server.close)
-
-
-def start_fresh(
-    count: int, payload: Sequence[int], template: bool, defaults: dict[str, str], modules: Any, waiting: Waiting | None
-) -> list[LocalWorker]:
-    """Have the server start workers on a payload. They may not be running yet on return."""
-    server.load(modules, waiting)
-    workers = [LocalWorker() for _ in range(count)]
-    with open(os.devnull, "w") as nowhere:
-        output = [fd if _is_open(fd) else nowhere.fileno() for fd in (1, 2)]
-        descriptors = [*output, *(fd for worker in workers for fd in worker.theirs), *payload]
-        server.launch(Launch(count, len(payload), template, defaults), descriptors, modules, waiting)
-    for worker in workers:
-        worker.launched()
-    return workers
 
 
 def _is_open(fd: int) -> bool:

@@ -70,7 +70,6 @@ def reduce_file(file: Any, packer: Packing) -> Any:
             return getattr, (sys, name)
     if file.closed:
         return _closed, (getattr(file, "name", None),)
-    packer.sent.note_reopening()
     if isinstance(file, io.FileIO):
         return _reduce_raw(file, packer)
     if file.writable():
@@ -170,7 +169,6 @@ def _closed(name: Any) -> io.FileIO:
 def existing_file(path: str, culprit: Any, packer: Packing) -> FileIdentity:
     if not os.path.exists(path):
         raise Unshippable(culprit, f"a handle of {path!r}, which is no longer found")
-    packer.sent.note_reopening()
     return FileIdentity.of(path, os.stat(path), packer.sent.remote)
 
 
@@ -334,7 +332,6 @@ def _process_pool(pool: Any, _: Packing) -> Any:
 
 
 def _pool(pool: Any, packer: Packing) -> Any:
-    packer.sent.note_reopening()
     return type(pool), (pool._processes, pool._initializer, pool._initargs)
 
 
@@ -412,7 +409,6 @@ def _reopen_connection(kind: type, fd: int, readable: bool, writable: bool) -> A
 def _local_only(what: str) -> Reducer:
     def reduce(thing: Any, packer: Packing) -> Any:
         packer.sent.share(thing, what)
-        packer.sent.note_reopening()
         return NotImplemented
 
     return reduce

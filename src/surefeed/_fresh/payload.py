@@ -42,8 +42,6 @@ TAIL = struct.Struct("<Q")
 _ALIGNMENT = 64
 # Unpickled objects take several times the room of their pickle.
 _OBJECT_GROWTH = 5
-# From here on, one unpickle that workers inherit beats one for each.
-_TEMPLATE_BYTES = 1 << 20
 _WORTH_CHECKING_BYTES = 16 << 20
 _TRIES = 3  # at a dump that another thread disturbs
 
@@ -105,7 +103,6 @@ class Payload:
         self.dump_size = self._dump.tell()
         self.size = self.dump_size + sum(buffer.nbytes for buffer in self.packer.large)
         self.libraries = self.packer.code.libraries
-        self.wants_template = self.dump_size >= _TEMPLATE_BYTES and not self.packer.sent.reopens
 
     def _blame(self, error: Exception, parts: Any) -> CannotShip:
         if _changed_meanwhile(error):
@@ -125,8 +122,7 @@ class Payload:
         return CannotShip(f"{path} can't be pickled ({summarize(error):.300}); {_cure(roots, path)}")
 
     def check_fit(self, workers: int) -> None:
-        copies = 1 if self.wants_template else workers
-        needed = self.size + self.dump_size * _OBJECT_GROWTH * copies
+        needed = self.size + self.dump_size * _OBJECT_GROWTH * workers
         if needed >= _WORTH_CHECKING_BYTES and not self.remote:
             share = system.memory_bytes()[0] / system.ranks_on_machine()
             if needed > 0.9 * share:

@@ -81,12 +81,8 @@ class SentDescriptors:
         """`imports` gathers the libraries that the server is to import ahead."""
         self.remote, self.imports = remote, imports
         self.descriptors: list[int] = []
-        self.reopens = False  # something is opened on arrival, which forked workers must not share
         self._numbers: dict[int, int] = {}
         self._owners: list[Any] = []
-
-    def note_reopening(self) -> None:
-        self.reopens = True
 
     def share(self, culprit: Any, what: str) -> None:
         """Raise if the payload goes to another machine. Call this for everything that is shared and not copied."""

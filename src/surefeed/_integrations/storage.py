@@ -53,7 +53,6 @@ def reduce_h5py(node: Any, packer: Packing) -> Any:
         raise Unshippable(node, "an HDF5 object whose file is no longer found")
     if file.mode != "r":
         raise Unshippable(node, 'in an HDF5 file that is open for writing; open it with mode "r"')
-    packer.sent.note_reopening()
     _, slots, size, weight = file.id.get_access_plist().get_cache()
     options = {"swmr": file.swmr_mode, "rdcc_nslots": slots, "rdcc_nbytes": size, "rdcc_w0": weight}
     access = file.id.get_access_plist()
@@ -265,7 +264,6 @@ def reduce_duckdb(connection: Any, packer: Packing) -> Any:
         changed = dict(set(rows(settings)) - set(fresh.sql(settings).fetchall()))
     for name in ("access_mode", "temp_directory", "allocator_flush_threshold", "max_temp_directory_size"):
         changed.pop(name, None)
-    packer.sent.note_reopening()
     return _duckdb, (path and existing_file(path, connection, packer), changed)
 
 

@@ -37,17 +37,15 @@ class Imported(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """Comes with descriptors: stdout, stderr, each worker's `Ends`, and then those of the payload."""
+    """Asks for one worker. After its `LocalWorker.theirs` come stdout, stderr, and the payload's descriptors."""
 
-    workers: int
-    payload_descriptors: int
-    template: bool  # unpack once, and fork the workers from there
+    descriptors: int  # the number of those further ones
     defaults: dict[str, str]  # environment variables that size thread pools
 
 
 # From the training process to its template, and between it and the template's fork that packs.
 class Fork(NamedTuple):
-    """Comes with the child's `Ends`."""
+    """Comes with the child's `LocalWorker.theirs`."""
 
     to_pack: bool = False
 

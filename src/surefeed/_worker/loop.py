@@ -113,21 +113,18 @@ _REST_SECONDS = 2.0  # between epochs, after which free slabs are given back
 _new: Any = tuple.__new__  # a NamedTuple's own constructor takes three times as long
 
 
-def work(
-    ends: process.Ends, link: Link, obtain: Callable[[], DatasetSpec], checks: ForkChecks = _UNCHECKED
-) -> NoReturn:
+def work(ends: process.Ends, obtain: Callable[[Link], DatasetSpec], checks: ForkChecks = _UNCHECKED) -> NoReturn:
     """Serve the training process until it says stop, and exit."""
-    code = 1
+    code, link = 1, Link(ends)
     try:
         write_stacks_to(ends.record)
         process.become_worker()
         status = status_of(ends.record)
         process.obey_interrupts(lambda: Stage.INITIALIZING <= status.cells[STAGE] <= Stage.COLLATING)
-        link.connect(ends)
         torch.set_num_threads(1)
         status.enter(Stage.UNPACKING)
         try:
-            spec = obtain()
+            spec = obtain(link)
         except Exception as error:  # the training process explains it
             from surefeed._fresh import payload
 

@@ -7,6 +7,7 @@ import functools
 import json
 import mmap
 import os
+import select
 import signal
 import sys
 import threading
@@ -121,7 +122,6 @@ class Ends(NamedTuple):
     answers: int
     lifeline: int
     record: int
-    notices: int  # its parent's, to tell of its start and its end
 
 
 def command(role: str, *arguments: Any) -> list[str]:
@@ -143,7 +143,6 @@ def hold_lifeline(fd: int) -> None:
     On Linux the kernel sends the SIGKILL, so it needs no thread, no GIL and no living parent.
     """
     import fcntl
-    import select
 
     with contextlib.suppress(PermissionError):
         os.setpgid(0, 0)
@@ -235,36 +234,59 @@ def finish(code: int, lifeline: int, flush: Callable[[], None]) -> NoReturn:
 # Fork children, and report each one's start and end.
 
 
-class Children:
-    """Watches child processes, and calls each one's `on_exit`."""
+def fork(run: Callable[[], Any]) -> int:
+    """Fork a child that calls `run` and exits. Returns its process id."""
+    pid = os.fork()
+    if pid == 0:
+        try:
+            signal.set_wakeup_fd(-1)
+            run()
+        except BaseException:  # the top of a process: it is shown, and the exit code reports it
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+    return pid
 
-    def __init__(self) -> None:
-        self.running: dict[int, Callable[[int], None]] = {}
-        self.woken, self._wake = memory.pipe()
+
+class Children:
+    """The workers of the server or of a template. Each has a channel on which its start and its end are reported."""
+
+    def __init__(self, control: Channel) -> None:
+        self._control = control
+        self._notices: dict[int, Channel] = {}  # by process id
+        self._woken, self._wake = memory.pipe()
         os.set_blocking(self._wake.fd, False)
         signal.set_wakeup_fd(self._wake.fd, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
-    def fork(self, run: Callable[[], Any]) -> int:
-        pid = os.fork()
-        if pid == 0:
-            try:
-                os.setpgid(0, 0)
-                signal.set_wakeup_fd(-1)
-                run()
-            except BaseException:  # the top of a process: it is shown, and the exit code reports it
-                traceback.print_exc()
-            finally:
-                os._exit(1)
-        return pid
+    def requests(self) -> Iterator[Any]:
+        """Yield the training process's messages, until it has closed the channel and the last child has ended."""
+        poller = select.poll()
+        poller.register(self._control.fileno(), select.POLLIN)
+        poller.register(self._woken.fd, select.POLLIN)
+        while self._notices or not self._control.closed:
+            for fd, _ in poller.poll():
+                if fd == self._woken.fd:
+                    os.read(fd, 1 << 12)
+                    self._collect()
+                    continue
+                yield from self._control.receive()
+                if self._control.closed:
+                    poller.unregister(fd)
 
-    def watch_worker(self, pid: int, notices: Channel) -> None:
-        def on_exit(code: int) -> None:
-            notices.send(Exited(code))
-            notices.close()
-
-        notices.send(Started(pid))
-        self.running[pid] = on_exit
+    def start(self, start: Callable[[Ends, list[int]], int], others: int = 0) -> None:
+        """Take a request's descriptors, and give them to `start`, which returns the new child's process id."""
+        notices, count = Channel(self._control.descriptors.popleft()), len(Ends._fields)
+        owners = [memory.Descriptor(self._control.descriptors.popleft(), inherited=True) for _ in range(count + others)]
+        numbers = [owner.fd for owner in owners]
+        ends = Ends(*numbers[:count])
+        try:
+            pid = start(ends, numbers[count:])
+        except OSError as error:
+            os.write(ends.record, f"Could not start a process: {error}\n".encode())
+        else:
+            notices.send(Started(pid))
+            self._notices[pid] = notices
 
     @contextlib.contextmanager
     def reaping_meanwhile(self) -> Iterator[None]:
@@ -275,15 +297,12 @@ class Children:
         finally:
             signal.signal(signal.SIGCHLD, handler)
 
-    def reap(self) -> None:
-        os.read(self.woken.fd, 1 << 12)
-        self._collect()
-
     def _collect(self) -> None:
-        for pid in list(self.running):
+        for pid in list(self._notices):
             try:
                 found, status = os.waitpid(pid, os.WNOHANG)
             except ChildProcessError:  # a handler that interrupted this loop has taken it
                 continue
             if found:
-                self.running.pop(pid)(os.waitstatus_to_exitcode(status))
+                with contextlib.closing(self._notices.pop(pid)) as notices:
+                    notices.send(Exited(os.waitstatus_to_exitcode(status)))

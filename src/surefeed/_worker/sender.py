@@ -27,24 +27,16 @@ from surefeed._worker.seeding import GeneratorLog
 # A worker's side of its channels. Any of its threads may speak.
 
 
-class NeedsChannel(BaseException):
-    """Unpacking asked for more in a template. Each worker must unpack for itself."""
-
-
 class Link:
-    """The `WorkerContext`. It has no channel until `connect`, as in a template that workers are forked from."""
+    """The `WorkerContext`."""
 
-    def __init__(self) -> None:
-        self.received = Received()
-        self.slabs = Slabs(self.send)
-        self._pid: int | None = None
-        processes.enter_worker(self)
-
-    def connect(self, ends: Ends) -> None:
+    def __init__(self, ends: Ends) -> None:
         self.channel, self._answers = Channel(ends.channel), Channel(ends.answers)
+        self.received = Received()
         self.slabs = Slabs(self.send)
         self._pid = os.getpid()
         self._sending, self._asking = threading.RLock(), threading.Lock()
+        processes.enter_worker(self)
 
     @property
     def is_ours(self) -> bool:
@@ -52,7 +44,7 @@ class Link:
         return self._pid == os.getpid()
 
     def allocate(self, size: int) -> np.ndarray | None:
-        return self.slabs.allocate(size) if self._pid else None
+        return self.slabs.allocate(size)
 
     def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
         with self._sending:
@@ -70,8 +62,6 @@ class Link:
         return answer, descriptors
 
     def ask(self, kind: str, subject: Any) -> Any:
-        if self._pid is None:
-            raise NeedsChannel
         if not self.is_ours:
             if kind == "libraries":
                 return None

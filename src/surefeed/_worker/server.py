@@ -11,66 +11,35 @@ import functools
 import gc
 import importlib
 import os
-import select
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from surefeed._base import system
 from surefeed._base.memory import Descriptor
 from surefeed._batches import status
-from surefeed._transport.messages import Channel, Import, Imported, Launch, Started
+from surefeed._transport.messages import Channel, Import, Imported
 from surefeed._worker import process
 from surefeed._worker.process import Children, Ends
-
-_UNPACK_ALONE = 75  # a template's exit code
-
-
-class _Launch:
-    """One Launch, and its descriptors. A forked child keeps only those that it takes."""
-
-    def __init__(self, launch: Launch, control: Channel) -> None:
-        def take(count: int) -> list[Descriptor]:
-            return [Descriptor(control.descriptors.popleft(), inherited=True) for _ in range(count)]
-
-        self.launch = launch
-        self.output = take(2)
-        self.ends = [take(len(Ends._fields)) for _ in range(launch.workers)]
-        self.payload = take(launch.payload_descriptors)
-
-    def close(self) -> None:
-        for owner in (*self.output, *self.payload, *(end for ends in self.ends for end in ends)):
-            owner.close()
 
 
 class _Server:
     def __init__(self, control: int) -> None:
         self._control = Channel(control)
-        self._children = Children()
+        self._children = Children(self._control)
         self._described: set[str] = set()
-        self._launches: list[_Launch] = []
         self._environment = dict(os.environ)
 
     def run(self) -> None:
-        poller = select.poll()
-        poller.register(self._control.fileno(), select.POLLIN)
-        poller.register(self._children.woken.fd, select.POLLIN)
-        while self._children.running or not self._control.closed:
-            for fd, _ in poller.poll():
-                if fd == self._children.woken.fd:
-                    self._children.reap()
-                    continue
-                for message in self._control.receive():
-                    if isinstance(message, Import):
-                        with self._children.reaping_meanwhile():
-                            reply = self._import(message)
-                        self._control.send(reply)
-                    else:
-                        self._launch(_Launch(message, self._control))
-                if self._control.closed:
-                    poller.unregister(fd)
+        for message in self._children.requests():
+            if isinstance(message, Import):
+                with self._children.reaping_meanwhile():
+                    reply = self._import(message)
+                self._control.send(reply)
+            else:
+                self._children.start(functools.partial(_start_worker, message.defaults), message.descriptors)
 
     def _import(self, request: Import) -> Imported:
         sys.path[:] = request.path
@@ -91,83 +60,13 @@ class _Server:
         gc.freeze()
         return Imported(describe(new), sorted(read), system.string_hash())
 
-    def _launch(self, order: _Launch) -> None:
-        self._launches.append(order)
-        if order.launch.template and order.launch.workers > 1 and system.abilities().safe_fork:
-            pid = self._children.fork(lambda: self._be_template(order))
-            self._children.running[pid] = functools.partial(self._after_template, order)
-        else:
-            self._after_template(order, _UNPACK_ALONE)
 
-    def _after_template(self, order: _Launch, code: int) -> None:
-        for ends in order.ends if code == _UNPACK_ALONE else ():
-            notices = Channel(ends[-1].detach())
-            try:
-                if system.abilities().safe_fork:
-                    pid = self._children.fork(functools.partial(self._be_worker, order, ends))
-                else:
-                    pid = _execute_worker(order, ends)
-            except OSError as error:
-                os.write(ends[3].fd, f"Could not start a process: {error}\n".encode())
-                continue
-            self._children.watch_worker(pid, notices)
-            for end in ends:
-                end.close()
-        order.close()
-        self._launches.remove(order)
-
-    def _be_worker(self, order: _Launch, own: list[Descriptor]) -> None:
-        ends, output, payload = ([owner.detach() for owner in part] for part in (own, order.output, order.payload))
-        for each in self._launches:
-            each.close()
-        work(ends, output, payload, order.launch.defaults)
-
-    def _be_template(self, order: _Launch) -> None:
-        """Unpack once, fork the workers, and stay as their parent."""
-        from surefeed._fresh import payload
-        from surefeed._worker import loop
-        from surefeed._worker.sender import Link, NeedsChannel
-
-        for other in self._launches:
-            if other is not order:
-                other.close()
-        first = Ends(*(end.fd for end in order.ends[0]))
-        process.hold_lifeline(first.lifeline)
-        status.write_stacks_to(first.record)
-        Channel(os.dup(first.notices)).send(Started(os.getpid()))
-        process.write_to(*(end.detach() for end in order.output))
-        link = Link()
-        try:
-            contents = payload.Contents([end.detach() for end in order.payload])
-            before = len(system.open_descriptors())
-            spec = contents.settle(order.launch.defaults, link.received, link.log)
-            if _has_threads() or len(system.open_descriptors()) > before:
-                raise NeedsChannel
-        except BaseException:  # each worker then unpacks for itself, and reports what is wrong
-            os._exit(_UNPACK_ALONE)
-        gc.freeze()
-
-        def be_worker(own: list[Descriptor]) -> None:
-            ends = Ends(*(end.detach() for end in own))
-            order.close()
-            process.hold_lifeline(ends.lifeline)
-            loop.work(ends, link, lambda: spec)
-
-        parent = Children()
-        for ends in order.ends:
-            notices = Channel(ends[-1].detach())
-            parent.watch_worker(parent.fork(functools.partial(be_worker, ends)), notices)
-        order.close()
-        while parent.running:
-            parent.reap()
-        os._exit(0)
-
-
-def _execute_worker(order: _Launch, own: list[Descriptor]) -> int:
-    groups = [[owner.fd for owner in part] for part in (own, order.output, order.payload)]
-    passed = [fd for group in groups for fd in group if fd >= 0]
+def _start_worker(defaults: dict[str, str], ends: Ends, others: list[int]) -> int:
+    """Fork a worker, or start it as a program where a fork is not safe. Returns its process id."""
+    if system.abilities().safe_fork:
+        return process.fork(lambda: work(ends, others, defaults))
     with process.signals_held():
-        child = subprocess.Popen(process.command("work", *groups, order.launch.defaults), pass_fds=passed)
+        child = subprocess.Popen(process.command("work", ends, others, defaults), pass_fds=[*ends, *others])
     child.returncode = 0  # `Children` reaps it
     return child.pid
 
@@ -215,15 +114,14 @@ def serve(control: int, lifeline: int, record_fd: int) -> None:
         os._exit(0)
 
 
-def work(descriptors: list[int], output: list[int], payload: list[int], defaults: dict[str, str]) -> NoReturn:
-    ends = Ends(*descriptors)
+def work(descriptors: Sequence[int], others: list[int], defaults: dict[str, str]) -> NoReturn:
+    """Be a fresh worker. `descriptors` are its `Ends`, and `others` are those that a `Launch` comes with."""
+    ends, (stdout, stderr, *payload) = Ends(*descriptors), others
     process.leave_signals()
     process.hold_lifeline(ends.lifeline)
     status.write_stacks_to(ends.record)
     from surefeed._fresh.payload import Contents
     from surefeed._worker import loop
-    from surefeed._worker.sender import Link
 
-    process.write_to(*output)
-    link = Link()
-    loop.work(ends, link, lambda: Contents(payload).settle(defaults, link.received, link.log))
+    process.write_to(stdout, stderr)
+    loop.work(ends, lambda link: Contents(payload).settle(defaults, link.received, link.log))

@@ -7,11 +7,11 @@ Invariants:
 """
 
 import contextlib
+import functools
 import gc
 import importlib
 import io
 import os
-import select
 import signal
 import sys
 from collections.abc import Callable
@@ -19,7 +19,6 @@ from typing import Any, NamedTuple, NoReturn
 
 from surefeed._base import processes, system
 from surefeed._base.errors import CannotShip
-from surefeed._base.memory import Descriptor
 from surefeed._batches import status
 from surefeed._batches.spec import DatasetSpec
 from surefeed._batches.status import WorkerStatus
@@ -150,7 +149,7 @@ def pack_and_serve(spec: DatasetSpec, ends: Ends) -> NoReturn:
                 importer.string_hash = request.string_hash
                 importer.load(set())
                 payload = pack(spec, importer, request.workers, may_change=False)
-                facts = payload.size, payload.libraries, payload.wants_template, payload.cautions
+                facts = payload.size, payload.libraries, payload.cautions
                 channel.send(Reply(facts), payload.descriptors)
             elif payload and isinstance(request, Need):
                 extra = payload.supplement(request)
@@ -165,47 +164,29 @@ def pack_and_serve(spec: DatasetSpec, ends: Ends) -> NoReturn:
 # The template's loop.
 
 
-class Template:
-    def __init__(self, spec: DatasetSpec, inheritance: Inheritance, control: int) -> None:
-        self._spec, self._inheritance = spec, inheritance
-        self._control = Channel(control)
+def serve(spec: DatasetSpec, inheritance: Inheritance, control: Channel, lifeline: int) -> NoReturn:
+    """Be the template: fork a child for each request of the training process."""
+    process.leave_signals()
+    inheritance.settle_template()  # first, as it swaps pipes for a moment, which the lifeline would take for a cut
+    process.hold_lifeline(lifeline)
+    control.send(Reply(sorted(set(inheritance.connections.values()))))
 
-    def run(self, lifeline: int) -> NoReturn:
-        process.leave_signals()
-        # first, as it swaps pipes for a moment, which a watcher would take for a cut
-        self._inheritance.settle_template()
-        process.hold_lifeline(lifeline)
-        self._control.send(Reply(sorted(set(self._inheritance.connections.values()))))
-        children, poller = Children(), select.poll()
-        poller.register(self._control.fileno(), select.POLLIN)
-        poller.register(children.woken.fd, select.POLLIN)
-        while not self._control.closed:
-            for fd, _ in poller.poll():
-                if fd == children.woken.fd:
-                    children.reap()
-                    continue
-                for message in self._control.receive():
-                    self._fork(children, message)
-        os._exit(0)
-
-    def _fork(self, children: Children, request: Fork) -> None:
-        owners = [Descriptor(self._control.descriptors.popleft(), inherited=True) for _ in Ends._fields]
-        ends = Ends(*(owner.fd for owner in owners))
-        notices = Channel(owners[-1].detach())
-        try:
-            children.watch_worker(children.fork(lambda: self._be(request, ends)), notices)
-        except OSError as error:
-            os.write(ends.record, f"Could not start a process: {error}\n".encode())
-
-    def _be(self, request: Fork, ends: Ends) -> NoReturn:
+    def be_child(request: Fork, ends: Ends) -> NoReturn:
         process.hold_lifeline(ends.lifeline)
-        wire = self._inheritance.arm_tripwire(status.status_of(ends.record))
+        wire = inheritance.arm_tripwire(status.status_of(ends.record))
         if request.to_pack:
-            pack_and_serve(self._spec, ends)
-        link = Link()
+            pack_and_serve(spec, ends)
 
-        def settle() -> DatasetSpec:
-            self._inheritance.settle_worker(link, ends.lifeline)
-            return self._spec
+        def settle(link: Link) -> DatasetSpec:
+            inheritance.settle_worker(link, ends.lifeline)
+            return spec
 
-        loop.work(ends, link, settle, ForkChecks(wire, self._inheritance.lost_threads))
+        loop.work(ends, settle, ForkChecks(wire, inheritance.lost_threads))
+
+    def start_child(request: Fork, ends: Ends, _: list[int]) -> int:
+        return process.fork(lambda: be_child(request, ends))
+
+    children = Children(control)
+    for request in children.requests():
+        children.start(functools.partial(start_child, request))
+    os._exit(0)

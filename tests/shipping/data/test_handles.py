@@ -213,10 +213,10 @@ def test_a_copy_that_will_not_fit_takes_the_fallback(monkeypatch):
         assert flat(fresh_loader(Holder(np.full(5_000_000, 7), np.max), num_workers=1)) == [7, 7]
 
 
-def test_many_small_objects_are_unpacked_once_for_all_workers():
+def test_many_small_objects_reach_each_worker():
     items = [(f"path/{i}", i) for i in range(150_000)]
-    rows = list(fresh_loader(Calling(lambda i: (items[i][1], id(items), os.getppid()), 3), None, num_workers=3))
-    assert [row[0] for row in rows] == [0, 1, 2] and len({tuple(row[1:]) for row in rows}) == 1
+    rows = list(fresh_loader(Calling(lambda i: (items[-1 - i][1], os.getpid()), 3), None, num_workers=3))
+    assert [row[0] for row in rows] == [149_999, 149_998, 149_997] and len({row[1] for row in rows}) == 3
 
 
 class ClosesItsFile:
