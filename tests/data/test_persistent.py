@@ -1,9 +1,11 @@
 """Persistent workers persist, keep what they have cached, and see what the training process has changed."""
 
 import os
+import signal
 
 import numpy as np
 import pytest
+import torch
 from support import Calling, flat
 
 import surefeed
@@ -156,3 +158,51 @@ def test_a_change_to_a_mask_reaches_the_workers():
         assert flat(loader) == [1, 2, 3]
         values[1] = np.ma.masked
         assert flat(loader) == [1, 0, 3]
+
+
+def test_the_settings_of_the_process_reach_the_workers_but_for_their_own(context, monkeypatch):
+    def settings(_):
+        return os.getenv("LEVEL"), os.getenv("OWN"), torch.get_default_dtype(), os.getpid()
+
+    monkeypatch.setenv("LEVEL", "1")
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": context}
+    options |= {"collate_fn": list, "worker_init_fn": lambda _: os.environ.update(OWN="worker")}
+    with surefeed.DataLoader(Calling(settings, 1), **options) as loader:
+        ((first,),) = loader
+        monkeypatch.setenv("LEVEL", "2")
+        monkeypatch.setenv("OWN", "trainer")
+        torch.set_default_dtype(torch.float64)
+        try:
+            assert list(loader) == [[("2", "worker", torch.float64, first[-1])]]
+        finally:
+            torch.set_default_dtype(torch.float32)
+        monkeypatch.delenv("LEVEL")
+        later = (None, "worker", torch.float32)
+        assert list(loader) == [[(*later, first[-1])]]
+        os.kill(first[-1], signal.SIGKILL)
+        with pytest.warns(surefeed.LoaderWarning, match="replaced"):
+            ((of_successor,),) = loader
+        assert of_successor[:-1] == later
+
+
+def test_a_change_to_a_functions_attribute_reaches_the_workers(context):
+    def scale(value):
+        return value * scale.factor
+
+    scale.factor = 1
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": context}
+    with surefeed.DataLoader(Calling(scale, 3), **options) as loader:
+        assert flat(loader) == [0, 1, 2]
+        scale.factor = 5
+        assert flat(loader) == [0, 5, 10]
+
+
+def test_a_change_behind_one_of_two_keys_that_look_alike_reaches_the_workers():
+    scales = {object(): Scale(), object(): Scale()}
+    first, second = scales.values()
+    first.factor = second.factor = 1
+    dataset = Calling(lambda index: list(scales.values())[index](1), 2)
+    with surefeed.DataLoader(dataset, num_workers=1, persistent_workers=True) as loader:
+        assert flat(loader) == [1, 1]
+        first.factor = 5
+        assert flat(loader) == [5, 1]

@@ -178,6 +178,7 @@ class Patch(NamedTuple):
     number: int
     assigned: dict[str, bool]  # by path: whether it was given another value, as opposed to changed in place
     values: bytes  # a pickled dict, without those that can't be sent
+    settings: dict[str, tuple[Any, Any]]  # those of the process that have changed: the old value and the new
 
 
 class EpochConfig(NamedTuple):

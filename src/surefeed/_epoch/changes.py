@@ -17,7 +17,7 @@ from surefeed._objects import origins, reach
 from surefeed._objects.parts import attributes_of, is_atom, is_resource
 from surefeed._objects.pickler import dumps
 from surefeed._objects.reach import facts_of
-from surefeed._objects.snapshot import LOOK_SECONDS, Snapshot
+from surefeed._objects.snapshot import LOOK_SECONDS, Snapshot, changed_settings, process_settings
 from surefeed._position import samplers
 
 # Changes to the dataset: bring those between epochs to persistent workers, and warn of those within an epoch.
@@ -32,6 +32,7 @@ class DatasetChanges:
 
     def __init__(self) -> None:
         self._snapshot: Snapshot | None = None
+        self._settings: dict[str, Any] = {}
         self._number = 0
         self._seconds = LOOK_SECONDS
 
@@ -41,21 +42,22 @@ class DatasetChanges:
     def note_same(self, spec: DatasetSpec) -> None:
         """Record the dataset as it is now, because new workers are about to get it."""
         self._snapshot = Snapshot(spec.roots(), self._seconds)
-        spec.snapshot = self._snapshot
+        spec.snapshot, self._settings = self._snapshot, process_settings()
 
-    def patches(self, spec: DatasetSpec, sent: Patches) -> Patches | None:
+    def patches(self, config: LoaderConfig, sent: Patches) -> Patches | None:
         """Return all that the workers' first copy lacks, or None if only new workers can have the dataset as it is.
 
         `sent` are the patches that the workers have been given since they were started.
         """
-        earlier = self._snapshot
+        spec, earlier, earlier_settings = config.spec, self._snapshot, self._settings
         self.note_same(spec)
         now = self._snapshot
         assert earlier and now
         changed = now.changes_since(earlier)
-        if not changed:
+        settings = {} if config.options.cluster else changed_settings(earlier_settings, self._settings)
+        if not changed and not settings:
             return sent
-        if _needs_init_again(spec, changed) or now.shares_objects(changed):
+        if changed and (_needs_init_again(spec, changed) or now.shares_objects(changed)):
             return None
         values = {path: now.variable(path).value for path in changed if path in now and "." in path}
         try:
@@ -64,8 +66,8 @@ class DatasetChanges:
             pickled = dumps({})
         self.note_same(spec)  # pickling an object may change what it refers to
         self._number += 1
-        patch = Patch(self._number, {path: now.is_assigned_since(earlier, path) for path in changed}, pickled)
-        patches = (*(each for each in sent if not each.assigned.items() <= patch.assigned.items()), patch)
+        patch = Patch(self._number, {path: now.is_assigned_since(earlier, path) for path in changed}, pickled, settings)
+        patches = (*(each for each in sent if each.settings or each.assigned.items() - patch.assigned.items()), patch)
         return patches if sum(len(each.values) for each in patches) <= _MOST_PATCH_BYTES else None
 
 

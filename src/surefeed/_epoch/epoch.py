@@ -98,7 +98,7 @@ class Epoch:
         self._open_order()
 
         generators: Generators = {}
-        patches = state.changes.patches(config.spec, kept.config.patches) if kept else ()
+        patches = state.changes.patches(config, kept.config.patches) if kept else ()
         if kept and patches is None:
             generators, kept = kept.stop_and_keep_generators(), None
         elif config.persistent and not kept:

@@ -11,6 +11,7 @@ import gc
 import itertools
 import mmap
 import operator
+import os
 import types
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -261,3 +262,30 @@ class Snapshot:
         """Count these variables, and those inside their values, as they are in the later snapshot."""
         taken = _within(paths, later._entries)
         self._entries |= {path: entry for path, entry in later._entries.items() if path in taken}
+
+
+# The settings of the process that loading may depend on. No environment variable can have "=" in its name.
+#
+# The working folder is left out, as a program that leaves it may count on its workers' relative paths.
+
+
+def process_settings() -> dict[str, Any]:
+    return {**os.environ, "=dtype": torch.get_default_dtype()}
+
+
+def changed_settings(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    return {name: (old.get(name), new.get(name)) for name, _ in old.items() ^ new.items()}
+
+
+def take_settings(changed: dict[str, tuple[Any, Any]]) -> None:
+    """Make these changes in a worker, but for settings that it has changed itself."""
+    own = process_settings()
+    for name, (old, new) in changed.items():
+        if name in own and own[name] != old:
+            continue
+        if name == "=dtype":
+            torch.set_default_dtype(new)
+        elif new is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = new

@@ -26,7 +26,7 @@ from surefeed._objects import origins, parts, pickler, reach, tensors
 from surefeed._objects.parts import CONTAINERS
 from surefeed._objects.pickler import dumps
 from surefeed._objects.reach import facts_of
-from surefeed._objects.snapshot import Snapshot
+from surefeed._objects.snapshot import Snapshot, take_settings
 from surefeed._transport import logs
 from surefeed._transport.messages import Begin, Check, DigestEvery, Outdated, Requests, Rest, Unpacked
 from surefeed._worker import checking, process, seeding, stream_reader
@@ -55,7 +55,8 @@ class Patching:
         """Returns False if only a new worker can have the dataset as it is."""
         for patch in [each for each in patches if each.number > self._number]:
             self._number = patch.number
-            if not self._apply(patch):
+            take_settings(patch.settings)
+            if patch.assigned and not self._apply(patch):
                 return False
         return True
 
