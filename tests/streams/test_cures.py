@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import random
+import time
 
 import numpy as np
 import pytest
@@ -128,6 +129,49 @@ def test_samples_that_the_data_holds_twice_come_twice():
 def test_one_copy_is_given_for_as_long_as_the_workers_agree():
     chain = ChainDataset([From(lambda: range(100, 140)), Sharded(int, 40)])
     assert sorted(flat(DataLoader(chain, 10, num_workers=2))) == [*range(40), *range(100, 140)]
+
+
+@pytest.mark.parametrize("mark", [lambda place: place, lambda place: place % 4, lambda place: place == 0])
+@pytest.mark.parametrize("workers", [2, 3])
+def test_a_sample_that_carries_its_position_comes_once_from_a_stream_that_shuffles_first(mark, workers):
+    def marked():
+        for place, row in enumerate(share(random.sample(range(400), 400))):
+            yield mark(place), row
+
+    for seed in range(3):
+        torch.manual_seed(seed)
+        loader = DataLoader(From(marked), 16, num_workers=workers)
+        assert sorted(flat(rows for _, rows in loader)) == list(range(400))
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+@pytest.mark.parametrize("same_first_clip", [True, False])
+def test_workers_that_begin_alike_by_chance_give_each_sample_once(same_first_clip, in_order):
+    def frames():
+        clips = list(itertools.starmap(range, itertools.pairwise([0, 40, 90, 150, 220, 300, 390, 490, 600])))
+        if same_first_clip:  # the generator is gone before the first sample, so nothing shows that the workers draw
+            clips[1:] = random.Random().sample(clips[1:], 7)
+        else:
+            random.shuffle(clips)
+        for clip in clips:
+            yield from enumerate(clip)
+
+    for seed in range(5):
+        torch.manual_seed(seed)
+        loader = DataLoader(From(frames), 4, num_workers=2, in_order=in_order)
+        assert sorted(flat(rows for _, rows in loader)) == list(range(600))
+
+
+def test_out_of_order_the_batches_of_a_shuffled_stream_with_a_counter_come_from_one_worker():
+    def numbered():
+        for place, row in enumerate(random.sample(range(400), 400)):
+            time.sleep(random.random() / 1000)
+            yield place, row
+
+    for seed in range(3):
+        torch.manual_seed(seed)
+        loader = DataLoader(From(numbered), 4, num_workers=3, in_order=False)
+        assert sorted(flat(rows for _, rows in loader)) == list(range(400))
 
 
 def test_a_late_overlap_gets_a_warning_and_torchs_samples():

@@ -24,6 +24,7 @@ from surefeed._position.position import HandedOut, Position
 _SURE_IN_STEP = 32  # so many equal samples are no chance, unless the workers draw apart and may pick the same file
 _SHORT_LOOK = 256  # samples that are waited for where the workers are probably right
 _FEWEST_DISTINCT, _FEWEST_SHARED = 4, 8
+_CLEAR_SHARE = 0.8  # of the overlap of the field that has most
 _CHANCE = 0.01  # that workers which sample with replacement meet so often, and none of them repeats itself
 _RECENT = 1 << 16  # digests beyond these are kept in a sorted array, at a sixth of the memory
 _MANY_REPEATS = _SURE_MEETINGS = 64
@@ -129,6 +130,7 @@ class _Field:
         self._offsets = [0] * width
         self._firsts: dict[int, bytes] = {}
         self.varies = False  # within a worker
+        self.follows_position = True  # the workers agree in it wherever several have a sample, as in a counter
         self.is_open = True  # it may still hold up a batch
 
     def add(self, worker: int, column: bytes) -> None:
@@ -141,7 +143,7 @@ class _Field:
             known = self._sequence[start : start + len(column)]
             self._sequence += column[len(known) :]
             if not column.startswith(known):
-                self._sequence = None
+                self._sequence, self.follows_position = None, False
         if self.tally:
             self.tally.add(worker, column)
             self.tally = None if self.tally.is_useless else self.tally
@@ -249,11 +251,28 @@ class Overlap:
         for number, field in enumerate(self._fields):
             judge = self._in_step if field.is_in_step else self._out_of_step
             verdict = judge(number, field, is_done) if field.is_open else _GO_ON
+            if verdict.action in ("one", "experiment"):
+                return verdict._replace(field=self._identifying_field(number))
             if verdict != _GO_ON:
                 return verdict
             if is_final and (field.is_in_step or (field.tally and field.tally.shared and not field.tally.is_chance)):
                 field.is_open = False
         return _GO_ON
+
+    def _identifying_field(self, suspect: int) -> int:
+        """Return the field by which a sample is recognised when the stream is read in another way.
+
+        A sample that carries its position is the same sample at another position. So of the fields that show the
+        overlap clearly, the one serves that tells most samples apart, and the whole sample only if it does so better.
+        """
+        tallies = {
+            number: field.tally
+            for number, field in enumerate(self._fields)
+            if field.tally and field.tally.shared and not field.tally.is_chance and not field.follows_position
+        }
+        most = max((tally.shared for tally in tallies.values()), default=0)
+        clear = [number for number, tally in tallies.items() if tally.shared >= _CLEAR_SHARE * most]
+        return min(clear, key=lambda at: (tallies[at].repeats, at == 0, tallies[at].shared), default=suspect)
 
     def _in_step(self, number: int, field: _Field, is_done: bool) -> Verdict:
         """Judge a field that the workers have given in one order, from their first sample on."""
@@ -327,6 +346,23 @@ def _bytes_of(result: BatchResult) -> int:
     return _BATCH_OVERHEAD_BYTES + sum(memoryview(part).nbytes for part in (*flat, *result.buffers))
 
 
+def _bytes_of_digests(result: BatchResult) -> int:
+    return sum(map(len, result.digests)) + _BATCH_OVERHEAD_BYTES // 4
+
+
+def _has_ended(result: BatchResult) -> bool:
+    return result.end or bool(result.cursor and result.cursor.ended)
+
+
+class _Copies:
+    """What has come since the workers were taken for copies, so that the watch can go on if they part after all."""
+
+    def __init__(self, overlap: Overlap, handed_out: list[HandedOut]) -> None:
+        self.overlap = overlap
+        self.handed_out = [entry[:3] for entry in handed_out]
+        self.uncounted: list[tuple[int, Columns, bool]] = []  # to count them at once would slow true copies down
+
+
 class Readers:
     """Serves one epoch of a stream that has workers."""
 
@@ -337,6 +373,7 @@ class Readers:
         self._width = dispatcher.width
         is_watched = self._width > 1 and progress.reading.kind == "watched"
         self._overlap = Overlap(self._width, ranks) if is_watched else None
+        self._copies: _Copies | None = None
         self._counted: set[int] = set()  # the batches that were read ahead
         self._bytes = 0
         self._size = 1  # of a batch
@@ -361,15 +398,15 @@ class Readers:
 
     def _watch(self, overlap: Overlap, batch: PendingBatch, result: BatchResult) -> bool:
         self._count(overlap, batch)
-        self._counted.discard(batch.number)
         verdict = overlap.verdict() if result.digests else Verdict("go on")
         if verdict.action == "wait":
             verdict = self._read_ahead(overlap, batch, verdict)
         if verdict.action != "go on":
             _log.debug("The workers' samples overlap: %r", verdict)
             return self._cure(overlap, verdict)
+        self._counted.discard(batch.number)
         if result.digests and result.cursor:
-            self._bytes += sum(map(len, result.digests)) + _BATCH_OVERHEAD_BYTES // 4
+            self._bytes += _bytes_of_digests(result)
             if result.count and self._is_whole:
                 self._progress.note_digests(batch.worker, result.cursor.batches, result.digests)
             self._save_effort(overlap)
@@ -379,8 +416,7 @@ class Readers:
         result = batch.result
         if result and batch.number not in self._counted:
             self._counted.add(batch.number)
-            has_ended = result.end or bool(result.cursor and result.cursor.ended)
-            overlap.add(batch.worker, result.digests, result.conduct, has_ended=has_ended)
+            overlap.add(batch.worker, result.digests, result.conduct, has_ended=_has_ended(result))
 
     def _read_ahead(self, overlap: Overlap, first: PendingBatch, verdict: Verdict) -> Verdict:
         size, most_samples = 0, max(overlap.samples) + _AHEAD_SAMPLES
@@ -441,6 +477,7 @@ class Readers:
                 self._warn("This stream's first samples have come from several workers")
             progress.set_reading(Reading("copies", verdict.field))
             self._dispatcher.note_copies()
+            self._copies = _Copies(overlap, handed_out)
             return True
         columns = [(each.worker, digests.column_of(each.digests, verdict.field).hex()) for each in handed_out]
         by_worker = tuple("".join(text for at, text in columns if at == worker) for worker in range(self._width))
@@ -467,7 +504,7 @@ class Readers:
         for tried, kind in outcomes.items():
             if self._is_disjoint(Reading(tried), field, wanted, allowed):
                 return kind
-        return "one" if not field and overlap.is_everywhere(field) else "unwatched"
+        return "one" if overlap.is_everywhere(0) else "unwatched"
 
     def _is_disjoint(self, reading: Reading, field: int, wanted: float, allowed: int) -> bool:
         """Read so many samples in another way, and hand none of them out."""
@@ -492,24 +529,53 @@ class Readers:
 
     def _is_first_copy(self, batch: PendingBatch, result: BatchResult) -> bool:
         progress, field, cursor = self._progress, self._progress.reading.field, result.cursor
+        self._count_later(batch, result)
         if not result.digests or not cursor or result.end:
             return True
         first = next((each for each in HandedOut.listed(progress.handed_out) if each.batch == cursor.batches), None)
-        if first is None:
+        if first and digests.column_of(result.digests, field) != digests.column_of(first.digests, field):
+            return self._part(batch, result, first)
+        # Workers that agree in one field only may differ in their order, so all batches must come from one of them.
+        is_of_other_worker = progress.handed_out is not None and progress.handed_out.worker != batch.worker
+        if not first and not (field and is_of_other_worker and result.conduct and not result.conduct.has_asked):
+            if self._copies:
+                self._copies.handed_out.append((batch.worker, cursor.batches, result.digests))
             progress.note_digests(batch.worker, cursor.batches, result.digests)
-            return True
-        own, theirs = digests.column_of(result.digests, field), digests.column_of(first.digests, field)
-        if own != theirs:
-            progress.set_reading(Reading())
-            progress.keep_digests_after(None)
-            if own[:8] == theirs[:8]:
-                self._warn("Where this stream's workers part, some samples come from several of them")
             return True
         progress.note_cursor(batch.worker, cursor)
         progress.pass_over(batch)
-        progress.keep_digests_after(min(each.batches if each else 0 for each in progress.cursors))
+        progress.keep_digests_after(min(each.batches if each else 0 for each in progress.cursors) - 1)
         self._dispatcher.release(batch)
         return False
+
+    def _count_later(self, batch: PendingBatch, result: BatchResult) -> None:
+        self._bytes += _bytes_of_digests(result)
+        if self._bytes > _MOST_BYTES // 2:
+            self._copies = None
+        if self._copies and batch.number not in self._counted:
+            self._copies.uncounted.append((batch.worker, result.digests, _has_ended(result)))
+
+    def _part(self, batch: PendingBatch, result: BatchResult, first: HandedOut) -> bool:
+        """Stop taking the workers for copies. Returns whether the batch in which they differ is to be handed out.
+
+        A stream that has not asked for its worker may shuffle files, and its workers have begun alike by chance.
+        """
+        progress, field, copies, self._copies = self._progress, self._progress.reading.field, self._copies, None
+        repeats_some = digests.column_of(result.digests, field)[:8] == digests.column_of(first.digests, field)[:8]
+        progress.set_reading(Reading())
+        progress.keep_digests_after(None)
+        if copies and result.conduct and not result.conduct.has_asked:
+            for entry in copies.handed_out:
+                progress.note_digests(*entry)
+            for worker, columns, has_ended in copies.uncounted:
+                copies.overlap.add(worker, columns, has_ended=has_ended)
+            self._counted.add(batch.number)
+            self._overlap, repeats_some = copies.overlap, repeats_some and not field
+            if not self._watch(copies.overlap, batch, result):
+                return False
+        if repeats_some:
+            self._warn("Where this stream's workers part, some samples come from several of them")
+        return True
 
     def finish(self) -> None:
         """Keep what this epoch has proved for the later ones, now that every worker's stream has ended."""
