@@ -162,6 +162,39 @@ def test_workers_that_begin_alike_by_chance_give_each_sample_once(same_first_cli
         assert sorted(flat(rows for _, rows in loader)) == list(range(600))
 
 
+def test_a_field_that_two_samples_have_in_common_does_not_stand_for_the_sample():
+    def pairs():
+        rows = (row for file in files(12, 10) for row in file)
+        return ((row // 2, row) for row in share(rows))
+
+    for seed in range(4):
+        torch.manual_seed(seed)
+        assert sorted(flat(rows for _, rows in DataLoader(From(pairs), 4, num_workers=3))) == list(range(120))
+
+
+def test_workers_that_part_in_one_counter_and_not_in_another_give_each_sample_once():
+    def numbered():
+        clips = list(itertools.starmap(range, itertools.pairwise([0, 40, 90, 150, 220, 300, 390, 490, 600])))
+        frames = (frame for clip in random.sample(clips, 8) for frame in enumerate(clip))
+        return ((*frame, place) for place, frame in enumerate(frames))
+
+    for seed in range(4):
+        torch.manual_seed(seed)
+        assert sorted(flat(rows for _, rows, _ in DataLoader(From(numbered), 4, num_workers=2))) == list(range(600))
+
+
+def test_a_right_stream_with_a_counter_and_unequal_shares_is_left_alone():
+    def numbered():
+        rng, rows = random.Random(), list(share(range(153)))
+        rng.shuffle(rows)
+        for place, row in enumerate(rows):
+            yield place, row, random.random()
+
+    for batch_size in (1, 4, 16):
+        loader = DataLoader(From(numbered), batch_size, num_workers=2)
+        assert sorted(flat(rows for _, rows, _ in loader)) == list(range(153))
+
+
 def test_out_of_order_the_batches_of_a_shuffled_stream_with_a_counter_come_from_one_worker():
     def numbered():
         for place, row in enumerate(random.sample(range(400), 400)):

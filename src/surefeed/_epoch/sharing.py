@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from time import perf_counter
 from typing import Literal, NamedTuple
 
@@ -157,6 +158,11 @@ class _Field:
         return self._sequence is not None and sum(map(bool, self._offsets)) > 1
 
     @property
+    def is_counter(self) -> bool:
+        """Whether the workers have agreed in it until one has ended before another, which copies never do."""
+        return self.follows_position and self._sequence is None
+
+    @property
     def compared(self) -> int:
         return min(self._offsets) // 8
 
@@ -238,7 +244,8 @@ class Overlap:
     @property
     def is_mostly_repeated(self) -> bool:
         """Whether most samples, or most of what looks like their ids beside noise, came from several workers."""
-        tallies = [field.tally for field in (self._fields if self.draws_apart else self._fields[:1]) if field.tally]
+        parts = [field for field in self._fields[1:] if self.draws_apart and not field.is_counter]
+        tallies = [field.tally for field in (*self._fields[:1], *parts) if field.tally]
         repeated = [tally for tally in tallies if 2 * tally.from_several > tally.samples and not tally.is_chance]
         return not self._has_ending("never") and any(tally.shared >= _FEWEST_SHARED for tally in repeated)
 
@@ -251,15 +258,13 @@ class Overlap:
         for number, field in enumerate(self._fields):
             judge = self._in_step if field.is_in_step else self._out_of_step
             verdict = judge(number, field, is_done) if field.is_open else _GO_ON
-            if verdict.action in ("one", "experiment"):
-                return verdict._replace(field=self._identifying_field(number))
             if verdict != _GO_ON:
                 return verdict
             if is_final and (field.is_in_step or (field.tally and field.tally.shared and not field.tally.is_chance)):
                 field.is_open = False
         return _GO_ON
 
-    def _identifying_field(self, suspect: int) -> int:
+    def identifying_field(self, suspect: int, is_possible: Callable[[int], bool] = lambda _: True) -> int:
         """Return the field by which a sample is recognised when the stream is read in another way.
 
         A sample that carries its position is the same sample at another position. So of the fields that show the
@@ -269,6 +274,7 @@ class Overlap:
             number: field.tally
             for number, field in enumerate(self._fields)
             if field.tally and field.tally.shared and not field.tally.is_chance and not field.follows_position
+            if is_possible(number)
         }
         most = max((tally.shared for tally in tallies.values()), default=0)
         clear = [number for number, tally in tallies.items() if tally.shared >= _CLEAR_SHARE * most]
@@ -309,7 +315,7 @@ class Overlap:
             return Verdict("wait")
         if not tally or not tally.shared or tally.is_chance or self._has_ending("never"):
             return _GO_ON
-        if (number or has_asked) and not self.draws_apart:
+        if ((number or has_asked) and not self.draws_apart) or (number and has_asked and field.is_counter):
             return _GO_ON
         if self.may_shuffle_then_shard:
             if self.has_ended or (is_done and tally.shared >= _FEWEST_SHARED):
@@ -386,6 +392,9 @@ class Readers:
         """Say whether the batch is to be handed out. If not, it has been disposed of."""
         if not batch.worker:
             self._starts.note(result)
+        return self._judge(batch, result)
+
+    def _judge(self, batch: PendingBatch, result: BatchResult) -> bool:
         if self._overlap and not self._watch(self._overlap, batch, result):
             return False
         if self._progress.reading.kind == "copies":
@@ -479,46 +488,56 @@ class Readers:
             self._dispatcher.note_copies()
             self._copies = _Copies(overlap, handed_out)
             return True
-        columns = [(each.worker, digests.column_of(each.digests, verdict.field).hex()) for each in handed_out]
+        kind, field = self._other_reading(overlap, verdict)
+        columns = [(each.worker, digests.column_of(each.digests, field).hex()) for each in handed_out]
         by_worker = tuple("".join(text for at, text in columns if at == worker) for worker in range(self._width))
-        kind = "one" if verdict.action == "one" else self._experiment(overlap, verdict.field)
         progress.keep_digests_after(None)
         if kind != "unwatched":
-            self._restart(Reading(kind, verdict.field, ("".join(by_worker),), progress.batches))
+            self._restart(Reading(kind, field, ("".join(by_worker),), progress.batches))
         elif overlap.has_own_draws or self._dispatcher.has_kept_workers:  # a replay might give other samples
-            self._restart(Reading(kind, verdict.field, by_worker, progress.batches))
+            self._restart(Reading(kind, field, by_worker, progress.batches))
         else:
             self._restart(Reading(kind), progress.cursors)
         if kind == "unwatched" and overlap.is_mostly_repeated:
             self._warn("Most of this stream's samples come from several workers")
         return False
 
-    def _experiment(self, overlap: Overlap, field: int) -> ReadingKind:
-        """Find out whether the stream shuffles with a global generator and then takes its share."""
-        outcomes: dict[ReadingKind, ReadingKind] = {"alike": "alike", "always alike": "one"}
-        part = overlap.part_that_proves(field)
-        wanted = max(
-            sum(overlap.samples) * (2 if overlap.has_ended and part == 1 else part), 2 * self._width * self._size
-        )
-        allowed = int(overlap.shared(field) * part**2) // 20  # the data itself may hold a few samples twice
-        for tried, kind in outcomes.items():
-            if self._is_disjoint(Reading(tried), field, wanted, allowed):
-                return kind
-        return "one" if overlap.is_everywhere(0) else "unwatched"
+    def _other_reading(self, overlap: Overlap, verdict: Verdict) -> tuple[ReadingKind, int]:
+        """Return how the stream is to be read, and by which field the samples that were handed out are left out.
 
-    def _is_disjoint(self, reading: Reading, field: int, wanted: float, allowed: int) -> bool:
-        """Read so many samples in another way, and hand none of them out."""
-        dispatcher, again = self._dispatcher, Overlap(self._width)
+        An experiment finds out whether the stream shuffles with a global generator and then takes its share.
+        """
+        if verdict.action == "experiment":
+            outcomes: dict[ReadingKind, ReadingKind] = {"alike": "alike", "always alike": "one"}
+            for tried, kind in outcomes.items():
+                if is_disjoint := self._experiment(overlap, Reading(tried), verdict.field):
+                    return kind, overlap.identifying_field(verdict.field, is_disjoint)
+            if not overlap.is_everywhere(0):
+                return "unwatched", verdict.field
+        return "one", overlap.identifying_field(verdict.field)
+
+    def _experiment(self, overlap: Overlap, reading: Reading, field: int) -> Callable[[int], bool] | None:
+        """Read the stream in another way, and hand nothing out.
+
+        Returns None if the workers still overlap in the field, and else a function that says which fields are disjoint.
+        """
+        dispatcher, again, part = self._dispatcher, Overlap(self._width), overlap.part_that_proves(field)
+        samples = sum(overlap.samples) * (2 if overlap.has_ended and part == 1 else part)
+
+        def is_disjoint(number: int) -> bool:
+            allowed = int(overlap.shared(number) * part**2) // 20  # the data itself may hold a few samples twice
+            return again.shared(number) <= allowed and not again.repeats_itself(number)
+
         dispatcher.restart(reading, (None,) * self._width)
-        while sum(again.samples) < wanted:
+        while sum(again.samples) < max(samples, 2 * self._width * self._size):
             batch = dispatcher.next_batch(perf_counter(), listens_first=False)
             if batch is None or batch.result is None:
                 break
             again.add(batch.worker, batch.result.digests)
-            if batch.result.error is not None or again.shared(field) > allowed or again.repeats_itself(field):
-                return False
+            if batch.result.error is not None or not is_disjoint(field):
+                return None
             dispatcher.release(batch, ends_stream=batch.result.end)
-        return True
+        return is_disjoint
 
     def _restart(self, reading: Reading, cursors: tuple[Cursor | None, ...] | None = None) -> None:
         self._progress.set_reading(reading)
@@ -571,7 +590,7 @@ class Readers:
                 copies.overlap.add(worker, columns, has_ended=has_ended)
             self._counted.add(batch.number)
             self._overlap, repeats_some = copies.overlap, repeats_some and not field
-            if not self._watch(copies.overlap, batch, result):
+            if not self._judge(batch, result):
                 return False
         if repeats_some:
             self._warn("Where this stream's workers part, some samples come from several of them")
