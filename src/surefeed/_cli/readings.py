@@ -126,7 +126,7 @@ def by_surefeed(config: LoaderConfig) -> Iterator[tuple[Epochs, LoaderState]]:
     config = config.with_settings(timeout=(config.timeout or _TIMEOUT_SECONDS) if config.num_workers else 0)
 
     def start() -> Iterator[Any]:
-        earlier = epochs[0].hand_over(config) if epochs and config.persistent else None
+        earlier = epochs[0].hand_over(config) if epochs else None
         if epochs:
             epochs.pop().close()
         epochs.append(Epoch(config, state, earlier))

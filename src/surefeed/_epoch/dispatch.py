@@ -36,7 +36,7 @@ from surefeed._epoch.schedule import PendingBatch, Schedule, SkipBudget
 from surefeed._epoch.tuner import MemoryAccount, Tuner
 from surefeed._epoch.worker_group import Generators, KeptWorkers, WorkerGroup
 from surefeed._executors import watch
-from surefeed._executors.protocol import Event, Executor, Fault, News, Rung, Sample, StartMethod, Usage
+from surefeed._executors.protocol import Event, Executor, Fault, News, Rung, Sample, StartMethod
 from surefeed._executors.watch import START_GRACE_SECONDS, Wait
 from surefeed._objects import pickler
 from surefeed._position.order import END, Order
@@ -54,8 +54,7 @@ class Dispatcher:
     def __init__(self, config: LoaderConfig, state: LoaderState, order: Order, epoch_config: EpochConfig) -> None:
         """`start` and `begin` must follow."""
         self._config, self._state, self._order = config, state, order
-        self._workers = WorkerGroup(config, state.start, order, epoch_config)
-        self.timer = self._workers.timer
+        self.workers = WorkerGroup(config, state.start, order, epoch_config)
         self._history = History()
         self._memory = MemoryAccount(config, state.notices)
         self._schedule = Schedule(1, 0, True)
@@ -70,9 +69,9 @@ class Dispatcher:
     def start(self, kept: KeptWorkers | None, *, are_rows_planned: bool) -> None:
         """Start the workers, or take over persistent ones."""
         if kept:
-            self._workers.adopt(kept)
+            self.workers.adopt(kept)
         else:
-            self._workers.start(self._one_key, are_rows_planned=are_rows_planned)
+            self.workers.start(self._one_key, are_rows_planned=are_rows_planned)
 
     def _one_key(self) -> Key | None:
         """Return a key with one sample: the one under suspicion, or else the next."""
@@ -86,31 +85,19 @@ class Dispatcher:
         return key[max(place, 0) :][:1] if self._config.spec.batched else key
 
     @property
-    def width(self) -> int:
-        return self._workers.width
-
-    @property
-    def has_workers(self) -> bool:
-        return self._workers.are_processes
-
-    @property
     def prefetches(self) -> bool:
         return self._schedule.prefetches
 
     @property
-    def has_kept_workers(self) -> bool:
-        return self._workers.are_kept
-
-    @property
     def is_whole(self) -> bool:
         """Whether the latest exception came from a wait, and so has left no step half done."""
-        return self._workers.executor.is_waiting or self._is_checking_wait
+        return self.workers.executor.is_waiting or self._is_checking_wait
 
     def _depth(self) -> int:
         """Return how many batches each worker holds. With 0, each is made when it is asked for."""
         concurrency = self._config.options.concurrency
-        in_flight = math.ceil(concurrency / self._workers.epoch_config.batch_size) if concurrency > 1 else 0
-        if self.has_workers:
+        in_flight = math.ceil(concurrency / self.workers.epoch_config.batch_size) if concurrency > 1 else 0
+        if self.workers.are_processes:
             return in_flight + self._config.prefetch_factor
         return in_flight + _AHEAD_OF_THREADS if in_flight else 0
 
@@ -119,29 +106,31 @@ class Dispatcher:
         config = self._config
         self._skips, self._position, self._handed_out_early = skips, start.batches, set(start.ahead)
         self._has_begun = any(start.cursors)
-        is_free = config.options.seed is not None and self._order.is_shared and self.has_workers
+        is_free = config.options.seed is not None and self._order.is_shared and self.workers.are_processes
         is_free = is_free and not stream.is_stateful(config.spec.dataset)
-        self._schedule = Schedule(self.width, self._depth(), config.in_order, start.next_worker, is_free=is_free)
-        self._may_deepen = self.has_workers and schedule.may_deepen(config, self._workers.ladder.shares_memory)
-        self._workers.begin(start.cursors, start.reading, generators)
+        self._schedule = Schedule(
+            self.workers.width, self._depth(), config.in_order, start.next_worker, is_free=is_free
+        )
+        self._may_deepen = self.workers.are_processes and schedule.may_deepen(config, self.workers.ladder.shares_memory)
+        self.workers.begin(start.cursors, start.reading, generators)
         self._follow_reading()
-        if config.auto and self.has_workers and not config.auto.is_fixed:
+        if config.auto and self.workers.are_processes and not config.auto.is_fixed:
             self._resize(config.auto.count)
             self._tuner = Tuner(config.auto, self._state.counters)
         if self.prefetches or config.options.seed is not None:
             self._fill()
 
     def _note_workers(self) -> None:
-        count = self.width if self.has_workers else 0
-        self._state.counters.note_workers(count, has_one_reader=self._workers.has_one_reader)
+        count = self.workers.width if self.workers.are_processes else 0
+        self._state.counters.note_workers(count, has_one_reader=self.workers.has_one_reader)
 
     def _follow_reading(self) -> None:
-        if self._workers.has_one_reader:
+        if self.workers.has_one_reader:
             self._schedule.serve_from(0)
         self._note_workers()
 
     def _resize(self, count: int) -> None:
-        self._workers.grow_to(count)
+        self.workers.grow_to(count)
         self._schedule.use_workers(count)
         self._state.counters.note_workers(count)
 
@@ -180,7 +169,7 @@ class Dispatcher:
         return drawn
 
     def _submit(self, batches: list[PendingBatch]) -> None:
-        if self._workers.is_lent:
+        if self.workers.is_lent:
             return
         requests: dict[int, list[BatchRequest]] = {}
         for batch in batches:
@@ -188,7 +177,7 @@ class Dispatcher:
                 batch.is_sent = True
                 requests.setdefault(batch.worker, []).append(batch.request())
         for worker, own in requests.items():
-            self._workers.executor.submit(worker, own)
+            self.workers.executor.submit(worker, own)
 
     def _submit_rest(self) -> None:
         self._submit([batch for batch in self._schedule.pending.values() if not batch.result])
@@ -197,7 +186,8 @@ class Dispatcher:
         """Wait for the batch that is to be handed out next. Returns None at the epoch's end."""
         schedule = self._schedule
         self._is_checking_wait = False
-        if self._tuner and self.has_workers and (count := self._tuner.new_count(self.usage, self._memory.largest)):
+        tuner = self._tuner if self._tuner and self.workers.are_processes else None
+        if tuner and (count := tuner.new_count(self.workers.usage, self._memory.largest)):
             self._resize(count)
         if (listens_first or schedule.follows_arrivals) and schedule.prefetches and schedule.pending:
             self._listen(0)  # so that what has arrived is delivered ahead, and its worker gets more
@@ -210,16 +200,16 @@ class Dispatcher:
     def _await(self, asked: float) -> PendingBatch:
         schedule, self._wait = self._schedule, None
         while True:
-            self._listen(self.timer.interval)
+            self._listen(self.workers.timer.interval)
             if schedule.follows_arrivals or not schedule.pending:
                 self._fill()
             if batch := self._schedule.ready():
                 break
-            self._wait = self._wait or Wait(self.timer, waited=perf_counter() - asked)
+            self._wait = self._wait or Wait(self.workers.timer, waited=perf_counter() - asked)
             self._is_checking_wait = True
-            self._wait.check(self._whereabouts, START_GRACE_SECONDS if self._workers.are_starting else 0)
+            self._wait.check(self._whereabouts, START_GRACE_SECONDS if self.workers.are_starting else 0)
             self._is_checking_wait = False
-        if self._may_deepen and self._delivered > self.width and batch.result:
+        if self._may_deepen and self._delivered > self.workers.width and batch.result:
             policy, later = self._state.prefetch, schedule.made_by_idle_worker(batch.worker)
             policy.note_wait(self._config, perf_counter() - asked, batch.result, later)
             schedule.set_depth(policy.depth(self._config, self._delivered), in_bulk=policy.is_quick)
@@ -272,34 +262,31 @@ class Dispatcher:
                 if waiting[0].result:
                     yield waiting.popleft()
                 else:
-                    self._listen(self.timer.interval)
+                    self._listen(self.workers.timer.interval)
         finally:
             schedule.narrow()
 
     def note_copies(self) -> None:
         """Record that the workers do the same work, so that in effect the stream has one reader."""
-        self._state.counters.note_workers(self.width, has_one_reader=True)
-
-    def digest_every(self, batches: int) -> None:
-        self._workers.digest_every(batches)
+        self._state.counters.note_workers(self.workers.width, has_one_reader=True)
 
     def restart(self, reading: Reading, cursors: Sequence[Cursor | None], first_worker: int = 0) -> None:
         """End the workers and drop their batches. New ones read the stream in another way, from these places."""
         self._stop_workers(None)
-        self._schedule = Schedule(self.width, self._depth(), self._config.in_order, first_worker)
-        self._workers.restart(reading, cursors, self._one_key)
+        self._schedule = Schedule(self.workers.width, self._depth(), self._config.in_order, first_worker)
+        self.workers.restart(reading, cursors, self._one_key)
         self._follow_reading()
         self._fill()
 
     def tries_other_start(self, batch: PendingBatch) -> bool:
         """Say whether a new worker tries in another way the replay that the batch's worker could not do."""
-        if self._workers.is_successor(batch.worker):
+        if self.workers.is_successor(batch.worker):
             raise WorkerDiedError(
                 f"Worker {batch.worker} had to be replaced, and its stream gives other samples when it is read again "
                 "from its own state, so going on would repeat some and miss others. Have state_dict() hold all of its "
                 "position, buffers included, and count each sample before it is yielded."
             )
-        if not self._workers.try_other_start(batch.worker):
+        if not self.workers.try_other_start(batch.worker):
             return False
         for own in [own for own in self._schedule.pending.values() if own.worker == batch.worker and own.result]:
             self._schedule.reopen(own)
@@ -317,21 +304,21 @@ class Dispatcher:
         deadline = perf_counter() + seconds
         self._fill()
         while self._schedule.pending and not self._schedule.ready() and perf_counter() < deadline:
-            self._listen(self.timer.interval)
+            self._listen(self.workers.timer.interval)
         return self._schedule.ready() if perf_counter() < deadline else None
 
     # Listening to the workers.
 
     def _listen(self, seconds: float) -> None:
-        if self._workers.is_lent:
+        if self.workers.is_lent:
             self._start_anew()
-        executor = self._workers.executor
+        executor = self.workers.executor
         events = executor.wait(seconds)
         if self.is_closing:
             raise RuntimeError("The loader was closed while this iterator waited for a batch.")
         later = [event for event in events if type(event) is not BatchResult or self._arrive(event)]
         for event in later:  # these may raise, which must lose no result
-            if self._workers.executor is executor or isinstance(event, BatchResult):
+            if self.workers.executor is executor or isinstance(event, BatchResult):
                 self._handle(event, executor)
         if events and self._wait:
             self._wait.restart_timeout()
@@ -341,7 +328,7 @@ class Dispatcher:
         batch = self._schedule.arrive(result)
         if batch is None:
             return False
-        self._workers.note_result(batch.worker, batch.request, result)
+        self.workers.note_result(batch.worker, batch.request, result)
         self._has_delivered = True
         return bool(result.private_bytes) or (self._has_had_fault and self._history.is_open)
 
@@ -355,20 +342,20 @@ class Dispatcher:
         elif batch := self._schedule.pending.get(event.number):
             if event.private_bytes:
                 self._memory.note(batch.worker, event)
-            if event.is_last and source is self._workers.executor:
+            if event.is_last and source is self.workers.executor:
                 self._replace(batch.worker)
-            if self._history.is_open and source is self._workers.executor:
+            if self._history.is_open and source is self.workers.executor:
                 self._handle_made_batch(batch, event)
 
     def _handle_news(self, news: News) -> None:
         worker, message = news
         if isinstance(message, Unpacked):
-            self._workers.note_started(worker)
+            self.workers.note_started(worker)
         elif isinstance(message, Advice):
             self._state.notices.warn_once(message.text, message.text)
         elif isinstance(message, Outdated):
             self._stop_workers(None)
-            self._workers.start_from_today(self._one_key)
+            self.workers.start_from_today(self._one_key)
             self._take_over()
         elif isinstance(message, SeededByInit):
             self._state.position.held_draws.note_seeded_by_init(message.paths)
@@ -376,7 +363,7 @@ class Dispatcher:
     # Faults.
 
     def _situation(self, worker: int, samples: tuple[Sample, ...] = (), now: float = 0.0) -> Situation:
-        ladder, has_indices = self._workers.ladder, self._order.is_shared
+        ladder, has_indices = self.workers.ladder, self._order.is_shared
         may_skip = has_indices and (self._skips.has_room or any(self._skips.allows(self._locate(s)) for s in samples))
         return Situation(
             options=self._config.options,
@@ -386,8 +373,8 @@ class Dispatcher:
             lost_threads=ladder.lost_threads,
             has_indices=has_indices,
             may_skip=may_skip,
-            keeps_place=self._workers.keeps_place(worker),
-            may_replay=self._workers.replay_seconds() <= _LONG_REPLAY_SECONDS,
+            keeps_place=self.workers.keeps_place(worker),
+            may_replay=self.workers.replay_seconds() <= _LONG_REPLAY_SECONDS,
             owed=tuple(batch.number for batch in self._schedule.unfinished(worker)),
             has_delivered=self._has_delivered,
             delivered=self._delivered,
@@ -399,16 +386,16 @@ class Dispatcher:
         pending, self._has_had_fault = self._schedule.pending, True
         owed = tuple(sample for sample in fault.samples if sample[0] in pending and not pending[sample[0]].result)
         if fault.kind == "raised" and not owed:  # nobody waits for that batch any more
-            self._workers.executor.tell(fault.worker, Answer())
+            self.workers.executor.tell(fault.worker, Answer())
             return
         fault = fault._replace(samples=owed)
-        lock = self._workers.ladder.held_lock() if fault.kind in ("died", "overdue") else None
+        lock = self.workers.ladder.held_lock() if fault.kind in ("died", "overdue") else None
         situation = self._situation(fault.worker, owed, now)
         activity = fault.report.activity
         is_cut_short = fault.kind in ("died", "overdue") and bool(activity.writing)
         situation = situation._replace(loses_shared=bool(lock or is_cut_short or activity.has_taken))
         decision, history = faults.decide(fault, self._history, situation)
-        if decision.rung == Rung.FRESH and not self._workers.ladder.can_ship():
+        if decision.rung == Rung.FRESH and not self.workers.ladder.can_ship():
             decision, history = faults.decide(fault, self._history, situation._replace(can_ship=False))
         if decision.reason == "shared":
             raise faults.lost_shared(fault, self._name, lock)
@@ -429,7 +416,7 @@ class Dispatcher:
         self._act(decision, decision.told[0] if decision.action == "raise" else None)
 
     def _act(self, decision: Decision, fault: Fault | None) -> None:
-        ladder, pending = self._workers.ladder, self._schedule.pending
+        ladder, pending = self.workers.ladder, self._schedule.pending
         if decision != Decision("wait"):
             _log.debug("After %s: %s", fault and (fault.kind, f"worker {fault.worker}"), decision[:4])
         self._state.counters.add_faults(decision.restarts, decision.timeouts, decision.retries)
@@ -439,7 +426,7 @@ class Dispatcher:
             warn(faults.replaced(watch.death(death.worker, death.report, self._name)))
         if decision.settled:
             happened = self._what_happened(decision.settled)
-            ladder.settle(happened if self.has_workers else faults.why_here(happened, ladder.refusal))
+            ladder.settle(happened if self.workers.are_processes else faults.why_here(happened, ladder.refusal))
         if decision.own:
             self._state.start.note_own(decision.own)
         for number in decision.alone:
@@ -452,7 +439,7 @@ class Dispatcher:
             suspects = {number for number, _ in fault.samples}
             self._replace(fault.worker, last=suspects if decision.others_first else ())
         elif fault and fault.kind == "raised":
-            self._workers.executor.tell(fault.worker, Answer())
+            self.workers.executor.tell(fault.worker, Answer())
 
     def _leave_out(self, decision: Decision, fault: Fault) -> None:
         """Mark the samples to skip, so that they are not sent again."""
@@ -463,7 +450,7 @@ class Dispatcher:
             batch.skips += (Skip(place, self._locate(sample), self._error(decision, fault, sample)),)
 
     def _what_happened(self, fault: Fault) -> str:
-        return faults.what_happened(fault, self._name, self._workers.ladder.connections)
+        return faults.what_happened(fault, self._name, self.workers.ladder.connections)
 
     def _error(self, decision: Decision, fault: Fault, sample: Sample | None) -> BaseException:
         def key() -> str | None:
@@ -473,35 +460,35 @@ class Dispatcher:
 
     def _replace(self, worker: int, last: Collection[int] = ()) -> None:
         """Give a new worker what its predecessor had left to do. It makes the `last` batches after the others."""
-        self._workers.replace(worker)
+        self.workers.replace(worker)
         self._submit(sorted(self._schedule.recall(worker), key=lambda batch: batch.number in last))
 
     def _stop_workers(self, cause: Fault | None) -> None:
         """End all workers, and keep what they have finished. Raises if something shared is lost with them."""
-        left = self._workers.stop(cause)
+        left = self.workers.stop(cause)
         if left is None:
             return
         for result in left.results:
             self._arrive(result)
-        lock = self._workers.ladder.held_lock() if cause else None
+        lock = self.workers.ladder.held_lock() if cause else None
         if cause and (lock or left.has_taken):
             raise faults.lost_shared(cause, self._name, lock)
 
     def _move(self, rung: Rung, cause: Fault | None) -> None:
         """End the workers, and send their unfinished batches to those of another rung. Raises CannotShip."""
         self._stop_workers(cause)
-        if rung == Rung.HERE and self._workers.have_shares:
+        if rung == Rung.HERE and self.workers.have_shares:
             self._drop_shares()
         climb = self._history.climb
         is_stuck = climb is not None and climb.fault.kind in ("deadlocked", "stalled")
-        self._workers.open(rung, self._one_key, may_be_stuck=is_stuck)
+        self.workers.open(rung, self._one_key, may_be_stuck=is_stuck)
         self._take_over()
 
     def _drop_shares(self) -> None:
         """Drop the workers' batches, as the training process can read the whole stream only from its start."""
         if self._delivered or self._has_begun:
             assert self._history.climb
-            reason = faults.why_here(self._what_happened(self._history.climb.fault), self._workers.ladder.refusal)
+            reason = faults.why_here(self._what_happened(self._history.climb.fault), self.workers.ladder.refusal)
             self._state.start.learn(StartMethod("none", reason))
             raise WorkerDiedError(
                 f"This epoch can't go on, as {reason}. The training process can't take over the streams of "
@@ -512,22 +499,22 @@ class Dispatcher:
 
     def _take_over(self) -> None:
         """Send all unfinished batches to the workers that have taken the others' place."""
-        if self._workers.take_over():
-            self._schedule.move_to(self.width, self._depth())
+        if self.workers.take_over():
+            self._schedule.move_to(self.workers.width, self._depth())
             self._may_deepen = False
-        for worker in range(self.width):
+        for worker in range(self.workers.width):
             self._schedule.recall(worker)
         self._note_workers()
         self._submit_rest()
 
     def _start_anew(self) -> None:
         """Start new workers for an iterator that is used again after a later one took its persistent workers."""
-        if not self._workers.all_keep_places():
+        if not self.workers.all_keep_places():
             raise RuntimeError(
                 "A later iter() has taken this iterator's persistent workers, and with them its place in the "
                 "stream. Use persistent_workers=False to run two iterators of a stream side by side."
             )
-        self._workers.start(self._one_key)
+        self.workers.start(self._one_key)
         self._take_over()
 
     # Naming samples.
@@ -546,27 +533,16 @@ class Dispatcher:
 
         def taken() -> int:
             before = -1 if batch.result else self._schedule.unfinished(batch.worker).index(batch)
-            return max(0, self._workers.samples_taken(batch.worker) + batch.key * before)
+            return max(0, self.workers.samples_taken(batch.worker) + batch.key * before)
 
         return self._order.name(batch.sent_key, place, batch.worker, taken)
 
     def _whereabouts(self) -> str:
         owing = dict.fromkeys(batch.worker for batch in self._schedule.pending.values() if not batch.result)
-        found = [self._workers.executor.report(worker) for worker in list(owing)[:_MAX_REPORTED]]
+        found = [self.workers.executor.report(worker) for worker in list(owing)[:_MAX_REPORTED]]
         return "\n".join(watch.whereabouts(title, report, self._name) for title, report in found)
 
     # The end.
-
-    def usage(self) -> Usage:
-        return self._workers.usage()
-
-    def rest(self) -> bool:
-        """Tell the workers that the epoch is over. Returns whether they can be kept for the next one."""
-        return self._workers.rest()
-
-    def lend(self) -> KeptWorkers | None:
-        """Give the workers to a later epoch."""
-        return self._workers.lend()
 
     def note_closing(self) -> None:
         """Make the next wait end with an error. Any thread may call this."""
@@ -574,10 +550,10 @@ class Dispatcher:
 
     def interrupt(self) -> None:
         self.note_closing()
-        self._workers.executor.interrupt()
+        self.workers.executor.interrupt()
 
     def close(self, *, at_once: bool) -> None:
         try:
-            self._workers.close(at_once=at_once)
+            self.workers.close(at_once=at_once)
         finally:
             self._schedule.clear()

@@ -82,7 +82,7 @@ class Epoch:
         self._ballot = self._agreement.begin() if self._agreement else 0
         changes.advise_at_start(config, state.notices)
         state.epochs.add(self)
-        if self._dispatcher and self._dispatcher.has_workers:
+        if self._dispatcher and self._dispatcher.workers.are_processes:
             _with_workers.add(self)
         self._counted_until = perf_counter()
         self._counters.add_opening(self._counted_until - self._began)
@@ -170,16 +170,17 @@ class Epoch:
         """Set up the position, which needs the number of workers, and send the first requests."""
         config, position, progress = self.config, self._state.position, self.progress
         if position.resume:
-            position.resume.move(progress, config, dispatcher.width)
+            position.resume.move(progress, config, dispatcher.workers.width)
         else:
-            progress.cursors, progress.reading = (None,) * dispatcher.width, position.next_reading()
-        is_watched = config.spec.kind == "stream" and dispatcher.has_workers and "dataset" not in progress.shard_streams
+            progress.cursors, progress.reading = (None,) * dispatcher.workers.width, position.next_reading()
+        has_workers = dispatcher.workers.are_processes
+        is_watched = config.spec.kind == "stream" and has_workers and "dataset" not in progress.shard_streams
         if not is_watched:
             progress.set_reading(Reading("unwatched"))
         progress.begin()
         position.begin_epoch(progress)
         self._skips = SkipBudget(config.options.max_skipped_samples, self.progress, self._counters)
-        self._changes = ChangesWithinEpoch(config.spec, self._state.notices) if dispatcher.has_workers else None
+        self._changes = ChangesWithinEpoch(config.spec, self._state.notices) if has_workers else None
         self._is_training = torch.is_grad_enabled()
         dispatcher.begin(progress, self._skips, generators)
         state = self._state
@@ -204,7 +205,8 @@ class Epoch:
             try:
                 self._is_between_steps = False
                 taken = self._take(dispatcher, asked)
-                if self._agreement and not self._agreement.all_go_on(self._ballot, bool(taken), dispatcher.timer):
+                agreement = self._agreement
+                if agreement and not agreement.all_go_on(self._ballot, bool(taken), dispatcher.workers.timer):
                     self._note_left(1 + self._count_rest(dispatcher) if taken else 0)
                 elif taken:
                     pending, result, batch = taken
@@ -237,7 +239,7 @@ class Epoch:
         while batch := dispatcher.next_batch(asked, listens_first=listens_first) or self._join(dispatcher, asked):
             result, error = batch.result, None
             assert result
-            if self._is_first or len(progress.cursors) != dispatcher.width:
+            if self._is_first or len(progress.cursors) != dispatcher.workers.width:
                 self._note_workers(dispatcher)
             if not result.is_plain or batch.skips or not result.count:
                 if result.has_other_order and dispatcher.tries_other_start(batch):
@@ -270,9 +272,9 @@ class Epoch:
         """Follow the number of workers, which may change within the epoch."""
         self._is_first = False
         self._state.position.draws.note_draws()
-        if len(self.progress.cursors) != dispatcher.width:
-            self._readers = None if self._readers and not dispatcher.has_workers else self._readers
-            self.progress.set_width(dispatcher.width)
+        if len(self.progress.cursors) != dispatcher.workers.width:
+            self._readers = None if self._readers and not dispatcher.workers.are_processes else self._readers
+            self.progress.set_width(dispatcher.workers.width)
 
     def _record_extras(self, batch: PendingBatch, result: BatchResult) -> BaseException | None:
         """Take note of all that came with a batch. Returns the error to raise in its place."""
@@ -376,7 +378,7 @@ class Epoch:
             self._readers.finish()
         self.progress.finish()
         self._state.changes.note_epoch(perf_counter() - self._began)
-        if self._keeps_workers and dispatcher.rest():
+        if self._keeps_workers and dispatcher.workers.rest():
             self._over = ""
             if self._delivery:
                 self._delivery.close()
@@ -418,11 +420,11 @@ class Epoch:
     def hand_over(self, config: LoaderConfig) -> Handover:
         """Give the persistent workers to the next epoch, if they can serve it."""
         kept = None
-        if self._pid == os.getpid():
+        if self._pid == os.getpid() and self.config.persistent:
             with self._lock:
                 self._keeps_workers = False
                 if self._dispatcher and config.can_share_workers(self.config):
-                    kept = self._dispatcher.lend()
+                    kept = self._dispatcher.workers.lend()
         return Handover(kept, kept.config.base_seed if kept else self._workerless_seed)
 
     def is_other_than_start_of(self, number: int) -> bool:
@@ -432,7 +434,7 @@ class Epoch:
         return bool(self.progress.published.batches or (counts and self.progress.epoch != number))
 
     def shared_bytes(self) -> int:
-        usage = self._dispatcher.usage() if self._dispatcher else None
+        usage = self._dispatcher.workers.usage() if self._dispatcher else None
         return usage.transport_bytes + usage.dataset_bytes if usage else 0
 
     def close(self) -> None:

@@ -117,9 +117,7 @@ class LoaderIterator:
             old, number = self._epoch, framework.epoch_being_started()
             if number is not None and old.is_other_than_start_of(number):
                 self._state.position.set_epoch(old.config, number)
-                self._epoch = Epoch(
-                    old.config, self._state, old.hand_over(old.config) if old.config.persistent else None
-                )
+                self._epoch = Epoch(old.config, self._state, old.hand_over(old.config))
                 old.close()
             if holds_one_back := framework.read_ahead():
                 self._epoch.note_read_ahead(holds_one_back)

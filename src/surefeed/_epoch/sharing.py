@@ -376,7 +376,7 @@ class Readers:
         self, dispatcher: Dispatcher, progress: Position, starts: EpochStarts, notices: Notices, ranks: int
     ) -> None:
         self._dispatcher, self._progress, self._starts, self._notices = dispatcher, progress, starts, notices
-        self._width = dispatcher.width
+        self._width = dispatcher.workers.width
         is_watched = self._width > 1 and progress.reading.kind == "watched"
         self._overlap = Overlap(self._width, ranks) if is_watched else None
         self._copies: _Copies | None = None
@@ -400,7 +400,7 @@ class Readers:
         if self._progress.reading.kind == "copies":
             return self._is_first_copy(batch, result)
         if not self._overlap and result.digests:
-            self._dispatcher.digest_every(0)
+            self._dispatcher.workers.digest_every(0)
         return True
 
     # Gathering proof.
@@ -459,12 +459,12 @@ class Readers:
         elif self._bytes >= _MOST_BYTES or not overlap.may_overlap_late:
             self._is_sparse, self._is_whole = True, False
             self._progress.keep_digests_after(None)
-            self._dispatcher.digest_every(_THEN_EVERY)
+            self._dispatcher.workers.digest_every(_THEN_EVERY)
 
     def _stop_watching(self, overlap: Overlap) -> None:
         self._overlap = None
         self._progress.keep_digests_after(None)
-        self._dispatcher.digest_every(0)
+        self._dispatcher.workers.digest_every(0)
         if overlap.is_mostly_repeated:
             self._warn("Most of this stream's samples come from several workers")
 
@@ -494,7 +494,7 @@ class Readers:
         progress.keep_digests_after(None)
         if kind != "unwatched":
             self._restart(Reading(kind, field, ("".join(by_worker),), progress.batches))
-        elif overlap.has_own_draws or self._dispatcher.has_kept_workers:  # a replay might give other samples
+        elif overlap.has_own_draws or self._dispatcher.workers.are_kept:  # a replay might give other samples
             self._restart(Reading(kind, field, by_worker, progress.batches))
         else:
             self._restart(Reading(kind), progress.cursors)

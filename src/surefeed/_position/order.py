@@ -69,7 +69,7 @@ class SavedOrder(NamedTuple):
 
 
 class Order(abc.ABC):
-    """The keys of one epoch."""
+    """The keys of one epoch. The methods about a sampler do nothing by default, as a stream has none."""
 
     origin: Origin | None = None
     earlier: tuple[Stretch, ...] = ()
@@ -94,13 +94,13 @@ class Order(abc.ABC):
         return
 
     @staticmethod
-    @abc.abstractmethod
     def length(config: LoaderConfig) -> int | None:
-        """Return the dataset's, if a checkpoint depends on it."""
+        """Return the dataset's length, if a checkpoint depends on it."""
+        return None
 
-    @abc.abstractmethod
     def open_early(self) -> None:
         """Start the sampler anew, if torch would have started it before the first draw."""
+        return
 
     @abc.abstractmethod
     def draw(self) -> Key:
@@ -121,12 +121,13 @@ class Order(abc.ABC):
         """Return what `draw` will give next."""
         return self.draw()
 
-    @abc.abstractmethod
-    def capture(self, with_global: bool = True) -> Origin | None: ...
+    def capture(self, with_global: bool = True) -> Origin | None:
+        """Return what the order would follow from if the epoch began now."""
+        return None
 
-    @abc.abstractmethod
     def follow(self, saved: SavedOrder) -> None:
         """Be the epoch that comes after a state from between two."""
+        return
 
     @abc.abstractmethod
     def resume(self, saved: SavedOrder, batches: int, cursors: Sequence[Cursor | None]) -> None:
@@ -155,21 +156,8 @@ class Order(abc.ABC):
 class StreamOrder(Order):
     is_shared = False
 
-    @staticmethod
-    def length(config: LoaderConfig) -> int | None:
-        return None
-
-    def open_early(self) -> None:
-        """Do nothing, as a stream has no sampler."""
-
     def draw(self) -> Key:
         return self._config.spec.batch_size or 1
-
-    def capture(self, with_global: bool = True) -> Origin | None:
-        return None
-
-    def follow(self, saved: SavedOrder) -> None:
-        """Do nothing, as what a stream carries over is in its workers' cursors."""
 
     def resume(self, saved: SavedOrder, batches: int, cursors: Sequence[Cursor | None]) -> None:
         if not all(map(self.can_take_over, cursors)):
