@@ -227,6 +227,11 @@ def test_files(tmp_path):
     assert is_planned(dataset(f"""a = np.load(f"{tmp_path}/{{self.y[i]}}.npy"); a -= a.mean(); a[:9], a.shape[0]"""))
 
 
+def test_large_samples_get_a_plan_only_if_it_has_a_step_to_batch():
+    assert "none of their steps can be batched" in plan_of(dataset("self.hidden[i] * 2, i % 3"))
+    assert is_planned(dataset("self.hidden[i] * 2, self.t[i] * 2"))
+
+
 def test_windows_of_a_memory_map_are_batched(tmp_path):
     np.arange(SIZE + 9, dtype="u2").tofile(tmp_path / "tokens")
     make = dataset("ids = torch.from_numpy(self.tokens[i : i + self.width + 1].astype(np.int64)); ids[:-1], ids[1:]")

@@ -21,9 +21,10 @@ from surefeed._objects.samples import differences, fields_of
 from surefeed._pictures import library
 from surefeed._plans import collation, floats, pictures, tracer
 from surefeed._plans.collation import Collate
-from surefeed._plans.graph import Node, Unfit, Whole
+from surefeed._plans.graph import Node, Unfit, Whole, is_immutable
 from surefeed._plans.guards import Guards
 from surefeed._plans.pictures import Step
+from surefeed._plans.recorder import nodes_in
 from surefeed._plans.run import Run, Schedule, Tools, draw_words, generator_states, undrawn
 from surefeed._plans.symbols import GaveUp
 
@@ -204,6 +205,12 @@ class _Program(NamedTuple):
     output: Node
 
 
+def _has_batched_work(trace: tracer.Trace) -> bool:
+    """Say whether a plan would do more than the dataset's own calls, and arithmetic on single numbers."""
+    has_rule = any(node.rule and not is_immutable(node.example) for node in trace.nodes)
+    return has_rule or trace.facts.has_pictures or trace.facts.has_photos
+
+
 class Plan:
     """Raises GaveUp. It is made only for a dataset whose code has proved to have no effect."""
 
@@ -232,6 +239,8 @@ class Plan:
         sample = trace.output_of(trace.sample_of(dataset, trace.value(trace.nodes[0])))
         if type(sample) is not Node or sample.is_constant:
             raise GaveUp("its samples do not depend on the index")
+        if any(node.is_large for node in nodes_in(sample)) and not _has_batched_work(trace):
+            raise GaveUp("its samples are large, and none of their steps can be batched")
         pictures.put_decoding_off(trace.nodes, trace.guards)
         if collate_fn is None:
             batch = collation.by_default(trace, sample, default)
@@ -258,7 +267,7 @@ class Plan:
 
     def _check(self, dataset: Any, indices: list[Any], collate: Collate) -> None:
         """Compare a few samples with the dataset's own, which catches a library's new version."""
-        indices = indices[:1] if self.facts.reads_files else (indices * 2)[:_CHECKED_SAMPLES]
+        indices = indices[:1] if self.facts.reads_files or self.facts.has_photos else (indices * 2)[:_CHECKED_SAMPLES]
         with undrawn() if self.draws else contextlib.nullcontext():
             began, read = time.thread_time(), getattr(dataset, "__getitems__", None)
             samples = read(indices) if read else [dataset[index] for index in indices]

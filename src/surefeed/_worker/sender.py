@@ -111,10 +111,13 @@ def _growth_bound() -> int:
 class MemoryWatch:
     def __init__(self, limit: int | None) -> None:
         self.limit = limit
-        self._known, self._bound, self._next_look = 0, _growth_bound() if limit is None else 0, 0.0
+        self._known, self._bound = 0, _growth_bound() if limit is None else 0
+        self._next_look: float | None = None
 
     def measure(self, now: float) -> int | None:
         """Return the worker's private bytes, or None if they can't have changed much."""
+        if self._next_look is None:  # without a limit, the first batch does not wait for this
+            self._next_look = now + _LOOK_SECONDS
         if self.limit is None and now < self._next_look:
             return None
         self._next_look, bound = now + _LOOK_SECONDS, _growth_bound()
