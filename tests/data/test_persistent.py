@@ -118,9 +118,17 @@ class SlottedScale:
         return value * getattr(self, "factor", 1)
 
 
-@pytest.mark.parametrize("kind", [Scale, SlottedScale])
-def test_an_objects_first_attribute_reaches_the_workers(kind, context):
-    scale = kind()
+def scaling_function():
+    def scale(value):
+        return value * scale.factor
+
+    scale.factor = 1
+    return scale
+
+
+@pytest.mark.parametrize("make", [Scale, SlottedScale, scaling_function])
+def test_an_objects_first_attribute_or_a_functions_changed_one_reaches_the_workers(make, context):
+    scale = make()
     options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": context}
     with surefeed.DataLoader(Calling(scale, 3), **options) as loader:
         assert flat(loader) == [0, 1, 2]
@@ -183,18 +191,6 @@ def test_the_settings_of_the_process_reach_the_workers_but_for_their_own(context
         with pytest.warns(surefeed.LoaderWarning, match="replaced"):
             ((of_successor,),) = loader
         assert of_successor[:-1] == later
-
-
-def test_a_change_to_a_functions_attribute_reaches_the_workers(context):
-    def scale(value):
-        return value * scale.factor
-
-    scale.factor = 1
-    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": context}
-    with surefeed.DataLoader(Calling(scale, 3), **options) as loader:
-        assert flat(loader) == [0, 1, 2]
-        scale.factor = 5
-        assert flat(loader) == [0, 5, 10]
 
 
 def test_a_change_behind_one_of_two_keys_that_look_alike_reaches_the_workers():

@@ -144,11 +144,15 @@ def test_a_sample_that_carries_its_position_comes_once_from_a_stream_that_shuffl
         assert sorted(flat(rows for _, rows in loader)) == list(range(400))
 
 
+def unequal_clips():
+    return list(itertools.starmap(range, itertools.pairwise([0, 40, 90, 150, 220, 300, 390, 490, 600])))
+
+
 @pytest.mark.parametrize("in_order", [True, False])
 @pytest.mark.parametrize("same_first_clip", [True, False])
 def test_workers_that_begin_alike_by_chance_give_each_sample_once(same_first_clip, in_order):
     def frames():
-        clips = list(itertools.starmap(range, itertools.pairwise([0, 40, 90, 150, 220, 300, 390, 490, 600])))
+        clips = unequal_clips()
         if same_first_clip:  # the generator is gone before the first sample, so nothing shows that the workers draw
             clips[1:] = random.Random().sample(clips[1:], 7)
         else:
@@ -174,8 +178,7 @@ def test_a_field_that_two_samples_have_in_common_does_not_stand_for_the_sample()
 
 def test_workers_that_part_in_one_counter_and_not_in_another_give_each_sample_once():
     def numbered():
-        clips = list(itertools.starmap(range, itertools.pairwise([0, 40, 90, 150, 220, 300, 390, 490, 600])))
-        frames = (frame for clip in random.sample(clips, 8) for frame in enumerate(clip))
+        frames = (frame for clip in random.sample(unequal_clips(), 8) for frame in enumerate(clip))
         return ((*frame, place) for place, frame in enumerate(frames))
 
     for seed in range(4):

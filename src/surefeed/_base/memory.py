@@ -29,12 +29,8 @@ class Descriptor:
     def fileno(self) -> int:
         return self.fd
 
-    def detach(self) -> int:
-        fd, self.fd = self.fd, -1
-        return fd
-
     def close(self, _close: Any = os.close) -> None:
-        fd = self.detach()
+        fd, self.fd = self.fd, -1
         if fd >= 0:
             _close(fd)
 
